@@ -1,0 +1,1 @@
+"""Call Calfkit agents over Kafka."""

@@ -1,0 +1,1 @@
+"""Calfkit's wire formats, faults, events and permission policies."""

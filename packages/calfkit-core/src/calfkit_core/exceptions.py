@@ -1,0 +1,140 @@
+"""Every exception that Calfkit raises on purpose."""
+
+from collections.abc import Iterable
+from itertools import islice
+from typing import Any
+
+from calfkit_core.faults import RESERVED_PREFIX, ErrorReport, FaultTypes
+from calfkit_core.values import json_value
+
+
+class CalfkitError(Exception):
+    """The root of Calfkit's exceptions."""
+
+
+class NodeFaultError(CalfkitError):
+    """A typed fault. Raise it in a node to fail on purpose; catch it at the client.
+
+    `error_type` is a dotted code of your choosing, or a whole `ErrorReport` to pass on.
+    `retryable` is advice to the caller: Calfkit does not act on it.
+    """
+
+    def __init__(
+        self,
+        error_type: str | ErrorReport,
+        *,
+        message: str = "",
+        retryable: bool = False,
+        details: dict[str, Any] | None = None,
+    ) -> None:
+        if isinstance(error_type, ErrorReport):
+            self.report = error_type
+        else:
+            self.report = _mint(error_type, message, retryable, details or {})
+        super().__init__(self.report)
+
+    def __str__(self) -> str:
+        grouped = self.report.error_type == FaultTypes.FAULT_GROUP
+        reports = islice([self.report, *(self.report.causes if grouped else [])], 10)
+        return "\n  ".join(map(_summary, reports))
+
+
+def _mint(error_type: str, message: str, retryable: bool, details: dict[str, Any]) -> ErrorReport:
+    if not error_type.strip():
+        raise ValueError("A fault needs an error_type, such as 'billing.quota_exceeded'.")
+    details = json_value(details, "A fault's details")
+    for name in (error_type, *details):
+        if name.startswith(RESERVED_PREFIX):
+            raise ValueError(f"{name!r} has the reserved prefix {RESERVED_PREFIX!r}. Use your own.")
+    return ErrorReport(
+        error_type=json_value(error_type), message=message, retryable=retryable, details=details
+    )
+
+
+def _summary(report: ErrorReport) -> str:
+    origin = f" in {report.origin_node_id!r}" if report.origin_node_id else ""
+    words = [f"{report.error_type}{origin}", report.exception and report.exception.type]
+    line = ": ".join(word for word in [*words, report.message] if word)
+    # The text may be a model's or a user's, and this is bound for a terminal or a log.
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in line)
+
+
+def fault(error_type: str, message: str, **details: Any) -> NodeFaultError:
+    """Make one of the framework's own faults, ready to raise."""
+    return NodeFaultError(ErrorReport(error_type=error_type, message=message, details=details))
+
+
+class DeserializationError(CalfkitError):
+    """The run succeeded, but its output does not fit `output_type`."""
+
+
+class StateElidedError(CalfkitError):
+    """The history was too large to send with the result."""
+
+
+class ClientTimeoutError(CalfkitError):
+    """The client stopped waiting. The run goes on."""
+
+    def __init__(self, correlation_id: str, timeout: float, hint: str = "") -> None:
+        super().__init__(correlation_id, timeout, hint)
+        self.correlation_id = correlation_id
+        self.timeout = timeout
+
+    def __str__(self) -> str:
+        advice = self.args[2] or "The run goes on; wait again for its result, or cancel it."
+        return f"Run {self.correlation_id!r} gave no result in {self.timeout:g} s. {advice}"
+
+
+class ClientClosedError(CalfkitError):
+    """The client was closed. Runs that it started go on."""
+
+    def __init__(self, correlation_id: str | None = None) -> None:
+        super().__init__(correlation_id)
+        self.correlation_id = correlation_id
+
+    def __str__(self) -> str:
+        if self.correlation_id is None:
+            return "The client is closed. Make another with Client.connect()."
+        return f"The client closed before run {self.correlation_id!r} ended. The run goes on."
+
+
+class MeshUnavailableError(CalfkitError, ConnectionError):
+    """The broker, or the directory kept on it, cannot be reached."""
+
+
+class MissingTopicsError(CalfkitError):
+    """Topics that are needed do not exist, or may not be used."""
+
+    def __init__(self, topics: Iterable[str], hint: str = "") -> None:
+        self.topics = list(topics)
+        super().__init__(self.topics, hint)
+
+    def __str__(self) -> str:
+        advice = self.args[1] or (
+            "Create them, or connect with provisioning=ProvisioningConfig(enabled=True)."
+        )
+        return f"Missing topics: {', '.join(map(repr, self.topics))}. {advice}"
+
+
+class TopicConfigError(CalfkitError):
+    """A topic exists, with settings under which runs could be lost."""
+
+
+class ApprovalNotPendingError(CalfkitError, LookupError):
+    """The approval is unknown, or was settled before this decision."""
+
+
+class LifecycleConfigError(CalfkitError):
+    """A hook or resource is declared wrongly, or a worker is used out of order."""
+
+
+class RegistryConfigError(CalfkitError):
+    """A custom node's `@handler` methods are declared wrongly."""
+
+
+class SeamContractError(CalfkitError):
+    """A seam returned something that it may not."""
+
+
+class BackendTransportError(CalfkitError):
+    """A backend's process or connection failed."""

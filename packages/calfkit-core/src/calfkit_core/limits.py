@@ -1,0 +1,67 @@
+"""Every stated limit, and the checks on names and numbers. `docs/limits.md` explains them."""
+
+import math
+import re
+
+DEFAULT_MAX_MESSAGE_BYTES = 5 * 1024 * 1024
+DEFAULT_FIREHOSE_BUFFER_SIZE = 1024
+DEFAULT_MAX_TURNS = 100
+
+MAX_JSON_DEPTH = 64
+MAX_CALL_DEPTH = 16
+MAX_HANDOFFS = 128
+MAX_CALLS_PER_TURN = 256
+MAX_BAD_TURNS = 3
+MAX_STEPS_PER_FRAME = 100_000
+MAX_OPEN_FRAMES = 50_000
+MAX_ATTEMPTS = 3
+MAX_DESCRIPTION_CHARS = 512
+MAX_CORRELATION_ID_CHARS = 256
+
+_NODE_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9._-]{0,63}")
+_TOOL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+_TOPIC = re.compile(r"(?!\.{1,2}$)[A-Za-z0-9._-]{1,249}")
+
+
+def check_node_name(name: str) -> str:
+    rule = "1 to 64 letters, digits, '.', '_' or '-', with no '.' or '-' first"
+    return _check(_NODE_NAME, name, "node name", rule)
+
+
+def check_tool_name(name: str) -> str:
+    return _check(_TOOL_NAME, name, "tool name", "1 to 64 letters, digits, '_' or '-'")
+
+
+def check_topic(topic: str) -> str:
+    return _check(_TOPIC, topic, "topic name", "1 to 249 letters, digits, '.', '_' or '-'")
+
+
+def _check(pattern: re.Pattern[str], name: str, what: str, rule: str) -> str:
+    if not isinstance(name, str) or not pattern.fullmatch(name):
+        raise ValueError(f"{name!r:.80} is not a valid {what}. Use {rule} (ASCII only).")
+    return name
+
+
+def check_correlation_id(value: str) -> str:
+    if not (
+        isinstance(value, str)
+        and 0 < len(value) <= MAX_CORRELATION_ID_CHARS
+        and value.isprintable()
+    ):
+        raise ValueError(
+            f"{value!r:.80} is not a valid correlation id. Use a string of 1 to "
+            f"{MAX_CORRELATION_ID_CHARS} printable characters."
+        )
+    return value
+
+
+def check_seconds(name: str, value: float | None) -> float | None:
+    if value is not None and not (isinstance(value, int | float) and 0 < value < math.inf):
+        raise ValueError(f"{name} must be a positive number of seconds, not {value!r}.")
+    return value
+
+
+def check_count(name: str, value: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, int) or value < 1:
+        raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}.")
+    return value

@@ -1,0 +1,126 @@
+"""The pieces that an output is made of."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Annotated, Any, Literal, TypeAlias
+
+from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
+from pydantic_core import to_json
+
+from calfkit_core.exceptions import DeserializationError
+from calfkit_core.values import Frozen, json_text, json_value
+
+_RETRY = "calf.retry"
+
+
+class _Part(Frozen):
+    metadata: dict[str, Any] | None = None
+
+
+class TextPart(_Part):
+    """Text."""
+
+    kind: Literal["text"] = "text"
+    text: str
+
+    def __init__(self, text: str, **fields: Any) -> None:
+        super().__init__(**{"text": text, **fields})
+
+
+class DataPart(_Part):
+    """A JSON value."""
+
+    kind: Literal["data"] = "data"
+    data: Any
+
+    def __init__(self, data: Any = None, **fields: Any) -> None:
+        super().__init__(**{"data": data, **fields})
+
+
+class FilePart(_Part):
+    """A file, by address or by content. A string given as `data` is read as base64."""
+
+    model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
+
+    kind: Literal["file"] = "file"
+    media_type: str
+    uri: str | None = None
+    data: bytes | None = None
+
+
+class ToolCallPart(_Part):
+    """A request to run a tool."""
+
+    kind: Literal["tool_call"] = "tool_call"
+    tool_call_id: str
+    tool_name: str
+    kwargs: dict[str, Any] = Field(default_factory=dict)
+
+
+ContentPart: TypeAlias = Annotated[
+    TextPart | DataPart | FilePart | ToolCallPart, Field(discriminator="kind")
+]
+
+
+def retry_text_part(message: str) -> TextPart:
+    """Make a result that the model sees as its call's error."""
+    return TextPart(message, metadata={_RETRY: True})
+
+
+def is_retry(parts: Sequence[ContentPart]) -> bool:
+    return any(part.metadata and part.metadata.get(_RETRY) for part in parts)
+
+
+def to_parts(value: Any, what: str = "The output") -> list[ContentPart]:
+    """Turn a node's output into parts. Raises `ValueError` if JSON cannot hold it."""
+    if value is None:
+        return []
+    if isinstance(value, _Part):
+        value = [value]
+    if isinstance(value, list) and value and all(isinstance(item, _Part) for item in value):
+        return [type(part).model_validate(json_value(part, what)) for part in value]
+    plain = json_value(value, what)
+    return [TextPart(plain) if isinstance(value, str) else DataPart(plain)]
+
+
+def value_of(parts: Sequence[ContentPart]) -> Any:
+    """Undo `to_parts`: one part gives its content, several give a list."""
+    values = [
+        p.text if isinstance(p, TextPart) else p.data if isinstance(p, DataPart) else p
+        for p in parts
+    ]
+    return values[0] if len(values) == 1 else values or None
+
+
+def text_of(parts: Sequence[ContentPart]) -> str:
+    return "\n".join(json_text(value_of([part])) for part in parts)
+
+
+def read_output(parts: Sequence[ContentPart], output_type: Any) -> Any:
+    """Read parts as `output_type`. Anything can be read as `str`."""
+    if output_type is str:
+        return text_of(parts)
+    adapter, value = adapter_for(output_type), value_of(parts)
+    try:
+        try:
+            return adapter.validate_json(to_json(value))
+        except ValidationError:
+            if not isinstance(value, str):
+                raise
+            return adapter.validate_json(value)  # An agent may have answered with JSON as text.
+    except ValidationError as error:
+        name = getattr(output_type, "__name__", output_type)
+        raise DeserializationError(f"The output is not a valid {name}: {explain(error)}") from error
+
+
+@lru_cache(maxsize=256)
+def adapter_for(output_type: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(output_type)
+
+
+def explain(error: ValidationError) -> str:
+    """Say what was invalid, in one line that does not repeat the input."""
+    return "; ".join(
+        ": ".join(filter(None, [".".join(map(str, problem["loc"])), problem["msg"]]))
+        for problem in error.errors()[:10]
+    )

@@ -1,0 +1,96 @@
+"""Policies that decide whether a tool may run."""
+
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Protocol, TypeAlias
+
+from calfkit_core.events import Allow, Deny, PermissionRequest
+from calfkit_core.limits import check_seconds
+from calfkit_core.logs import get_logger
+
+logger = get_logger("permissions")
+
+Approver: TypeAlias = Callable[[PermissionRequest, float | None], Awaitable[Allow | Deny]]
+_approver: ContextVar[Approver | None] = ContextVar("calfkit_approver", default=None)
+
+
+class PermissionPolicy(Protocol):
+    """Decides one tool use."""
+
+    async def decide(self, request: PermissionRequest) -> Allow | Deny: ...
+
+
+@dataclass(frozen=True)
+class AllowAll:
+    """Allow every tool use."""
+
+    async def decide(self, request: PermissionRequest) -> Allow | Deny:
+        return Allow()
+
+
+@dataclass(frozen=True)
+class DenyAll:
+    """Deny every tool use."""
+
+    async def decide(self, request: PermissionRequest) -> Allow | Deny:
+        return Deny(f"The tool {request.tool!r} is not permitted.")
+
+
+class ToolAllowlist:
+    """Allow the named tools, and leave the others to `fallback`, which denies by default."""
+
+    def __init__(self, tools: Iterable[str], fallback: PermissionPolicy | None = None) -> None:
+        self._tools = frozenset([tools] if isinstance(tools, str) else tools)
+        self._fallback = DenyAll() if fallback is None else check_policy(fallback)
+
+    async def decide(self, request: PermissionRequest) -> Allow | Deny:
+        return Allow() if request.tool in self._tools else await self._fallback.decide(request)
+
+
+@dataclass(frozen=True)
+class Interactive:
+    """Wait for a person to answer through `client.approvals`. Deny after `timeout` seconds."""
+
+    timeout: float | None = None
+
+    def __post_init__(self) -> None:
+        check_seconds("timeout", self.timeout)
+
+    async def decide(self, request: PermissionRequest) -> Allow | Deny:
+        approver = _approver.get()
+        if approver is None:
+            return Deny("Nobody can be asked: Interactive() works only on a node in a Worker.")
+        return await approver(request, self.timeout)
+
+
+@contextmanager
+def approvals_through(approver: Approver) -> Iterator[None]:
+    """Tell `Interactive`, however deep in a policy it sits, how to reach a person."""
+    token = _approver.set(approver)
+    try:
+        yield
+    finally:
+        _approver.reset(token)
+
+
+def check_policy(policy: PermissionPolicy) -> PermissionPolicy:
+    if isinstance(policy, type) or not callable(getattr(policy, "decide", None)):
+        raise TypeError(
+            f"{policy!r} is not a permission policy. Pass an object with an async "
+            "decide(request) method, such as DenyAll() or Interactive()."
+        )
+    return policy
+
+
+async def decide(policy: PermissionPolicy, request: PermissionRequest) -> Allow | Deny:
+    """Ask `policy`. Anything but an explicit `Allow` denies."""
+    try:
+        decision: object = await policy.decide(request)
+    except Exception as error:
+        logger.exception("The permission policy raised on %r, which denies it.", request.tool)
+        return Deny(f"The permission policy failed with {type(error).__name__}.")
+    if isinstance(decision, Allow | Deny):
+        return decision
+    return Deny(f"The permission policy returned {type(decision).__name__}, not Allow or Deny.")

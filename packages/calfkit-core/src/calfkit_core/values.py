@@ -1,0 +1,35 @@
+"""The one gate through which a user's value becomes JSON, and the base of every stored model."""
+
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict
+from pydantic_core import from_json, to_json
+
+from calfkit_core.limits import MAX_JSON_DEPTH
+
+
+class Frozen(BaseModel):
+    """An immutable model that ignores fields it does not know."""
+
+    # Schemas are built on first use, which keeps `import calfkit` quick.
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+
+def json_value(value: Any, what: str = "The value") -> Any:
+    """Return a copy of `value` made of JSON types, or raise a `ValueError` that names `what`."""
+    try:
+        copy = from_json(to_json(value, inf_nan_mode="strings"))
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"{what} cannot be written as JSON: {error}") from None
+    level = [copy]
+    for _ in range(MAX_JSON_DEPTH + 1):
+        containers = [item for item in level if isinstance(item, dict | list)]
+        if not containers:
+            return copy
+        level = [x for c in containers for x in (c.values() if isinstance(c, dict) else c)]
+    raise ValueError(f"{what} is nested more than {MAX_JSON_DEPTH} levels deep. Flatten it.")
+
+
+def json_text(value: Any) -> str:
+    """Return a string as it is, and any other JSON value as JSON."""
+    return value if isinstance(value, str) else to_json(value).decode()

@@ -1,0 +1,1 @@
+"""Host an MCP server's tools as a Calfkit node."""

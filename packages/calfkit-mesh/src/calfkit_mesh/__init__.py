@@ -1,0 +1,1 @@
+"""A local Kafka-compatible broker for developing with Calfkit."""

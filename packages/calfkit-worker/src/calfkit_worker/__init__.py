@@ -1,0 +1,1 @@
+"""Host Calfkit agents, tools and consumers as durable services."""
