@@ -1,1 +1,192 @@
+"""LLM agents and their tools as durable services over Kafka.
 
+Each name loads on first use, so a client pays nothing for the worker or a provider's SDK.
+"""
+
+from typing import TYPE_CHECKING
+
+from calfkit_core.optional import lazy_exports
+
+if TYPE_CHECKING:
+    from calfkit_providers.model_clients import (
+        AnthropicModelClient,
+        OpenAIModelClient,
+        OpenAIResponsesModelClient,
+    )
+    from calfkit_worker.config import ControlPlaneConfig, FanoutConfig
+    from calfkit_worker.lifecycle import LifecycleContext, ResourceSetupContext, ServingContext
+    from calfkit_worker.nodes.agent import Agent, StatelessAgent
+    from calfkit_worker.nodes.backend_agent import BackendAgent
+    from calfkit_worker.nodes.consumer import ConsumerFn, ConsumerNode, consumer
+    from calfkit_worker.nodes.custom import NodeDef, handler
+    from calfkit_worker.nodes.gates import GateResult, QualityGate
+    from calfkit_worker.nodes.node import BaseNodeDef
+    from calfkit_worker.nodes.selectors import Handoff, Messaging, Toolbox, Toolboxes, Tools
+    from calfkit_worker.nodes.tool import ToolContext, ToolNodeDef, agent_tool
+    from calfkit_worker.nodes.tool_errors import (
+        AgentSeamContext,
+        ToolCall,
+        ToolErrorHandler,
+        render_fault_for_model,
+        surface_to_model,
+    )
+    from calfkit_worker.worker import Worker
+
+    from calfkit_client.approvals import PendingApproval
+    from calfkit_client.client import Client
+    from calfkit_client.directory import AgentInfo, ToolboxInfo, ToolNodeInfo
+    from calfkit_client.firehose import EventStream
+    from calfkit_client.gateway import AgentGateway, Dispatch
+    from calfkit_client.handles import InvocationHandle
+    from calfkit_client.provisioning import ProvisioningConfig
+    from calfkit_client.results import InvocationResult
+    from calfkit_client.transport import KTableReaderTuning
+    from calfkit_core.budget import Budget, Pricing
+    from calfkit_core.events import Allow, Deny
+    from calfkit_core.exceptions import (
+        ClientClosedError,
+        ClientTimeoutError,
+        DeserializationError,
+        LifecycleConfigError,
+        MeshUnavailableError,
+        NodeFaultError,
+    )
+    from calfkit_core.faults import ErrorReport, ExceptionInfo, FaultTypes
+    from calfkit_core.limits import DEFAULT_FIREHOSE_BUFFER_SIZE, DEFAULT_MAX_MESSAGE_BYTES
+    from calfkit_core.parts import retry_text_part
+    from calfkit_core.permissions import AllowAll, DenyAll, Interactive, ToolAllowlist
+    from calfkit_core.run_events import (
+        AgentMessageEvent,
+        HandoffEvent,
+        ProgressEvent,
+        RunCompleted,
+        RunEvent,
+        RunFailed,
+        ToolCallEvent,
+        ToolResultEvent,
+    )
+    from calfkit_core.version import __version__
+else:
+    __getattr__, __dir__ = lazy_exports(
+        __name__,
+        {
+            "calfkit_client.approvals": "PendingApproval",
+            "calfkit_client.client": "Client",
+            "calfkit_client.directory": "AgentInfo ToolNodeInfo ToolboxInfo",
+            "calfkit_client.firehose": "EventStream",
+            "calfkit_client.gateway": "AgentGateway Dispatch",
+            "calfkit_client.handles": "InvocationHandle",
+            "calfkit_client.provisioning": "ProvisioningConfig",
+            "calfkit_client.results": "InvocationResult",
+            "calfkit_client.transport": "KTableReaderTuning",
+            "calfkit_core.budget": "Budget Pricing",
+            "calfkit_core.events": "Allow Deny",
+            "calfkit_core.exceptions": (
+                "ClientClosedError ClientTimeoutError DeserializationError LifecycleConfigError "
+                "MeshUnavailableError NodeFaultError"
+            ),
+            "calfkit_core.faults": "ErrorReport ExceptionInfo FaultTypes",
+            "calfkit_core.limits": "DEFAULT_FIREHOSE_BUFFER_SIZE DEFAULT_MAX_MESSAGE_BYTES",
+            "calfkit_core.parts": "retry_text_part",
+            "calfkit_core.permissions": "AllowAll DenyAll Interactive ToolAllowlist",
+            "calfkit_core.run_events": (
+                "AgentMessageEvent HandoffEvent ProgressEvent RunCompleted RunEvent RunFailed "
+                "ToolCallEvent ToolResultEvent"
+            ),
+            "calfkit_core.version": "__version__",
+            "calfkit_providers.model_clients": (
+                "AnthropicModelClient OpenAIModelClient OpenAIResponsesModelClient"
+            ),
+            "calfkit_worker.config": "ControlPlaneConfig FanoutConfig",
+            "calfkit_worker.lifecycle": "LifecycleContext ResourceSetupContext ServingContext",
+            "calfkit_worker.nodes.agent": "Agent StatelessAgent",
+            "calfkit_worker.nodes.backend_agent": "BackendAgent",
+            "calfkit_worker.nodes.consumer": "ConsumerFn ConsumerNode consumer",
+            "calfkit_worker.nodes.custom": "NodeDef handler",
+            "calfkit_worker.nodes.gates": "GateResult QualityGate",
+            "calfkit_worker.nodes.node": "BaseNodeDef",
+            "calfkit_worker.nodes.selectors": "Handoff Messaging Toolbox Toolboxes Tools",
+            "calfkit_worker.nodes.tool": "ToolContext ToolNodeDef agent_tool",
+            "calfkit_worker.nodes.tool_errors": (
+                "AgentSeamContext ToolCall ToolErrorHandler render_fault_for_model surface_to_model"
+            ),
+            "calfkit_worker.worker": "Worker",
+        },
+    )
+
+__all__ = [
+    "DEFAULT_FIREHOSE_BUFFER_SIZE",
+    "DEFAULT_MAX_MESSAGE_BYTES",
+    "Agent",
+    "AgentGateway",
+    "AgentInfo",
+    "AgentMessageEvent",
+    "AgentSeamContext",
+    "Allow",
+    "AllowAll",
+    "AnthropicModelClient",
+    "BackendAgent",
+    "BaseNodeDef",
+    "Budget",
+    "Client",
+    "ClientClosedError",
+    "ClientTimeoutError",
+    "ConsumerFn",
+    "ConsumerNode",
+    "ControlPlaneConfig",
+    "Deny",
+    "DenyAll",
+    "DeserializationError",
+    "Dispatch",
+    "ErrorReport",
+    "EventStream",
+    "ExceptionInfo",
+    "FanoutConfig",
+    "FaultTypes",
+    "GateResult",
+    "Handoff",
+    "HandoffEvent",
+    "Interactive",
+    "InvocationHandle",
+    "InvocationResult",
+    "KTableReaderTuning",
+    "LifecycleConfigError",
+    "LifecycleContext",
+    "MeshUnavailableError",
+    "Messaging",
+    "NodeDef",
+    "NodeFaultError",
+    "OpenAIModelClient",
+    "OpenAIResponsesModelClient",
+    "PendingApproval",
+    "Pricing",
+    "ProgressEvent",
+    "ProvisioningConfig",
+    "QualityGate",
+    "ResourceSetupContext",
+    "RunCompleted",
+    "RunEvent",
+    "RunFailed",
+    "ServingContext",
+    "StatelessAgent",
+    "ToolAllowlist",
+    "ToolCall",
+    "ToolCallEvent",
+    "ToolContext",
+    "ToolErrorHandler",
+    "ToolNodeDef",
+    "ToolNodeInfo",
+    "ToolResultEvent",
+    "Toolbox",
+    "ToolboxInfo",
+    "Toolboxes",
+    "Tools",
+    "Worker",
+    "__version__",
+    "agent_tool",
+    "consumer",
+    "handler",
+    "render_fault_for_model",
+    "retry_text_part",
+    "surface_to_model",
+]

@@ -34,8 +34,8 @@ def require(module: str, purpose: str) -> ModuleType:
 
 def lazy_exports(
     facade: str, sources: dict[str, str]
-) -> tuple[list[str], Callable[[str], Any], Callable[[], list[str]]]:
-    """Build `__all__`, `__getattr__` and `__dir__` from the names that each module supplies."""
+) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
+    """Build `__getattr__` and `__dir__` from the names that each module supplies."""
     homes = {name: module for module, names in sources.items() for name in names.split()}
 
     def load(name: str) -> Any:
@@ -45,4 +45,4 @@ def lazy_exports(
         setattr(sys.modules[facade], name, value)
         return value
 
-    return sorted(homes), load, lambda: sorted(homes)
+    return load, lambda: sorted(homes)

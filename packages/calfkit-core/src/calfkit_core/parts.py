@@ -31,7 +31,7 @@ class DataPart(_Part):
     """A JSON value."""
 
     kind: Literal["data"] = "data"
-    data: Any
+    data: Any = None
 
     def __init__(self, data: Any = None, **fields: Any) -> None:
         super().__init__(**{"data": data, **fields})
@@ -47,6 +47,15 @@ class FilePart(_Part):
     uri: str | None = None
     data: bytes | None = None
 
+    def __init__(
+        self,
+        media_type: str,
+        uri: str | None = None,
+        data: bytes | str | None = None,
+        **fields: Any,
+    ) -> None:
+        super().__init__(**{"media_type": media_type, "uri": uri, "data": data, **fields})
+
 
 class ToolCallPart(_Part):
     """A request to run a tool."""
@@ -55,6 +64,12 @@ class ToolCallPart(_Part):
     tool_call_id: str
     tool_name: str
     kwargs: dict[str, Any] = Field(default_factory=dict)
+
+    def __init__(
+        self, tool_call_id: str, tool_name: str, kwargs: dict[str, Any] | None = None, **fields: Any
+    ) -> None:
+        named = {"tool_call_id": tool_call_id, "tool_name": tool_name, "kwargs": kwargs or {}}
+        super().__init__(**{**named, **fields})
 
 
 ContentPart: TypeAlias = Annotated[

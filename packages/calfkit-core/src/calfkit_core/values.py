@@ -1,6 +1,6 @@
 """The one gate through which a user's value becomes JSON, and the base of every stored model."""
 
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 from pydantic_core import from_json, to_json
@@ -13,6 +13,15 @@ class Frozen(BaseModel):
 
     # Schemas are built on first use, which keeps `import calfkit` quick.
     model_config = ConfigDict(frozen=True, defer_build=True)
+
+
+class Versioned(Frozen):
+    """The top level of something that is stored in Kafka."""
+
+    v: Literal[1] = 1
+
+    def encode(self) -> bytes:
+        return to_json(self, exclude_none=True)
 
 
 def json_value(value: Any, what: str = "The value") -> Any:

@@ -1,0 +1,70 @@
+"""What has arrived so far for one run."""
+
+import asyncio
+from collections.abc import AsyncIterator
+
+from calfkit_core.exceptions import ClientClosedError
+from calfkit_core.faults import ErrorReport
+from calfkit_core.run_events import StepEvent
+from calfkit_core.wire import EventMessage, ReplyMessage, WireMessage
+
+
+class Feed:
+    """A run's step events and its reply. The first reply stands; a repeat of it is dropped."""
+
+    def __init__(self, correlation_id: str) -> None:
+        self.correlation_id = correlation_id
+        self.reply: ReplyMessage | None = None
+        self.held: list[tuple[int, WireMessage]] | None = None
+        """While earlier records are being read, those that arrive live wait here."""
+        self.expiry: asyncio.TimerHandle | None = None
+        self._events: list[StepEvent] = []
+        self._offsets: set[int] = set()
+        self._error: Exception | None = None
+        self._changed = asyncio.Event()
+
+    @property
+    def ended(self) -> bool:
+        return self.reply is not None or self._error is not None
+
+    def add(self, offset: int, message: WireMessage) -> None:
+        if self.ended or offset in self._offsets:
+            return
+        self._offsets.add(offset)
+        if isinstance(message, EventMessage):
+            self._events.append(message.event)
+        elif isinstance(message, ReplyMessage):
+            self.reply = message
+            if self.expiry:
+                self.expiry.cancel()
+        self._changed.set()
+
+    def fail(self, error_type: str, message: str) -> None:
+        """End the run, for this client, with a fault that no worker is there to send."""
+        report = ErrorReport(error_type=error_type, message=message)
+        self.add(-1, ReplyMessage(correlation_id=self.correlation_id, report=report))
+
+    def abort(self, error: Exception | None = None) -> None:
+        self._error = error or ClientClosedError(self.correlation_id)
+        self._changed.set()
+
+    async def wait(self) -> ReplyMessage:
+        while self.reply is None:
+            await self._next_change()
+        return self.reply
+
+    async def events(self) -> AsyncIterator[StepEvent]:
+        """Yield every step event from the first, until the run ends."""
+        position = 0
+        while position < len(self._events) or self.reply is None:
+            if position < len(self._events):
+                yield self._events[position]
+                position += 1
+            else:
+                await self._next_change()
+
+    async def _next_change(self) -> None:
+        if self._error:
+            raise self._error
+        self._changed.clear()
+        await self._changed.wait()

@@ -1,0 +1,1 @@
+"""The transport on real Kafka brokers, through aiokafka and ktables."""

@@ -1,0 +1,129 @@
+"""Reads chosen partitions, outside any consumer group."""
+
+import asyncio
+import time
+from typing import Any
+
+import aiokafka
+
+from calfkit_client.kafka.closing import close_quickly
+from calfkit_client.kafka.profile import BrokerProfile
+from calfkit_client.transport import KTableReaderTuning, OnRecords, TopicPartition
+from calfkit_core.logs import get_logger
+
+logger = get_logger("kafka")
+
+_IDLE_AFTER = 3.0
+_LONGEST_WAIT_MS = 4000
+
+
+class KafkaReader:
+    """Keeps its own positions, so that it can replace its consumer at any moment.
+
+    It does so after an error, and to change the fetch wait on a broker that polls its log. There
+    a short wait is quick but dear, and delivers nothing once listing the log takes longer than
+    the wait. So the wait is short while records flow, long when idle, and doubles when starved.
+    """
+
+    def __init__(
+        self,
+        options: dict[str, Any],
+        profile: BrokerProfile,
+        tuning: KTableReaderTuning,
+        on_records: OnRecords,
+    ) -> None:
+        chosen = tuning.fetch_max_wait_ms or options.get("fetch_max_wait_ms")
+        self._options = options | {"auto_offset_reset": "earliest", "enable_auto_commit": False}
+        self._busy_wait: int = chosen or profile.fetch_wait_ms
+        self._idle_wait = profile.idle_fetch_wait_ms
+        self._poll_ms = tuning.poll_timeout_ms or 500
+        self._on_records = on_records
+        self._positions: dict[TopicPartition, int] = {}
+        self._paused: set[TopicPartition] = set()
+        self._consumer: aiokafka.AIOKafkaConsumer | None = None
+        self._reassignment: asyncio.TimerHandle | None = None
+        self._last_record = time.monotonic()
+        self._task = asyncio.create_task(self._run())
+
+    def follow(self, partition: TopicPartition, offset: int) -> None:
+        self._positions[partition] = offset
+        self._paused.discard(partition)
+        self._reassign_soon()
+
+    def drop(self, partition: TopicPartition) -> None:
+        if self._positions.pop(partition, None) is not None:
+            self._reassign_soon()
+
+    def pause(self, partition: TopicPartition) -> None:
+        self._paused.add(partition)
+        if self._consumer and not self._reassignment and partition in self._positions:
+            self._consumer.pause(aiokafka.TopicPartition(*partition))
+
+    def resume(self, partition: TopicPartition) -> None:
+        self._paused.discard(partition)
+        if self._consumer and not self._reassignment and partition in self._positions:
+            self._consumer.resume(aiokafka.TopicPartition(*partition))
+
+    async def close(self) -> None:
+        self._task.cancel()
+        await asyncio.wait([self._task])
+
+    def _reassign_soon(self) -> None:
+        # Changes come in bursts, and each new assignment waits behind the fetch in flight.
+        if self._consumer and not self._reassignment:
+            self._reassignment = asyncio.get_running_loop().call_later(0.02, self._assign)
+
+    def _assign(self) -> None:
+        if self._reassignment:
+            self._reassignment.cancel()
+            self._reassignment = None
+        if self._consumer:
+            self._consumer.assign([aiokafka.TopicPartition(*p) for p in self._positions])
+            for partition, offset in self._positions.items():
+                self._consumer.seek(aiokafka.TopicPartition(*partition), offset)
+                if partition in self._paused:
+                    self.pause(partition)
+
+    async def _run(self) -> None:
+        while True:
+            wait = self._wait()
+            consumer = aiokafka.AIOKafkaConsumer(**self._options | {"fetch_max_wait_ms": wait})
+            try:
+                await consumer.start()
+                self._consumer = consumer
+                self._assign()
+                while wait == self._wait():
+                    await self._poll(consumer, wait)
+            except Exception as error:
+                topics = sorted({partition.topic for partition in self._positions})
+                logger.warning("Cannot read %s, and will keep trying: %r", topics, error)
+                self._consumer = None
+                await asyncio.sleep(1)
+            finally:
+                self._consumer = None
+                await close_quickly(consumer.stop())
+
+    def _wait(self) -> int:
+        if self._idle_wait and time.monotonic() - self._last_record > _IDLE_AFTER:
+            return max(self._idle_wait, self._busy_wait)
+        return self._busy_wait
+
+    async def _poll(self, consumer: aiokafka.AIOKafkaConsumer, wait: int) -> None:
+        timeout = max(self._poll_ms, 2 * wait) if self._idle_wait else self._poll_ms
+        batches = await consumer.getmany(timeout_ms=timeout)
+        for fetched, records in batches.items():
+            partition = TopicPartition(*fetched)
+            if self._reassignment:
+                return  # These may come from an old position. The new assignment refetches.
+            self._positions[partition] = records[-1].offset + 1
+            self._last_record = time.monotonic()
+            self._on_records(partition, records)
+        if self._idle_wait and not batches and not self._reassignment and self._starved(consumer):
+            self._busy_wait = min(2 * wait, _LONGEST_WAIT_MS)
+
+    def _starved(self, consumer: aiokafka.AIOKafkaConsumer) -> bool:
+        return any(
+            (consumer.highwater(aiokafka.TopicPartition(*partition)) or 0) > offset
+            for partition, offset in self._positions.items()
+            if partition not in self._paused
+        )

@@ -1,0 +1,66 @@
+"""Creating topics ahead of time, as a deployment step does."""
+
+from collections.abc import Iterable
+from typing import Any, Protocol
+
+from calfkit_client.client import Client
+from calfkit_client.provisioning import ProvisioningConfig, Topics
+from calfkit_client.transport import ProvisionReport
+from calfkit_core import topics as names
+from calfkit_core.exceptions import MissingTopicsError
+
+
+class _Node(Protocol):
+    def _topic_names(self) -> list[str]: ...
+
+
+def topics_for_nodes(nodes: Iterable[_Node]) -> list[str]:
+    """List the topics that a worker with these nodes reads and writes, each once."""
+    own = [topic for node in nodes for topic in node._topic_names()]
+    return list(dict.fromkeys([*own, *names.TABLES, names.DEAD_LETTERS])) if own else []
+
+
+class TopicProvisioner:
+    """Creates topics through a client. `config` defaults to the client's."""
+
+    def __init__(self, client: Client, config: ProvisioningConfig | None = None) -> None:
+        self._transport = client._transport
+        self._topics = Topics(self._transport, config or client._provisioning)
+
+    async def provision(self, topics: Iterable[str]) -> ProvisionReport:
+        """Create the topics that are missing. Those that exist are left as they are."""
+        await self._transport.start()
+        return await self._topics.create([topics] if isinstance(topics, str) else topics)
+
+
+async def provision_topics(
+    server_urls: str | Iterable[str] | None,
+    topics: Iterable[str],
+    config: ProvisioningConfig | None = None,
+    **broker_kwargs: Any,
+) -> ProvisionReport:
+    """Connect, create the topics that are missing, and disconnect."""
+    async with Client.connect(server_urls, provisioning=config, **broker_kwargs) as client:
+        return await TopicProvisioner(client).provision(topics)
+
+
+class StartupTopicEnsurer:
+    """Collects the topics that a program needs, to check them all as it starts."""
+
+    def __init__(self, client: Client, config: ProvisioningConfig | None = None) -> None:
+        self._transport = client._transport
+        self._topics = Topics(self._transport, config or client._provisioning)
+        self._declared: list[str] = []
+
+    def declare(self, topics: Iterable[str]) -> None:
+        self._declared += [topics] if isinstance(topics, str) else topics
+
+    async def ensure(self) -> None:
+        """Create the topics if provisioning is on. Raise `MissingTopicsError` if any is absent."""
+        await self._transport.start()
+        if self._topics.provisioning:
+            await self._topics.require(self._declared)
+            return
+        found = await self._transport.describe(self._declared)
+        if missing := [topic for topic in dict.fromkeys(self._declared) if topic not in found]:
+            raise MissingTopicsError(missing)

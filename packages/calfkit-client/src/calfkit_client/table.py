@@ -1,0 +1,72 @@
+"""A compacted topic, held whole in memory."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+from pydantic import ValidationError
+
+from calfkit_client.transport import KTableReaderTuning, Transport, Watch
+from calfkit_core.logs import get_logger
+from calfkit_core.parts import adapter_for, explain
+from calfkit_core.values import Versioned
+
+logger = get_logger("tables")
+
+RowT = TypeVar("RowT", bound=Versioned)
+
+
+class Table(Generic[RowT]):
+    """Rows by key, in the order of their first writing. `listeners` hear of each change."""
+
+    def __init__(
+        self,
+        transport: Transport,
+        topic: str,
+        row_type: Any,
+        tuning: KTableReaderTuning | None = None,
+        timeout: float = 30,
+    ) -> None:
+        self.topic = topic
+        self.rows: dict[str, RowT] = {}
+        self.listeners: list[Callable[[str, RowT | None], None]] = []
+        self._transport = transport
+        self._row_type = row_type
+        self._tuning = tuning or KTableReaderTuning()
+        self._timeout = timeout
+        self._watch: Watch | None = None
+        self._opening = asyncio.Lock()
+
+    async def sync(self) -> None:
+        """Catch up with every row written so far. A topic that does not exist is empty."""
+        if self._watch:
+            await self._watch.sync()
+            return
+        async with self._opening:
+            await self._transport.start()
+            if self._watch is None and await self._transport.describe([self.topic]):
+                self._watch = await self._transport.watch(
+                    self.topic, self._apply, self._tuning, self._timeout
+                )
+
+    async def put(self, key: str, row: RowT | None) -> None:
+        """Write a row, or remove it with `None`. It shows in `rows` once it is read back."""
+        await self._transport.send(self.topic, key.encode(), row and row.encode(), partition=0)
+
+    async def close(self) -> None:
+        watch, self._watch = self._watch, None
+        if watch:
+            await watch.close()
+
+    def _apply(self, key: str, value: bytes | None) -> None:
+        row = None
+        if value is None:
+            self.rows.pop(key, None)
+        else:
+            try:
+                row = self.rows[key] = adapter_for(self._row_type).validate_json(value)
+            except ValidationError as error:
+                logger.warning("Ignoring row %r of %r: %r", key, self.topic, explain(error))
+                return
+        for listener in list(self.listeners):
+            listener(key, row)

@@ -1,0 +1,219 @@
+"""The little that Calfkit asks of a broker. Kafka and the in-memory test broker both supply it."""
+
+import asyncio
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+from calfkit_core.limits import check_count
+
+Headers: TypeAlias = Sequence[tuple[str, bytes]]
+
+
+class TopicPartition(NamedTuple):
+    topic: str
+    partition: int
+
+
+class Record(Protocol):
+    """A record that was read. `timestamp` is in milliseconds."""
+
+    topic: str
+    partition: int
+    offset: int
+    timestamp: int
+    key: bytes | None
+    value: bytes | None
+    headers: Headers
+
+
+OnRecords: TypeAlias = Callable[[TopicPartition, Sequence[Record]], None]
+OnRow: TypeAlias = Callable[[str, bytes | None], None]
+
+
+@dataclass(frozen=True, slots=True)
+class TopicSpec:
+    """A topic to create. With no `replicas`, it gets three, or one on each broker if fewer."""
+
+    name: str
+    partitions: int
+    replicas: int | None
+    configs: Mapping[str, str]
+
+
+@dataclass(frozen=True, slots=True)
+class TopicInfo:
+    partitions: int
+    replicas: int
+
+
+@dataclass(frozen=True, slots=True)
+class ProvisionReport:
+    """What became of each topic."""
+
+    created: list[str] = field(default_factory=list)
+    existing: list[str] = field(default_factory=list)
+    unauthorized: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True, slots=True)
+class KTableReaderTuning:
+    """How long a reader waits for news. Lower values make catching up quicker and idling dearer."""
+
+    poll_timeout_ms: int | None = None
+    fetch_max_wait_ms: int | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("poll_timeout_ms", "fetch_max_wait_ms"):
+            if getattr(self, name) is not None:
+                check_count(name, getattr(self, name))
+
+
+class Reader(Protocol):
+    """Reads chosen partitions in the background, and rides out a broker's absence."""
+
+    def follow(self, partition: TopicPartition, offset: int) -> None: ...
+
+    def drop(self, partition: TopicPartition) -> None: ...
+
+    def pause(self, partition: TopicPartition) -> None: ...
+
+    def resume(self, partition: TopicPartition) -> None: ...
+
+    async def close(self) -> None: ...
+
+
+class GroupListener(Protocol):
+    async def before_rebalance(self) -> None:
+        """Any partition may be about to move. The group waits for this to return."""
+
+    async def assigned(self, membership: "Membership", partitions: list[TopicPartition]) -> None:
+        """These are now the member's partitions. Equal numbers of its topics come together."""
+
+
+class Membership(Protocol):
+    """A place in a consumer group. It decides who owns a partition, and reads nothing."""
+
+    async def committed(self, partition: TopicPartition) -> int | None: ...
+
+    async def commit(self, offsets: Mapping[TopicPartition, int]) -> bool:
+        """Return whether the group took the offsets, which it does only from their owner."""
+
+    async def leave(self) -> None: ...
+
+
+class Watch(Protocol):
+    """A live reading of a one-partition table."""
+
+    async def sync(self) -> None:
+        """Return once every row written before this call has been seen."""
+
+    async def close(self) -> None: ...
+
+
+class Transport(Protocol):
+    """A connection to a broker.
+
+    `MeshUnavailableError` means that trying again may work, and that a write may have landed.
+    `MissingTopicsError`, `TopicConfigError` and aiokafka's `MessageSizeTooLargeError` are final.
+    """
+
+    @property
+    def max_message_bytes(self) -> int: ...
+
+    @property
+    def waits_for_replicas(self) -> bool: ...
+
+    def now(self) -> float:
+        """Seconds since the Unix epoch."""
+
+    def fork(
+        self,
+        *,
+        servers: str | None = None,
+        producer: Mapping[str, Any] | None = None,
+        consumer: Mapping[str, Any] | None = None,
+    ) -> "Transport":
+        """Return an unstarted connection with the same settings, but for those given."""
+
+    async def start(self) -> None: ...
+
+    async def close(self) -> None: ...
+
+    async def send(
+        self,
+        topic: str,
+        key: bytes,
+        value: bytes | None,
+        *,
+        partition: int | None = None,
+        headers: Headers = (),
+    ) -> None:
+        """Write a record, by default to its key's partition, and wait until it is acknowledged."""
+
+    async def append(
+        self, partition: TopicPartition, records: Sequence[tuple[bytes, bytes | None]]
+    ) -> list[int]:
+        """Write records and return their offsets. None lands unless those before it have."""
+
+    async def describe(self, topics: Sequence[str]) -> dict[str, TopicInfo]:
+        """Describe those of the topics that exist, without causing any to be created."""
+
+    async def configs(self, topic: str) -> Mapping[str, str] | None:
+        """Return a topic's settings, or `None` if the broker will not show them."""
+
+    async def create(self, topics: Sequence[TopicSpec], timeout_ms: int) -> ProvisionReport: ...
+
+    async def auto_create(self, topics: Sequence[str]) -> None:
+        """Ask for topics as any Kafka client does, so that a broker set to create them will."""
+
+    async def delete(self, topic: str) -> None: ...
+
+    async def offsets(self, partition: TopicPartition) -> range:
+        """Return the offsets that a partition spans now."""
+
+    def reader(self, on_records: OnRecords, tuning: KTableReaderTuning | None = None) -> Reader: ...
+
+    async def join(self, group: str, topics: Sequence[str], listener: GroupListener) -> Membership:
+        """Join a group, and return after the first call of `listener.assigned`."""
+
+    async def watch(
+        self, topic: str, on_row: OnRow, tuning: KTableReaderTuning, timeout: float
+    ) -> Watch:
+        """Give `on_row` every row so far before returning, and later ones as they come."""
+
+
+def partition_of(key: bytes, count: int) -> int:
+    """Place a key as Kafka's own clients do."""
+    from aiokafka.partitioner import murmur2
+
+    placed: int = (murmur2(key) & 0x7FFFFFFF) % count
+    return placed
+
+
+async def read_range(
+    transport: Transport,
+    partition: TopicPartition,
+    offsets: range,
+    on_record: Callable[[Record], None],
+    *,
+    patience: float = 30,
+    tuning: KTableReaderTuning | None = None,
+) -> None:
+    """Read these offsets. Raises `TimeoutError` if nothing comes for `patience` seconds."""
+    if not offsets:
+        return
+    batches: asyncio.Queue[Sequence[Record]] = asyncio.Queue()
+    reader = transport.reader(lambda _, records: batches.put_nowait(records), tuning)
+    reader.follow(partition, offsets.start)
+    try:
+        while True:
+            async with asyncio.timeout(patience):
+                records = await batches.get()
+            for record in records:
+                if record.offset in offsets:
+                    on_record(record)
+            if records[-1].offset >= offsets[-1]:
+                return
+    finally:
+        await reader.close()

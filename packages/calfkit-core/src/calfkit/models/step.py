@@ -1,0 +1,17 @@
+"""Step events."""
+
+from calfkit_core.run_events import (
+    AgentMessageEvent,
+    AgentThinkingEvent,
+    HandoffEvent,
+    ToolCallEvent,
+    ToolResultEvent,
+)
+
+__all__ = [
+    "AgentMessageEvent",
+    "AgentThinkingEvent",
+    "HandoffEvent",
+    "ToolCallEvent",
+    "ToolResultEvent",
+]

@@ -1,0 +1,32 @@
+"""Hosting nodes."""
+
+from typing import TYPE_CHECKING
+
+from calfkit_core.optional import lazy_exports
+
+if TYPE_CHECKING:
+    from calfkit_worker.config import ControlPlaneConfig, FanoutConfig
+    from calfkit_worker.lifecycle import LifecycleContext, ResourceSetupContext, ServingContext
+    from calfkit_worker.worker import Worker
+
+    from calfkit_client.transport import KTableReaderTuning
+else:
+    __getattr__, __dir__ = lazy_exports(
+        __name__,
+        {
+            "calfkit_client.transport": "KTableReaderTuning",
+            "calfkit_worker.config": "ControlPlaneConfig FanoutConfig",
+            "calfkit_worker.lifecycle": "LifecycleContext ResourceSetupContext ServingContext",
+            "calfkit_worker.worker": "Worker",
+        },
+    )
+
+__all__ = [
+    "ControlPlaneConfig",
+    "FanoutConfig",
+    "KTableReaderTuning",
+    "LifecycleContext",
+    "ResourceSetupContext",
+    "ServingContext",
+    "Worker",
+]

@@ -1,0 +1,5 @@
+"""The installed version, which all of Calfkit's packages share."""
+
+from importlib.metadata import version
+
+__version__ = version("calfkit-core")
