@@ -1,0 +1,73 @@
+"""Fixtures for tests on real brokers and real processes."""
+
+import os
+from types import SimpleNamespace
+
+import pytest
+
+from harness.kafka import KafkaBroker, KafkaCluster, SecureKafkaBroker
+from harness.processes import Processes
+from harness.tansu import TansuBroker
+
+EXTERNAL = os.environ.get("CALFKIT_TEST_BROKER", "").strip()
+OWN_BROKERS = {"tansu": TansuBroker, "kafka": KafkaBroker}
+
+
+def chosen_brokers(config):
+    chosen = config.getoption("--broker") or [*OWN_BROKERS, *(["external"] if EXTERNAL else [])]
+    if "external" in chosen and not EXTERNAL:
+        raise pytest.UsageError("--broker=external needs an address in CALFKIT_TEST_BROKER.")
+    return list(dict.fromkeys(chosen))
+
+
+def pytest_generate_tests(metafunc):
+    if "broker_name" in metafunc.fixturenames:
+        # With `--dist loadgroup` each broker is started by one xdist worker only.
+        names = [
+            pytest.param(name, marks=pytest.mark.xdist_group(name))
+            for name in chosen_brokers(metafunc.config)
+        ]
+        metafunc.parametrize("broker_name", names, scope="session")
+
+
+@pytest.fixture(scope="session")
+def broker(broker_name, request):
+    """Each broker in turn, with `.address` and `.name`. Tests share it, so use `unique` names."""
+    if broker_name == "external":
+        return SimpleNamespace(name="external", address=EXTERNAL)
+    return request.getfixturevalue(f"{broker_name}_broker")
+
+
+@pytest.fixture
+def private_broker(broker_name, tmp_path_factory):
+    """Each broker in turn, started for this test alone, which may stop, pause and restart it."""
+    if broker_name == "external":
+        pytest.skip("This test stops its broker, so it needs one of its own.")
+    with OWN_BROKERS[broker_name](tmp_path_factory.mktemp(broker_name)) as started:
+        yield started
+
+
+def broker_fixture(kind, scope):
+    @pytest.fixture(scope=scope)
+    def fixture(request, tmp_path_factory):
+        if kind.name not in chosen_brokers(request.config):
+            pytest.skip(f"--broker leaves out {kind.name}.")
+        with kind(tmp_path_factory.mktemp(kind.name)) as started:
+            yield started
+
+    return fixture
+
+
+tansu_broker = broker_fixture(TansuBroker, "session")
+kafka_broker = broker_fixture(KafkaBroker, "session")
+secure_broker = broker_fixture(SecureKafkaBroker, "module")
+kafka_cluster = broker_fixture(KafkaCluster, "module")
+
+
+@pytest.fixture
+def processes(tmp_path_factory, home):
+    """Starts programs, and kills them when the test ends. A failure shows what they printed."""
+    with Processes(tmp_path_factory.mktemp("processes"), home) as started:
+        yield started
+    for process in started.started:
+        print(f"--- {process.log} ---\n{process.output[-8000:]}")

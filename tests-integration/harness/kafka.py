@@ -1,0 +1,209 @@
+"""Real Apache Kafka in KRaft mode, on loopback: one broker, a cluster, or one behind SASL."""
+
+import asyncio
+import signal
+import ssl
+import subprocess
+import time
+
+from harness.isolation import clean_environment
+from harness.jars import kafka_classpath
+from harness.names import free_port
+from harness.processes import Process
+
+_CLUSTER_ID = "Y2FsZmtpdC10ZXN0cy0wMQ"
+_READY = "Kafka Server started"
+_START_TIMEOUT = 150
+_JVM = [
+    "-Xmx512m",
+    "-XX:+UseSerialGC",
+    "-XX:TieredStopAtLevel=1",
+    "-XX:-UsePerfData",
+    "-Djava.net.preferIPv4Stack=true",
+    "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn",
+    "-Dorg.slf4j.simpleLogger.log.kafka.server.KafkaRaftServer=info",
+]
+_SETTINGS = {
+    "process.roles": "broker,controller",
+    "controller.listener.names": "CONTROLLER",
+    "inter.broker.listener.name": "PLAINTEXT",
+    "listener.security.protocol.map": "CONTROLLER:PLAINTEXT,PLAINTEXT:PLAINTEXT,SECURE:SASL_SSL",
+    "auto.create.topics.enable": "false",
+    "message.max.bytes": 16 * 2**20,
+    "replica.fetch.max.bytes": 16 * 2**20,
+    "group.initial.rebalance.delay.ms": 0,
+    "group.min.session.timeout.ms": 500,
+    "offsets.topic.num.partitions": 2,
+    "offsets.topic.replication.factor": 1,
+    "log.cleaner.backoff.ms": 500,
+    "log.cleaner.dedupe.buffer.size": 8 * 2**20,
+    "log.index.size.max.bytes": 2**18,
+    "num.io.threads": 4,
+    "num.network.threads": 2,
+    # A killed broker cannot register again until its old session has run out.
+    "broker.heartbeat.interval.ms": 500,
+    "broker.session.timeout.ms": 4000,
+}
+
+
+class KafkaBroker:
+    """A broker that is its own controller. Its records survive a restart.
+
+    Entering it starts it. `settings` are added to its server.properties.
+    """
+
+    name = "kafka"
+
+    def __init__(self, folder, settings=None):
+        self.folder = folder
+        self.address = f"127.0.0.1:{free_port()}"
+        self.controller = f"127.0.0.1:{free_port()}"
+        self.settings = {
+            **_SETTINGS,
+            "node.id": 1,
+            "controller.quorum.voters": f"1@{self.controller}",
+            "listeners": f"PLAINTEXT://{self.address},CONTROLLER://{self.controller}",
+            "advertised.listeners": f"PLAINTEXT://{self.address}",
+            "log.dirs": folder / "data",
+            **(settings or {}),
+        }
+        self._java = ["java", *_JVM, "-cp", kafka_classpath()]
+        self._properties = folder / "server.properties"
+        self._format_options = []
+        self._process = None
+
+    @property
+    def pid(self):
+        return self._process.pid
+
+    async def start(self):
+        self.launch()
+        await asyncio.to_thread(self.wait_until_ready)
+
+    async def stop(self):
+        await self._process.stop()
+
+    async def restart(self):
+        self.kill()
+        await self.start()
+
+    def kill(self):
+        if self._process:
+            self._process.kill()
+
+    def pause(self):
+        self._process.signal(signal.SIGSTOP)
+
+    def resume(self):
+        self._process.signal(signal.SIGCONT)
+
+    def format(self):
+        self.folder.mkdir(exist_ok=True)
+        self._properties.write_text("".join(f"{k}={v}\n" for k, v in self.settings.items()))
+        tool = ["kafka.tools.StorageTool", "format", "-t", _CLUSTER_ID, "-c", self._properties]
+        subprocess.run([*self._java, *tool, *self._format_options], check=True)
+
+    def launch(self):
+        self.kill()
+        command = [*self._java, "kafka.Kafka", self._properties]
+        env = clean_environment(self.folder)
+        self._process = Process(command, self.folder / "kafka.log", env=env, cwd=self.folder)
+
+    def wait_until_ready(self):
+        deadline = time.monotonic() + _START_TIMEOUT
+        while not self._process.has_printed(_READY):
+            if time.monotonic() > deadline:
+                self.kill()
+                raise TimeoutError(f"Kafka did not start:\n{self._process.output}")
+            time.sleep(0.05)
+
+    def __enter__(self):
+        self.format()
+        self.launch()
+        self.wait_until_ready()
+        return self
+
+    def __exit__(self, *exc_info):
+        self.kill()
+
+
+class KafkaCluster:
+    """Three `brokers` with three replicas of everything, so any one of them may be down."""
+
+    name = "kafka"
+
+    def __init__(self, folder, settings=None):
+        replicated = {
+            "default.replication.factor": 3,
+            "offsets.topic.replication.factor": 3,
+            "min.insync.replicas": 2,
+            "replica.lag.time.max.ms": 5000,
+            **(settings or {}),
+        }
+        self.brokers = [KafkaBroker(folder / f"broker-{n}", replicated) for n in (1, 2, 3)]
+        self.address = ",".join(broker.address for broker in self.brokers)
+        voters = ",".join(f"{n}@{b.controller}" for n, b in enumerate(self.brokers, 1))
+        for number, broker in enumerate(self.brokers, 1):
+            broker.settings |= {"node.id": number, "controller.quorum.voters": voters}
+
+    def __enter__(self):
+        try:
+            # None is ready until a majority is up, so all are launched before any is awaited.
+            for step in (KafkaBroker.format, KafkaBroker.launch, KafkaBroker.wait_until_ready):
+                for broker in self.brokers:
+                    step(broker)
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *exc_info):
+        for broker in self.brokers:
+            broker.kill()
+
+
+class SecureKafkaBroker(KafkaBroker):
+    """`address` takes SCRAM-SHA-256 and -512 over TLS, and `admin_address` takes anyone.
+
+    `username` may do anything. `guest`, with the same password, may do only what ACLs allow.
+    """
+
+    username = "calf"
+    guest = "guest"
+    password = "correct-horse"
+
+    def __init__(self, folder, settings=None):
+        super().__init__(folder)
+        self.admin_address, self.address = self.address, f"127.0.0.1:{free_port()}"
+        self.certificate = folder / "broker.pem"
+        self._keystore = folder / "broker.p12"
+        for listeners in ("listeners", "advertised.listeners"):
+            self.settings[listeners] += f",SECURE://{self.address}"
+        self.settings |= {
+            "sasl.enabled.mechanisms": "SCRAM-SHA-256,SCRAM-SHA-512",
+            "ssl.keystore.type": "PKCS12",
+            "ssl.keystore.location": self._keystore,
+            "ssl.keystore.password": self.password,
+            "authorizer.class.name": "org.apache.kafka.metadata.authorizer.StandardAuthorizer",
+            "super.users": f"User:ANONYMOUS;User:{self.username}",
+        }
+        for mechanism in ("SCRAM-SHA-256", "SCRAM-SHA-512"):
+            self.settings[f"listener.name.secure.{mechanism.lower()}.sasl.jaas.config"] = (
+                "org.apache.kafka.common.security.scram.ScramLoginModule required;"
+            )
+            for user in (self.username, self.guest):
+                credential = f"{mechanism}=[name={user},password={self.password}]"
+                self._format_options += ["--add-scram", credential]
+        self.settings |= settings or {}
+
+    def ssl_context(self):
+        """A client's context that trusts this broker's certificate."""
+        return ssl.create_default_context(cafile=self.certificate)
+
+    def format(self):
+        super().format()
+        store = ["-keystore", self._keystore, "-storepass", self.password, "-alias", "broker"]
+        subject = ["-dname", "CN=127.0.0.1", "-ext", "SAN=ip:127.0.0.1"]
+        subprocess.run(["keytool", "-genkeypair", "-keyalg", "EC", *subject, *store], check=True)
+        export = ["keytool", "-exportcert", "-rfc", "-file", self.certificate, *store]
+        subprocess.run(export, check=True)
