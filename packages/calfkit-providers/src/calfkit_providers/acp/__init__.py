@@ -1,0 +1,1 @@
+"""Our side of the Agent Client Protocol. Only this package imports the `acp` extra."""

@@ -1,0 +1,194 @@
+"""Backends that ask a model for one turn, and leave its tool calls for the caller to run."""
+
+from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping
+from contextlib import AsyncExitStack
+from typing import Any, Self, cast
+
+from pydantic_ai import exceptions
+from pydantic_ai.direct import model_request_stream
+from pydantic_ai.models import Model, ModelRequestParameters, infer_model
+from pydantic_ai.settings import ModelSettings
+from pydantic_ai.tools import ToolDefinition
+
+from calfkit_core import transcript, turns
+from calfkit_core.events import (
+    BackendEvent,
+    BackendRequest,
+    ChatRequest,
+    ErrorEvent,
+    Message,
+    TextRequest,
+    ToolSpec,
+    TurnEnd,
+)
+from calfkit_core.exceptions import BackendTransportError
+from calfkit_core.faults import FaultTypes, redact
+from calfkit_core.history import History, encode_message
+from calfkit_core.limits import check_tool_name
+from calfkit_core.transcript import RawMessage
+from calfkit_providers.model_clients import (
+    AnthropicModelClient,
+    ModelClient,
+    OllamaModelClient,
+    OpenAIModelClient,
+)
+
+_PASSING_ERRORS = (
+    exceptions.ModelRateLimitError,
+    exceptions.ModelServerError,
+    exceptions.ModelUnavailableError,
+)
+# Hiding a shorter "key", such as the placeholder "x", would only garble the message.
+_MIN_SECRET_CHARS = 8
+
+
+class ModelBackend:
+    """Any pydantic-ai `Model`, or its `"provider:name"`, as a backend.
+
+    It keeps no conversation, so any number of turns may run at once.
+    """
+
+    def __init__(self, model: Model | str) -> None:
+        self._model = infer_model(model)
+        self._opened = AsyncExitStack()
+
+    async def start(self) -> None:
+        await self._opened.enter_async_context(self._model)
+
+    async def close(self) -> None:
+        await self._opened.aclose()
+
+    async def __aenter__(self) -> Self:
+        await self.start()
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.close()
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self._model.model_name!r})"
+
+    def chat(
+        self,
+        messages: Iterable[Message],
+        tools: Iterable[ToolSpec] | None = None,
+        options: Mapping[str, Any] | None = None,
+    ) -> AsyncGenerator[BackendEvent, None]:
+        """Ask for the next turn of `messages`. `options` are model settings for this turn."""
+        if isinstance(messages, str):
+            raise TypeError("chat() takes a list of messages, such as [Message('user', text)].")
+        return self.invoke(ChatRequest(tuple(messages), tuple(tools or ()), dict(options or {})))
+
+    async def invoke(self, request: BackendRequest) -> AsyncGenerator[BackendEvent, None]:
+        """Stream one turn. A refusal is an `ErrorEvent`; a failed connection raises."""
+        chat = _as_chat(request)
+        text: list[str] = []
+        try:
+            async with model_request_stream(
+                self._model,
+                list(History(chat.messages)),
+                model_settings=self._settings(chat.options),
+                model_request_parameters=ModelRequestParameters(
+                    function_tools=[_definition(tool) for tool in chat.tools]
+                ),
+            ) as stream:
+                async for chunk in turns.text_chunks(stream):
+                    text.append(chunk.text)
+                    yield chunk
+                ending = list(_closing_events(encode_message(stream.get())))
+        except (exceptions.ModelConnectionError, exceptions.ModelRequestTimeout) as error:
+            raise BackendTransportError(
+                f"{self!r} got no whole answer from {self._describe(self._model.base_url)}: "
+                f"{self._describe(error)} Check that the server is up, or raise timeout=."
+            ) from error
+        except (exceptions.ModelAPIError, exceptions.UnexpectedModelBehavior) as error:
+            failure = ErrorEvent(self._describe(error), _detail(error))
+            ending = [failure, TurnEnd("".join(text), "error")]
+        for event in ending:
+            yield event
+
+    def _settings(self, options: dict[str, Any]) -> ModelSettings:
+        if isinstance(self._model, ModelClient):
+            return self._model.check_settings(options)
+        return cast(ModelSettings, options)
+
+    def _describe(self, value: object) -> str:
+        """Some servers quote the key that they refuse."""
+        client = self._model.provider and self._model.provider.client
+        headers = (self._model.settings or {}).get("extra_headers", {})
+        keys = [getattr(client, "api_key", None), *headers.values()]
+        secrets = [key for key in keys if isinstance(key, str) and len(key) >= _MIN_SECRET_CHARS]
+        return redact(str(value), secrets)
+
+
+class OpenAIBackend(ModelBackend):
+    """A model on any Chat Completions endpoint. The arguments are `OpenAIModelClient`'s."""
+
+    def __init__(
+        self, name: str, *, base_url: str | None = None, api_key: str | None = None, **settings: Any
+    ) -> None:
+        super().__init__(OpenAIModelClient(name, base_url=base_url, api_key=api_key, **settings))
+
+
+class AnthropicBackend(ModelBackend):
+    """A model on Anthropic's Messages API. The arguments are `AnthropicModelClient`'s."""
+
+    def __init__(
+        self, name: str, *, base_url: str | None = None, api_key: str | None = None, **settings: Any
+    ) -> None:
+        super().__init__(AnthropicModelClient(name, base_url=base_url, api_key=api_key, **settings))
+
+
+class OllamaBackend(ModelBackend):
+    """A model that Ollama serves, at `base_url`, `OLLAMA_BASE_URL` or its usual local port."""
+
+    def __init__(
+        self, name: str, *, base_url: str | None = None, api_key: str | None = None, **settings: Any
+    ) -> None:
+        super().__init__(OllamaModelClient(name, base_url=base_url, api_key=api_key, **settings))
+
+
+def _as_chat(request: BackendRequest) -> ChatRequest:
+    match request:
+        case TextRequest(text):
+            return ChatRequest((Message("user", text),))
+        case ChatRequest(messages) if messages:
+            return request
+        case ChatRequest():
+            raise ValueError("A ChatRequest needs at least one message.")
+    raise TypeError(f"invoke() takes a TextRequest or a ChatRequest, not {type(request).__name__}.")
+
+
+def _definition(tool: ToolSpec) -> ToolDefinition:
+    return ToolDefinition(
+        name=check_tool_name(tool.name),
+        description=tool.description,
+        parameters_json_schema={"type": "object", "properties": {}, **tool.schema},
+    )
+
+
+def _closing_events(response: RawMessage) -> Iterator[BackendEvent]:
+    """A call whose arguments cannot be read must not be run, so it is an error and not a call."""
+    parts = []
+    for part in response["parts"]:
+        try:
+            if part["part_kind"] == "tool-call":
+                transcript.arguments_of(part)
+            parts.append(part)
+        except ValueError as error:
+            yield ErrorEvent(
+                f"The model called {part['tool_name']!r} with unreadable arguments: {error}",
+                {"tool": part["tool_name"], "arguments": part["args"], "retryable": True},
+            )
+    calls, end = turns.closing_events({**response, "parts": parts})
+    yield from calls
+    yield end
+
+
+def _detail(error: Exception) -> dict[str, Any]:
+    detail: dict[str, Any] = {"retryable": isinstance(error, _PASSING_ERRORS)}
+    if isinstance(error, exceptions.ModelHTTPError):
+        detail["status_code"] = error.status_code
+    if isinstance(error, exceptions.ModelContextWindowExceededError):
+        detail["error_type"] = FaultTypes.MODEL_CONTEXT_WINDOW_EXCEEDED
+    return detail
