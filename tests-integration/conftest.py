@@ -8,6 +8,7 @@ import pytest
 from harness.kafka import KafkaBroker, KafkaCluster, SecureKafkaBroker
 from harness.processes import Processes
 from harness.tansu import TansuBroker
+from harness.transports import Transports
 
 EXTERNAL = os.environ.get("CALFKIT_TEST_BROKER", "").strip()
 OWN_BROKERS = {"tansu": TansuBroker, "kafka": KafkaBroker}
@@ -71,3 +72,10 @@ def processes(tmp_path_factory, home):
         yield started
     for process in started.started:
         print(f"--- {process.log} ---\n{process.output[-8000:]}")
+
+
+@pytest.fixture
+async def opened():
+    """Opens Kafka transports, readers and group members, and closes them when the test ends."""
+    async with Transports() as transports:
+        yield transports

@@ -39,15 +39,16 @@ class Table(Generic[RowT]):
 
     async def sync(self) -> None:
         """Catch up with every row written so far. A topic that does not exist is empty."""
-        if self._watch:
-            await self._watch.sync()
-            return
         async with self._opening:
-            await self._transport.start()
-            if self._watch is None and await self._transport.describe([self.topic]):
-                self._watch = await self._transport.watch(
-                    self.topic, self._apply, self._tuning, self._timeout
-                )
+            if (watch := self._watch) is None:
+                await self._transport.start()
+                if await self._transport.describe([self.topic]):
+                    self._watch = await self._transport.watch(
+                        self.topic, self._apply, self._tuning, self._timeout
+                    )
+                return
+        # A watch that another caller was opening may have fixed its end before this call began.
+        await watch.sync()
 
     async def put(self, key: str, row: RowT | None) -> None:
         """Write a row, or remove it with `None`. It shows in `rows` once it is read back."""

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from aiokafka import errors
 from aiokafka.conn import create_conn
 
+from calfkit_client.kafka.noise import hushed
 from calfkit_client.kafka.options import KafkaOptions
 from calfkit_core.exceptions import (
     CalfkitError,
@@ -27,7 +28,8 @@ _REFUSALS = (
 @contextmanager
 def translated(options: KafkaOptions, topic: str | None = None) -> Iterator[None]:
     try:
-        yield
+        with hushed():
+            yield
     except CalfkitError:
         raise
     except errors.MessageSizeTooLargeError as error:
@@ -67,4 +69,11 @@ async def explain_failure_to_connect(options: KafkaOptions) -> MeshUnavailableEr
         reason = str(error) or "no answer"
     return MeshUnavailableError(
         f"Cannot reach a broker at {', '.join(options.servers)}: {reason}. {advice}"
+    )
+
+
+def table_behind(topic: str, timeout: float) -> MeshUnavailableError:
+    return MeshUnavailableError(
+        f"Could not read {topic!r} to its end within {timeout:g} s. Check that the broker is up "
+        "and that this user may read the topic."
     )

@@ -2,13 +2,14 @@
 
 import asyncio
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
 
 import aiokafka
 from aiokafka import errors
 from aiokafka.coordinator.assignors.range import RangePartitionAssignor
 
 from calfkit_client.kafka.closing import close_quickly
+from calfkit_client.kafka.errors import translated
+from calfkit_client.kafka.options import KafkaOptions
 from calfkit_client.kafka.profile import BrokerProfile
 from calfkit_client.transport import GroupListener, TopicPartition
 from calfkit_core.logs import get_logger
@@ -25,8 +26,9 @@ class KafkaMembership(aiokafka.ConsumerRebalanceListener):  # type: ignore[misc]
     """
 
     def __init__(
-        self, options: dict[str, Any], profile: BrokerProfile, group: str, listener: GroupListener
+        self, connection: KafkaOptions, profile: BrokerProfile, group: str, listener: GroupListener
     ) -> None:
+        options = connection.consumer()
         session = options.get("session_timeout_ms", profile.session_timeout_ms)
         rebalance = options.get("rebalance_timeout_ms", _REBALANCE_TIMEOUT_MS)
         settings = {"heartbeat_interval_ms": min(profile.heartbeat_interval_ms, session // 3)}
@@ -43,7 +45,9 @@ class KafkaMembership(aiokafka.ConsumerRebalanceListener):  # type: ignore[misc]
             "partition_assignment_strategy": [RangePartitionAssignor],
         }
         self._consumer = aiokafka.AIOKafkaConsumer(**settings)
+        self._connection = connection
         self._group = group
+        self._left = False
         self._listener = listener
         self._joined: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._polling: asyncio.Task[None] | None = None
@@ -59,17 +63,23 @@ class KafkaMembership(aiokafka.ConsumerRebalanceListener):  # type: ignore[misc]
             raise
 
     async def leave(self) -> None:
+        self._left = True
         if self._polling:
             self._polling.cancel()
         await close_quickly(self._consumer.stop())
 
     async def committed(self, partition: TopicPartition) -> int | None:
-        offset: int | None = await self._consumer.committed(aiokafka.TopicPartition(*partition))
+        asked = aiokafka.TopicPartition(*partition)
+        with translated(self._connection, partition.topic):
+            async with asyncio.timeout(self._connection.patience):
+                offset: int | None = await self._consumer.committed(asked)
         return offset
 
     async def commit(self, offsets: Mapping[TopicPartition, int]) -> bool:
+        if self._left:
+            return False
         try:
-            async with asyncio.timeout(5):
+            async with asyncio.timeout(min(5, self._connection.patience)):
                 await self._consumer.commit(
                     {aiokafka.TopicPartition(*p): offset for p, offset in offsets.items()}
                 )

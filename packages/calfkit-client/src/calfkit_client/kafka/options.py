@@ -14,6 +14,7 @@ from calfkit_client.kafka.profile import PROFILES, BrokerProfile
 from calfkit_core.optional import require
 
 _DEFAULT_FETCH_BYTES = 50 * 1024 * 1024
+_REQUEST_TIMEOUT_MS = 15_000
 _REFUSED = {
     name: advice
     for names, advice in {
@@ -75,6 +76,11 @@ class KafkaOptions:
             shared |= _security_options(security)
         return cls(servers, max_message_bytes, PROFILES.get(profile), security, shared)
 
+    @property
+    def patience(self) -> float:
+        """Seconds after which to give up on a call that aiokafka would retry for ever."""
+        return 2 * float(self.shared.get("request_timeout_ms", _REQUEST_TIMEOUT_MS)) / 1000
+
     def admin(self) -> dict[str, Any]:
         return self._for(AIOKafkaAdminClient)
 
@@ -97,7 +103,8 @@ class KafkaOptions:
 
     def _for(self, client: type) -> dict[str, Any]:
         taken = {name: value for name, value in self.shared.items() if name in _parameters(client)}
-        return {"bootstrap_servers": list(self.servers), "request_timeout_ms": 15_000, **taken}
+        servers = list(self.servers)
+        return {"bootstrap_servers": servers, "request_timeout_ms": _REQUEST_TIMEOUT_MS, **taken}
 
 
 def _security_options(security: Any) -> dict[str, Any]:

@@ -13,6 +13,8 @@ class BrokerProfile:
     table_fetch_wait_ms: int | None = None
     end_offset_lags: bool = False
     """The broker's "latest" offset is just past the first record of its last batch."""
+    shows_gaps: bool = False
+    """A fetch may return a batch while the one before it is still being written (see `Gaps`)."""
 
 
 PROFILES = {
@@ -28,6 +30,7 @@ PROFILES = {
         idle_fetch_wait_ms=400,
         table_fetch_wait_ms=100,
         end_offset_lags=True,
+        shows_gaps=True,
     ),
 }
 

@@ -7,6 +7,8 @@ from typing import Any
 import aiokafka
 
 from calfkit_client.kafka.closing import close_quickly
+from calfkit_client.kafka.gaps import Gaps
+from calfkit_client.kafka.noise import hushed
 from calfkit_client.kafka.profile import BrokerProfile
 from calfkit_client.transport import KTableReaderTuning, OnRecords, TopicPartition
 from calfkit_core.logs import get_logger
@@ -39,18 +41,24 @@ class KafkaReader:
         self._poll_ms = tuning.poll_timeout_ms or 500
         self._on_records = on_records
         self._positions: dict[TopicPartition, int] = {}
+        self._shows_gaps = profile.shows_gaps
+        self._gaps: dict[TopicPartition, Gaps] = {}
         self._paused: set[TopicPartition] = set()
         self._consumer: aiokafka.AIOKafkaConsumer | None = None
         self._reassignment: asyncio.TimerHandle | None = None
         self._last_record = time.monotonic()
-        self._task = asyncio.create_task(self._run())
+        self._behind_since: dict[TopicPartition, float] = {}
+        with hushed():
+            self._task = asyncio.create_task(self._run())
 
     def follow(self, partition: TopicPartition, offset: int) -> None:
         self._positions[partition] = offset
+        self._gaps[partition] = Gaps()
         self._paused.discard(partition)
         self._reassign_soon()
 
     def drop(self, partition: TopicPartition) -> None:
+        self._gaps.pop(partition, None)
         if self._positions.pop(partition, None) is not None:
             self._reassign_soon()
 
@@ -85,8 +93,10 @@ class KafkaReader:
                     self.pause(partition)
 
     async def _run(self) -> None:
+        warned = False
         while True:
             wait = self._wait()
+            self._behind_since.clear()
             consumer = aiokafka.AIOKafkaConsumer(**self._options | {"fetch_max_wait_ms": wait})
             try:
                 await consumer.start()
@@ -94,9 +104,12 @@ class KafkaReader:
                 self._assign()
                 while wait == self._wait():
                     await self._poll(consumer, wait)
+                    warned = False
             except Exception as error:
                 topics = sorted({partition.topic for partition in self._positions})
-                logger.warning("Cannot read %s, and will keep trying: %r", topics, error)
+                log = logger.debug if warned else logger.warning
+                log("Cannot read %s, and will keep trying: %r", topics, error)
+                warned = True
                 self._consumer = None
                 await asyncio.sleep(1)
             finally:
@@ -109,21 +122,34 @@ class KafkaReader:
         return self._busy_wait
 
     async def _poll(self, consumer: aiokafka.AIOKafkaConsumer, wait: int) -> None:
-        timeout = max(self._poll_ms, 2 * wait) if self._idle_wait else self._poll_ms
+        timeout = min(self._poll_ms, 4 * wait) if self._idle_wait else self._poll_ms
         batches = await consumer.getmany(timeout_ms=timeout)
         for fetched, records in batches.items():
             partition = TopicPartition(*fetched)
             if self._reassignment:
                 return  # These may come from an old position. The new assignment refetches.
-            self._positions[partition] = records[-1].offset + 1
             self._last_record = time.monotonic()
-            self._on_records(partition, records)
-        if self._idle_wait and not batches and not self._reassignment and self._starved(consumer):
-            self._busy_wait = min(2 * wait, _LONGEST_WAIT_MS)
+            self._behind_since.pop(partition, None)
+            position, safe = self._positions[partition], records
+            if self._shows_gaps:
+                end = consumer.highwater(fetched) or 0
+                safe = self._gaps[partition].safe_prefix(position, records, end)
+            if safe:
+                position = self._positions[partition] = safe[-1].offset + 1
+            if len(safe) < len(records):
+                consumer.seek(fetched, position)
+            if safe:
+                self._on_records(partition, safe)
+        if self._idle_wait and not self._reassignment and self._starved(consumer, wait):
+            self._busy_wait = min(2 * self._busy_wait, _LONGEST_WAIT_MS)
 
-    def _starved(self, consumer: aiokafka.AIOKafkaConsumer) -> bool:
-        return any(
-            (consumer.highwater(aiokafka.TopicPartition(*partition)) or 0) > offset
+    def _starved(self, consumer: aiokafka.AIOKafkaConsumer, wait: int) -> bool:
+        """Whether any partition, however busy the others, has had news for several fetches."""
+        now = time.monotonic()
+        self._behind_since = {
+            partition: self._behind_since.get(partition, now)
             for partition, offset in self._positions.items()
             if partition not in self._paused
-        )
+            and (consumer.highwater(aiokafka.TopicPartition(*partition)) or 0) > offset
+        }
+        return now - min(self._behind_since.values(), default=now) > 0.1 + 3 * wait / 1000

@@ -2,9 +2,11 @@
 
 import asyncio
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 import aiokafka
 from aiokafka import errors
@@ -14,9 +16,11 @@ from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 from calfkit_client.kafka.closing import close_quickly
 from calfkit_client.kafka.errors import explain_failure_to_connect, translated
 from calfkit_client.kafka.group import KafkaMembership
+from calfkit_client.kafka.noise import hushed
 from calfkit_client.kafka.options import KafkaOptions, check_options
 from calfkit_client.kafka.profile import PROFILES, profile_for
 from calfkit_client.kafka.reader import KafkaReader
+from calfkit_client.kafka.reader_watch import ReaderWatch
 from calfkit_client.kafka.watch import KafkaWatch
 from calfkit_client.transport import (
     GroupListener,
@@ -29,6 +33,7 @@ from calfkit_client.transport import (
     TopicInfo,
     TopicPartition,
     TopicSpec,
+    Watch,
     partition_of,
 )
 from calfkit_client.urls import parse_servers
@@ -37,6 +42,18 @@ from calfkit_core.exceptions import MeshUnavailableError, MissingTopicsError, To
 _CONNECT_TIMEOUT = 8.0
 _METADATA_LAG = 1.0
 _UNAUTHORIZED = (errors.TopicAuthorizationFailedError, errors.ClusterAuthorizationFailedError)
+
+
+async def _from_any_broker(ask: Callable[[], Awaitable[Any]]) -> Any:
+    """The admin client asks one broker, at random, and a cluster still lists one that just died."""
+    give_up = time.monotonic() + _METADATA_LAG
+    while True:
+        try:
+            return await ask()
+        except errors.NodeNotReadyError:
+            if time.monotonic() > give_up:
+                raise
+            await asyncio.sleep(0.05)
 
 
 class KafkaTransport:
@@ -56,6 +73,7 @@ class KafkaTransport:
         self._profile = PROFILES["kafka"]
         self._started = False
         self._starting = asyncio.Lock()
+        self._turns: WeakValueDictionary[TopicPartition, asyncio.Lock] = WeakValueDictionary()
 
     @property
     def max_message_bytes(self) -> int:
@@ -91,7 +109,8 @@ class KafkaTransport:
     async def start(self) -> None:
         async with self._starting:
             if not self._started:
-                await self._connect()
+                with hushed():
+                    await self._connect()
 
     async def _connect(self) -> None:
         self._producer = aiokafka.AIOKafkaProducer(**self.options.producer())
@@ -102,7 +121,7 @@ class KafkaTransport:
                 await self._admin.start()
                 await self._offsets.start()
                 await self._producer.start()
-                cluster = await self._admin.describe_cluster()
+                cluster = await _from_any_broker(self._admin.describe_cluster)
         except BaseException as error:
             await self._disconnect()
             if isinstance(error, errors.KafkaError | OSError):
@@ -144,23 +163,31 @@ class KafkaTransport:
         with translated(self.options, topic):
             # A batch lands whole or not at all, and the next is sent only once it has.
             while len(offsets) < len(records):
-                await self._partition_count(topic, number)
                 batch = self._producer.create_batch()
                 for key, value in records[len(offsets) :]:
                     if batch.append(key=key, value=value, timestamp=None) is None:
                         break
+                if batch.size() > self.max_message_bytes:
+                    raise errors.MessageSizeTooLargeError(f"It is {batch.size()} bytes.")
                 count = batch.record_count()
-                sent = await self._producer.send_batch(batch, topic, partition=number)
+                # Batches that queue inside aiokafka wake one another, and each waking is charged
+                # the whole wait so far, so a few hundred of them time out within a second.
+                turn = self._turns.setdefault(partition, asyncio.Lock())
+                async with asyncio.timeout(self.options.patience), turn:
+                    await self._partition_count(topic, number)
+                    sent = await self._producer.send_batch(batch, topic, partition=number)
                 first = (await self._acknowledged(topic, sent)).offset
                 offsets += range(first, first + count)
         return offsets
 
     async def _acknowledged(self, topic: str, sent: "asyncio.Future[Any]") -> Any:
         sent.add_done_callback(lambda done: done.cancelled() or done.exception())
-        while not sent.done():
-            await asyncio.wait([sent], timeout=0.5)
-            if not sent.done():
-                await self._partition_count(topic, None)  # It may have been deleted meanwhile.
+        await asyncio.wait([sent], timeout=0.5)
+        if not sent.done():
+            async with asyncio.timeout(self.options.patience):  # Idempotent writes never expire.
+                while not sent.done():
+                    await self._partition_count(topic, None)  # It may have been deleted meanwhile.
+                    await asyncio.wait([sent], timeout=0.5)
         return sent.result()
 
     async def _partition_count(self, topic: str, needed: int | None) -> int:
@@ -182,7 +209,7 @@ class KafkaTransport:
 
     async def describe(self, topics: Sequence[str]) -> dict[str, TopicInfo]:
         with translated(self.options):
-            listed = await self._admin.describe_topics()
+            listed = await _from_any_broker(self._admin.describe_topics)
         wanted = set(topics)
         return {
             topic["topic"]: TopicInfo(len(partitions), len(partitions[0]["replicas"]))
@@ -194,7 +221,7 @@ class KafkaTransport:
         # Asking for particular keys makes Tansu drop the connection, so ask for all.
         resource = ConfigResource(ConfigResourceType.TOPIC, topic)
         with translated(self.options, topic):
-            [response] = await self._admin.describe_configs([resource])
+            [response] = await _from_any_broker(lambda: self._admin.describe_configs([resource]))
         code, _, _, _, entries = response.resources[0]
         return None if code else {entry[0]: entry[1] for entry in entries}
 
@@ -203,7 +230,7 @@ class KafkaTransport:
         if not topics:
             return report
         with translated(self.options):
-            brokers = len((await self._admin.describe_cluster())["brokers"])
+            brokers = len((await _from_any_broker(self._admin.describe_cluster))["brokers"])
             wanted = [
                 NewTopic(t.name, t.partitions, t.replicas or min(brokers, 3), None, dict(t.configs))
                 for t in topics
@@ -220,7 +247,17 @@ class KafkaTransport:
             else:
                 kind = MeshUnavailableError if error.retriable else TopicConfigError
                 raise kind(f"Could not create topic {topic!r}: {next(iter(reason), error())}")
+        await self._until_listed(report.created, timeout_ms / 1000)
         return report
+
+    async def _until_listed(self, topics: Sequence[str], timeout: float) -> None:
+        # The controller answers before the brokers have heard of a new topic.
+        with translated(self.options):
+            async with asyncio.timeout(timeout):
+                while topics:
+                    listed = await self.describe(topics)
+                    if topics := [topic for topic in topics if topic not in listed]:
+                        await asyncio.sleep(0.02)
 
     async def auto_create(self, topics: Sequence[str]) -> None:
         with translated(self.options):
@@ -233,6 +270,7 @@ class KafkaTransport:
     async def offsets(self, partition: TopicPartition) -> range:
         asked = aiokafka.TopicPartition(*partition)
         with translated(self.options, partition.topic):
+            await self._partition_count(*partition)
             first = (await self._offsets.beginning_offsets([asked]))[asked]
         end = await self._latest_offset(partition)
         if self._profile.end_offset_lags and end > first:
@@ -264,7 +302,7 @@ class KafkaTransport:
     async def join(
         self, group: str, topics: Sequence[str], listener: GroupListener
     ) -> KafkaMembership:
-        membership = KafkaMembership(self.options.consumer(), self._profile, group, listener)
+        membership = KafkaMembership(self.options, self._profile, group, listener)
         with translated(self.options):
             try:
                 await membership.join(topics)
@@ -277,16 +315,19 @@ class KafkaTransport:
 
     async def watch(
         self, topic: str, on_row: OnRow, tuning: KTableReaderTuning, timeout: float
-    ) -> KafkaWatch:
+    ) -> Watch:
         wait = tuning.fetch_max_wait_ms or self._profile.table_fetch_wait_ms
-        watch = KafkaWatch(
-            self.options,
-            topic,
-            on_row,
-            replace(tuning, fetch_max_wait_ms=wait),
-            timeout,
-            lambda: self._latest_offset(TopicPartition(topic, 0)),
+        tuning = replace(tuning, fetch_max_wait_ms=wait)
+        latest = partial(self._latest_offset, TopicPartition(topic, 0))
+        watch = (
+            ReaderWatch(partial(self.reader, tuning=tuning), topic, on_row, timeout, latest)
+            if self._profile.shows_gaps
+            else KafkaWatch(self.options, topic, on_row, tuning, timeout, latest)
         )
         with translated(self.options, topic):
-            await watch.start()
+            try:
+                await watch.start()
+            except BaseException:
+                await watch.close()
+                raise
         return watch

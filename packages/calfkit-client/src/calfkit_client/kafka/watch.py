@@ -2,14 +2,15 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import asdict
 
 from ktables import KafkaConnectionConfig, KafkaTable
 
 from calfkit_client.kafka.closing import close_quickly
+from calfkit_client.kafka.errors import table_behind
 from calfkit_client.kafka.options import KafkaOptions
 from calfkit_client.transport import KTableReaderTuning, OnRow
-from calfkit_core.exceptions import MeshUnavailableError
 from calfkit_core.logs import get_logger
 
 logger = get_logger("kafka")
@@ -36,46 +37,59 @@ class KafkaWatch:
             catchup_timeout=timeout,
             ensure_topic=False,
             on_policy_mismatch="ignore",
-            on_set=on_row,
-            on_delete=lambda key: on_row(key, None),
+            on_set=self._deliver,
+            on_delete=lambda key: self._deliver(key, None),
             **{name: value for name, value in asdict(tuning).items() if value is not None},
         )
         self._table = self._new_table()
         self._timeout = timeout
         self._latest_offset = latest_offset
-        self._synced_at: int | None = None
+        self._on_row = on_row
+        self._read_to = 0  # The table has read at least this far: each row is one offset or more.
+        self._news = asyncio.Event()
         self._syncing = asyncio.Lock()
         self._supervisor: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
         latest = await self._latest_offset()
         await self._catch_up(self._table)
-        self._synced_at = latest
+        self._read_to = max(self._read_to, latest)
         self._supervisor = asyncio.create_task(self._replace_when_dead())
 
     async def sync(self) -> None:
-        # A barrier waits behind the table's own fetch. This look is one quick round trip, and
-        # usually shows that nothing was written since the last barrier.
+        # A barrier waits out the table's own fetch, so it is kept for when counting rows falls
+        # short, as it does across a compacted gap or a record that ktables skipped.
         latest = await self._latest_offset()
-        async with self._syncing:
-            if latest != self._synced_at:
-                if not await self._table.barrier(self._timeout):
-                    raise self._behind()
-                self._synced_at = latest
+        with suppress(TimeoutError):
+            async with asyncio.timeout(0.25):
+                while self._read_to < latest:
+                    self._news.clear()
+                    await self._news.wait()
+        if self._read_to < latest:
+            async with self._syncing:
+                if self._read_to < latest and not await self._table.barrier(self._timeout):
+                    raise table_behind(self._table.topic, self._timeout)
+                self._read_to = max(self._read_to, latest)
 
     async def close(self) -> None:
         if self._supervisor:
             self._supervisor.cancel()
         await close_quickly(self._table.stop())
 
+    def _deliver(self, key: str, value: bytes | None) -> None:
+        self._read_to += 1
+        self._news.set()
+        self._on_row(key, value)
+
     async def _catch_up(self, table: KafkaTable[bytes]) -> None:
+        self._read_to = 0
         try:
             await table.start()
         except RuntimeError as error:
-            raise self._behind() from error
+            raise table_behind(self._table.topic, self._timeout) from error
         if not table.is_caught_up:
             await close_quickly(table.stop())
-            raise self._behind()
+            raise table_behind(self._table.topic, self._timeout)
 
     async def _replace_when_dead(self) -> None:
         # A ktables reader that meets an error stays frozen for good.
@@ -90,9 +104,3 @@ class KafkaWatch:
                     continue
                 dead, self._table = self._table, table
                 await close_quickly(dead.stop())
-
-    def _behind(self) -> MeshUnavailableError:
-        return MeshUnavailableError(
-            f"Could not read {self._table.topic!r} to its end within {self._timeout:g} s. Check "
-            "that the broker is up and that this user may read the topic."
-        )

@@ -1,0 +1,55 @@
+"""Keeps aiokafka's log to what needs attention, for Calfkit's own connections only.
+
+aiokafka logs a normal rebalance as a warning, and an outage ten times a second per connection.
+"""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from aiokafka.errors import GroupCoordinatorNotAvailableError
+
+_REPEAT_AFTER = 30.0
+_ROUTINE = {
+    "Heartbeat failed for group %s because it is rebalancing",
+    # This one comes back to the caller as an error, with advice.
+    'Unable connect to "%s:%s": %s',
+}
+
+_ours = ContextVar("calfkit_kafka", default=False)
+_last_logged: dict[tuple[str, int], float] = {}
+
+
+@contextmanager
+def hushed() -> Iterator[None]:
+    """Covers this block, and the background tasks of any client started in it."""
+    token = _ours.set(True)
+    try:
+        yield
+    finally:
+        _ours.reset(token)
+
+
+def _needs_attention(record: logging.LogRecord) -> bool:
+    if record.levelno < logging.WARNING or not _ours.get():
+        return True
+    # A cluster has no coordinator until its first group has asked for one.
+    electing = any(isinstance(arg, GroupCoordinatorNotAvailableError) for arg in record.args or ())
+    if electing or str(record.msg) in _ROUTINE:
+        return False
+    line = record.name, record.lineno
+    if record.created - _last_logged.get(line, 0) < _REPEAT_AFTER:
+        return False
+    _last_logged[line] = record.created
+    return True
+
+
+for _module in (
+    "",
+    ".cluster",
+    ".consumer.fetcher",
+    ".consumer.group_coordinator",
+    ".producer.sender",
+):
+    logging.getLogger(f"aiokafka{_module}").addFilter(_needs_attention)
