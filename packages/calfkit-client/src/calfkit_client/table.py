@@ -52,7 +52,8 @@ class Table(Generic[RowT]):
 
     async def put(self, key: str, row: RowT | None) -> None:
         """Write a row, or remove it with `None`. It shows in `rows` once it is read back."""
-        await self._transport.send(self.topic, key.encode(), row and row.encode(), partition=0)
+        value = None if row is None else row.encode()
+        await self._transport.send(self.topic, key.encode(), value, partition=0)
 
     async def close(self) -> None:
         watch, self._watch = self._watch, None

@@ -30,7 +30,7 @@ class KafkaWatch:
         connection = KafkaConnectionConfig(
             ",".join(common.pop("bootstrap_servers")), common, consumer_opts=options.fetch_sizes()
         )
-        self._new_table = lambda: KafkaTable(
+        self._new_table: Callable[[], KafkaTable[bytes]] = lambda: KafkaTable(
             connection=connection,
             topic=topic,
             value_decoder=bytes,

@@ -1,0 +1,137 @@
+"""Every check and chore. With no arguments, nox runs what CI runs."""
+
+import re
+import tomllib
+from datetime import UTC, datetime
+from pathlib import Path
+
+import nox
+from packaging.version import InvalidVersion, Version
+
+nox.options.default_venv_backend = "uv"
+nox.options.error_on_missing_interpreters = True
+
+TESTS = Path("tests-integration")
+MANIFESTS = [Path("pyproject.toml"), *sorted(Path("packages").glob("*/pyproject.toml"))]
+UNIT = ["-o", "testpaths=packages/*/tests"]
+INTEGRATION = [
+    *("-o", f"testpaths={TESTS}"),
+    *("--numprocesses=2", "--dist=loadgroup"),
+    *(f"--ignore={TESTS / n}" for n in ("benchmarks", "chaos", "live", "packaging", "simulation")),
+]
+
+
+def run(session: nox.Session, *command: str, env: dict[str, str] | None = None) -> None:
+    """Run a command in the project's own environment, which most sessions share."""
+    session.run("uv", "run", *command, env=env)
+
+
+def run_folder(session: nox.Session, folder: str) -> None:
+    # Given as `testpaths`, the folder yields to any tests that are named after `--`.
+    run(session, "pytest", "-o", f"testpaths={TESTS / folder}", *session.posargs)
+
+
+@nox.session(python=False)
+def lint(session: nox.Session) -> None:
+    """Style, formatting and the direction of imports."""
+    run(session, "ruff", "check")
+    run(session, "ruff", "format", "--check")
+    run(session, "lint-imports")
+
+
+@nox.session(python=False)
+def types(session: nox.Session) -> None:
+    """mypy --strict on the source."""
+    run(session, "mypy", "--strict")
+
+
+@nox.session(python=False)
+def unit(session: nox.Session) -> None:
+    """Each package's own tests."""
+    run(session, "pytest", *UNIT, *session.posargs)
+
+
+@nox.session(python=False)
+def integration(session: nox.Session) -> None:
+    """Real brokers and processes: Tansu, Apache Kafka 4, and CALFKIT_TEST_BROKER if set."""
+    run(session, "pytest", *INTEGRATION, *session.posargs)
+
+
+@nox.session(python=False, default=(TESTS / "simulation").is_dir())
+def simulation(session: nox.Session) -> None:
+    """The seeded simulation of crashes, duplicates and rebalances."""
+    run_folder(session, "simulation")
+
+
+@nox.session(python=False, default=(TESTS / "chaos").is_dir())
+def chaos(session: nox.Session) -> None:
+    """Real faults, on real processes and a three-broker cluster."""
+    run_folder(session, "chaos")
+
+
+@nox.session(python=False, default=False)
+def live(session: nox.Session) -> None:
+    """Tests against real models and coding agents."""
+    run_folder(session, "live")
+
+
+@nox.session(python=False, default=False)
+def package(session: nox.Session) -> None:
+    """Build every distribution, and use each outside the checkout."""
+    run_folder(session, "packaging")
+
+
+@nox.session(python=False, default=False)
+def bench(session: nox.Session) -> None:
+    """The benchmarks."""
+    run(session, "--directory", str(TESTS), "python", "-m", "benchmarks", *session.posargs)
+
+
+@nox.session(python=False, default=False)
+def kafka39(session: nox.Session) -> None:
+    """The integration tests on Apache Kafka 3.9."""
+    version = {"CALFKIT_TEST_KAFKA_VERSION": "3.9.1"}
+    run(session, "pytest", *INTEGRATION, "--broker=kafka", *session.posargs, env=version)
+
+
+def run_lane(session: nox.Session, *resolution: str) -> None:
+    # Naming each package makes its dependencies direct ones, and `uv pip` leaves uv.lock alone.
+    members = [f"--editable={manifest.parent}" for manifest in MANIFESTS[1:]]
+    session.install(*resolution, "--editable=.[acp,mesh]", *members)
+    session.install("--group=dev")
+    tests = ["-o", f"testpaths=packages/*/tests {TESTS}"]
+    session.run("pytest", *INTEGRATION, *tests, *session.posargs)
+
+
+@nox.session(python=["3.11", "3.12", "3.13"], default=False)
+def python(session: nox.Session) -> None:
+    """The unit and integration tests on each supported Python."""
+    run_lane(session)
+
+
+@nox.session(default=False)
+def newest(session: nox.Session) -> None:
+    """The unit and integration tests with today's releases, past the pinned date."""
+    run_lane(session, "--upgrade", f"--exclude-newer={datetime.now(UTC).isoformat()}")
+
+
+@nox.session(python="3.11", default=False)
+def lowest(session: nox.Session) -> None:
+    """The unit and integration tests with the lowest allowed direct dependencies."""
+    run_lane(session, "--resolution=lowest-direct")
+
+
+@nox.session(python=False, default=False)
+def bump(session: nox.Session) -> None:
+    """Raise every package's version and pins together: nox -s bump -- 1.1.0"""
+    old = Version(tomllib.loads(MANIFESTS[0].read_text())["project"]["version"])
+    try:
+        new = Version(" ".join(session.posargs))
+    except InvalidVersion:
+        session.error(f"Give one version above {old}, as in: nox -s bump -- {old.major + 1}.0.0")
+    if new <= old:
+        session.error(f"{new} is not above the current version, {old}.")
+    places = re.compile(r'(^version = "|"calfkit[\w-]*(?:\[[\w, -]*\])?==)[^";]+', re.MULTILINE)
+    for manifest in MANIFESTS:
+        manifest.write_text(places.sub(rf"\g<1>{new}", manifest.read_text()))
+    session.log(f"{old} is now {new} in {len(MANIFESTS)} packages.")
