@@ -1,7 +1,10 @@
 """Backends that ask a model for one turn, and leave its tool calls for the caller to run."""
 
+import re
+from collections import defaultdict, deque
 from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from typing import Any, Self, cast
 
 from pydantic_ai import exceptions
@@ -18,12 +21,14 @@ from calfkit_core.events import (
     ErrorEvent,
     Message,
     TextRequest,
+    ToolCallSpec,
     ToolSpec,
     TurnEnd,
 )
 from calfkit_core.exceptions import BackendTransportError
 from calfkit_core.faults import FaultTypes, redact
 from calfkit_core.history import History, encode_message
+from calfkit_core.ids import derive_id
 from calfkit_core.limits import check_tool_name
 from calfkit_core.transcript import RawMessage
 from calfkit_providers.model_clients import (
@@ -33,6 +38,7 @@ from calfkit_providers.model_clients import (
     OpenAIModelClient,
 )
 
+_CALL_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
 _PASSING_ERRORS = (
     exceptions.ModelRateLimitError,
     exceptions.ModelServerError,
@@ -86,7 +92,7 @@ class ModelBackend:
         try:
             async with model_request_stream(
                 self._model,
-                list(History(chat.messages)),
+                list(History(_portable(chat.messages))),
                 model_settings=self._settings(chat.options),
                 model_request_parameters=ModelRequestParameters(
                     function_tools=[_definition(tool) for tool in chat.tools]
@@ -157,6 +163,30 @@ def _as_chat(request: BackendRequest) -> ChatRequest:
         case ChatRequest():
             raise ValueError("A ChatRequest needs at least one message.")
     raise TypeError(f"invoke() takes a TextRequest or a ChatRequest, not {type(request).__name__}.")
+
+
+def _portable(messages: Iterable[Message]) -> Iterator[Message]:
+    """Mend what one provider says and another refuses: blank text, and odd or repeated call ids."""
+    used: set[str] = set()
+    renamed: defaultdict[str | None, deque[str]] = defaultdict(deque)
+
+    def fresh(call: ToolCallSpec) -> ToolCallSpec:
+        call_id = call.id
+        while call_id in used or not _CALL_ID.fullmatch(call_id):
+            call_id = f"call_{derive_id(call_id, len(used))}"
+        used.add(call_id)
+        renamed[call.id].append(call_id)
+        return replace(call, id=call_id)
+
+    for message in History(messages).to_messages():
+        if message.role == "assistant":
+            text = message.content if message.content.strip() else ""
+            if text or message.tool_calls:
+                yield Message("assistant", text, tuple(map(fresh, message.tool_calls)))
+        elif waiting := renamed[message.tool_call_id]:
+            yield replace(message, tool_call_id=waiting.popleft())
+        else:
+            yield message
 
 
 def _definition(tool: ToolSpec) -> ToolDefinition:
