@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from aiokafka.errors import GroupCoordinatorNotAvailableError
+from aiokafka.errors import GroupCoordinatorNotAvailableError, NotLeaderForPartitionError
 
 _REPEAT_AFTER = 30.0
 _ROUTINE = {
@@ -34,8 +34,11 @@ def hushed() -> Iterator[None]:
 def _needs_attention(record: logging.LogRecord) -> bool:
     if record.levelno < logging.WARNING or not _ours.get():
         return True
-    # A cluster has no coordinator until its first group has asked for one.
-    electing = any(isinstance(arg, GroupCoordinatorNotAvailableError) for arg in record.args or ())
+    # A new cluster has no coordinator, and a new topic no leader, for a moment. Both are retried.
+    electing = any(
+        arg is NotLeaderForPartitionError or isinstance(arg, GroupCoordinatorNotAvailableError)
+        for arg in record.args or ()
+    )
     if electing or str(record.msg) in _ROUTINE:
         return False
     line = record.name, record.lineno
