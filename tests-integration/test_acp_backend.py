@@ -75,7 +75,9 @@ async def test_allowed_call_runs_and_is_reported_once(agent, tmp_path):
     assert tuple(option.kind for option in request.options) == OPTION_KINDS
 
 
-async def test_denied_call_does_not_run_and_its_reason_opens_the_next_prompt(agent, tmp_path):
+async def test_agent_that_ignores_the_interruption_hears_the_reason_in_the_next_prompt(
+    agent, tmp_path
+):
     policy = Policy(Deny("Not on a Friday."))
     async with agent([["write", "a.txt"]], ["{prompt}"], permission=policy) as backend:
         _, result, _ = await prompt(backend)
@@ -85,20 +87,38 @@ async def test_denied_call_does_not_run_and_its_reason_opens_the_next_prompt(age
     assert not (tmp_path / "a.txt").exists()
 
 
-async def test_agent_that_stops_when_denied_is_told_why_and_goes_on(agent):
-    stops = [["write", "a.txt"], ["respond", {"stopReason": "cancelled"}]]
+async def test_denial_interrupts_the_agent_to_tell_it_why(agent):
+    stops = [["interruptible"], ["write", "a.txt"]]
     async with agent(stops, ["{prompt}"], permission=Policy(Deny("Too risky."))) as backend:
         end = (await prompt(backend))[-1]
     assert "'Write a.txt' was denied. The reason: Too risky." in end.text
     assert end.stop_reason == "end_turn"
 
 
-async def test_agent_that_keeps_asking_is_resumed_three_times(agent):
-    stops = [["write", "a.txt"], ["respond", {"stopReason": "cancelled"}]]
-    async with agent(stops, permission=DenyAll()) as backend:
+async def test_denial_does_not_interrupt_another_call(agent):
+    running = ["update", "tool_call", {**CALL, "status": "in_progress"}]
+    steps = [["interruptible"], running, ["write", "a.txt"], "First."]
+    async with agent(steps, ["Resumed."], permission=DenyAll()) as backend:
+        assert await answer(backend) == "First."
+
+
+async def test_agent_that_keeps_asking_is_interrupted_three_times(agent):
+    async with agent([["interruptible"], ["write", "a.txt"]], permission=DenyAll()) as backend:
         events = await prompt(backend)
     assert [type(event) for event in events[:-1]] == [ToolCall, ToolResult] * 4
-    assert events[-1].stop_reason == "cancelled"
+    assert events[-1].stop_reason == "end_turn"
+
+
+async def test_notice_is_logged_and_printed_output_is_the_result(agent, caplog):
+    def prints(text, **fields):
+        printed = {"_meta": {"terminal_output_delta": {"data": text}}}
+        return ["update", "tool_call_update", {**CALL, **printed, **fields}]
+
+    notice = ["update", "notice", {"severity": "warning", "title": "Unknown model."}]
+    async with agent([notice, prints("a"), prints("b", status="completed")]) as backend:
+        _, result, end = await prompt(backend)
+    assert (result.content, end.text) == ("ab", "")
+    assert "Unknown model." in caplog.text
 
 
 async def test_decision_picks_its_option(agent):

@@ -54,6 +54,10 @@ class ScriptedAgent:
         await self.play(steps)
         return schema.PromptResponse.model_validate(self.response)
 
+    async def cancel(self, **_):
+        if self.facts.get("interruptible"):
+            self.response["stopReason"] = "cancelled"
+
     async def play(self, steps):
         for step in steps:
             name, *args = ["say", step] if isinstance(step, str) else step
@@ -86,6 +90,10 @@ class ScriptedAgent:
         status = "completed" if allowed else "failed"
         content = [{"type": "content", "content": {"type": "text", "text": status}}]
         await self.step_update("tool_call_update", {**call, "status": status, "content": content})
+
+    async def step_interruptible(self):
+        """From now on a cancelled turn ends as cancelled, once its steps are done."""
+        self.facts["interruptible"] = True
 
     async def step_together(self, *steps):
         await asyncio.gather(*(self.play([step]) for step in steps))

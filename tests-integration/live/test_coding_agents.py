@@ -53,7 +53,7 @@ def serve_once(task, tool, arguments):
 
 @pytest.fixture
 def task():
-    return SimpleNamespace(command="echo made > made.txt", heard=[])
+    return SimpleNamespace(command="echo made | tee made.txt", heard=[])
 
 
 @pytest.fixture
@@ -110,7 +110,8 @@ def agent(request, install, offline, tmp_path, caplog):
     kind, command, env = request.getfixturevalue(request.param)
     env = offline | env | {"PATH": f"{install.node()}{os.pathsep}{os.defpath}"}
     yield lambda policy: kind(command, permission=policy, cwd=tmp_path, env=env)
-    assert [record.getMessage() for record in caplog.get_records("call")] == []
+    # The SDK logs an error for any message that we fail to take.
+    assert [r for r in caplog.get_records("call") if r.levelname == "ERROR"] == []
 
 
 class Always:
@@ -140,21 +141,20 @@ async def test_allowed_command_runs(agent, task, tmp_path):
         events = await prompt(backend)
     assert (tmp_path / "made.txt").read_text() == "made\n"
     [request] = policy.asked
-    print(request)
     assert task.command in str(request.detail)
+    assert "made" in only(ToolResult, events).content
     assert (only(ToolCall, events).id, only(ToolResult, events).status) == (request.id, "ok")
-    assert (events[-1].text.endswith(DONE), events[-1].stop_reason) == (True, "end_turn")
+    assert (events[-1].text, events[-1].stop_reason) == (DONE, "end_turn")
 
 
 async def test_denied_command_does_not_run_and_the_model_learns_why(agent, task, tmp_path):
     async with agent(Always(Deny("Not on a Friday."))) as backend:
         events = await prompt(backend)
-        print("told at once:", any("Not on a Friday." in heard for heard in task.heard))
-        await prompt(backend, "What happened?")
     assert not (tmp_path / "made.txt").exists()
     assert only(ToolResult, events).content == {"denied": "Not on a Friday."}
-    assert (events[-1].text.endswith(DONE), events[-1].stop_reason) == (True, "end_turn")
-    assert any("Not on a Friday." in heard for heard in task.heard)
+    # This model is quick enough to answer once more before the interruption takes hold.
+    assert (events[-1].text.split("\n\n")[-1], events[-1].stop_reason) == (DONE, "end_turn")
+    assert any("Not on a Friday." in heard and "Make the file." in heard for heard in task.heard)
 
 
 async def test_cancelling_ends_the_agent_and_its_command(agent, task, tmp_path):

@@ -1,16 +1,21 @@
 """Prompts to an agent, and the answers to its requests for permission."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
+import logging
+from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any
 
-from acp import schema
+from acp import Agent, schema
 
 from calfkit_core.events import BackendEvent, PermissionRequest, Usage
+from calfkit_core.faults import redact
+from calfkit_core.logs import get_logger
 from calfkit_core.permissions import PermissionPolicy, decide
 from calfkit_providers.acp.turn import Turn, choose, tokens_of
+
+logger = get_logger("acp")
 
 _MAX_RESUMES = 3
 _RESUME = "Go on without it, or say what you could not do."
@@ -39,13 +44,22 @@ class Conversation:
     """
 
     def __init__(self, policy: PermissionPolicy) -> None:
+        self.session_id = ""
         self._policy = policy
+        self._may_interrupt = True
         self._inbox: asyncio.Queue[object] | None = None
         self._untold: list[_Denial] = []
         self._cost_usd = 0.0
 
+    def on_connect(self, agent: Agent) -> None:
+        self._agent = agent
+
     async def session_update(self, update: object, **_: Any) -> None:
-        if self._inbox is not None:
+        if isinstance(update, schema.SessionUpdateNotice):
+            level = logging.INFO if update.severity == "info" else logging.WARNING
+            text = redact(f"{update.title} {update.description or ''}".strip())
+            logger.log(level, "The coding agent notes: %r", text)
+        elif self._inbox is not None:
             self._inbox.put_nowait(update)
 
     async def request_permission(
@@ -66,17 +80,17 @@ class Conversation:
     async def auth_status_update(self, **_: Any) -> None:
         """Codex sends this unasked, and the SDK logs an error unless it is taken."""
 
-    async def play(
-        self, turn: Turn, text: str, send: Callable[[list[str]], Awaitable[schema.PromptResponse]]
-    ) -> AsyncGenerator[BackendEvent, None]:
+    async def play(self, turn: Turn, text: str) -> AsyncGenerator[BackendEvent, None]:
         """Send `text`, and yield the turn's events until the agent stops.
 
-        An answer to a question cannot hold a reason, so a denial's goes in the next prompt. An
-        agent that stops because it was denied gets that prompt at once.
+        An answer to a question cannot hold a reason. So a denial interrupts the agent, where
+        that harms no other call, and the next prompt gives the reason and lets it go on.
         """
-        for _ in range(1 + _MAX_RESUMES):
+        for resumes in range(1 + _MAX_RESUMES):
+            self._may_interrupt = resumes < _MAX_RESUMES
             reasons, self._untold = list(map(_explain, self._untold)), []
-            reply = asyncio.ensure_future(send([*reasons, text]))
+            blocks = [schema.TextContentBlock(type="text", text=t) for t in [*reasons, text]]
+            reply = asyncio.create_task(self._agent.prompt(self.session_id, [*blocks]))
             async with aclosing(self._listen(turn, reply)) as events:
                 async for event in events:
                     yield event
@@ -86,7 +100,7 @@ class Conversation:
                 turn.spend(tokens_of(response.usage))
             if not (response.stop_reason == "cancelled" and self._untold):
                 return
-            text = _RESUME
+            text, turn.new_paragraph = _RESUME, True
 
     async def _listen(
         self, turn: Turn, reply: asyncio.Task[schema.PromptResponse]
@@ -101,7 +115,7 @@ class Conversation:
                     for call in calls:
                         yield call
                     # Started from here, the policy has the context of whoever reads the turn.
-                    deciding.append(self._decide(request, item.answer, inbox))
+                    deciding.append(self._decide(turn, request, item.answer, inbox))
                 else:
                     for event in self._translate(turn, item):
                         yield event
@@ -113,15 +127,18 @@ class Conversation:
 
     def _decide(
         self,
+        turn: Turn,
         request: PermissionRequest,
         answer: asyncio.Future[str | None],
         inbox: asyncio.Queue[object],
     ) -> asyncio.Task[None]:
         async def settle() -> None:
             option_id, reason = choose(request, await decide(self._policy, request))
+            if reason is not None:
+                inbox.put_nowait(_Denial(request, reason))
+                if self._may_interrupt and not turn.is_busy_besides(request):
+                    await self._agent.cancel(self.session_id)
             if not answer.done():
-                if reason is not None:
-                    inbox.put_nowait(_Denial(request, reason))
                 answer.set_result(option_id)
 
         def leave_unanswered(_: object) -> None:

@@ -45,7 +45,6 @@ class Session:
         self._busy = asyncio.Lock()
         self._ending = asyncio.Event()
         self._life: asyncio.Task[None] | None = None
-        self._id = ""
 
     @property
     def closed(self) -> bool:
@@ -79,7 +78,7 @@ class Session:
                     f"{self._name} has ended, and its conversation with it. start() begins another."
                 )
             try:
-                async with aclosing(self._conversation.play(turn, text, self._prompt)) as events:
+                async with aclosing(self._conversation.play(turn, text)) as events:
                     async for event in events:
                         yield event
             except acp.RequestError as error:
@@ -117,20 +116,19 @@ class Session:
 
     async def _greet(self) -> None:
         us = schema.Implementation(name="calfkit", version=__version__)
-        greeting = await self._agent.initialize(acp.PROTOCOL_VERSION, client_info=us)
+        # An agent that cannot send notices puts its warnings in the text of its answer.
+        notices = schema.ClientSessionCapabilities(notices=schema.NoticeCapabilities())
+        able = schema.ClientCapabilities(session=notices)
+        greeting = await self._agent.initialize(acp.PROTOCOL_VERSION, able, us)
         if greeting.protocol_version != acp.PROTOCOL_VERSION:
             raise BackendTransportError(
                 f"{self._name} speaks version {greeting.protocol_version} of ACP. Install a "
                 f"release that speaks version {acp.PROTOCOL_VERSION}."
             )
-        self._id = (await self._agent.new_session(str(self._cwd))).session_id
+        session_id = (await self._agent.new_session(str(self._cwd))).session_id
+        self._conversation.session_id = session_id
         if self._mode is not None:
-            await self._agent.set_session_mode(self._id, self._mode)
-
-    async def _prompt(self, texts: list[str]) -> schema.PromptResponse:
-        return await self._agent.prompt(
-            self._id, [schema.TextContentBlock(type="text", text=text) for text in texts]
-        )
+            await self._agent.set_session_mode(session_id, self._mode)
 
     async def _failure(self, error: Exception) -> BackendTransportError:
         """Close, and say what went wrong in the program's own words."""

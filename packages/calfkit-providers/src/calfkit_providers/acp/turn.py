@@ -21,8 +21,6 @@ from calfkit_core.events import (
 )
 
 _STATUSES: dict[str | None, Literal["ok", "error"]] = {"completed": "ok", "failed": "error"}
-# Where agents that leave `name` out put a tool's name, under `_meta`.
-_NAME_IN_META = {"kiro": "toolId", "claudeCode": "toolName"}
 
 
 @dataclass
@@ -31,6 +29,7 @@ class _Call:
 
     id: str
     fields: dict[str, Any] = field(default_factory=dict)
+    printed: list[str] = field(default_factory=list)
     announced: bool = False
     ended: bool = False
 
@@ -46,7 +45,9 @@ class _Call:
 
     @property
     def output(self) -> Any:
-        content = self.fields.get("content")
+        if self.printed:
+            return "".join(self.printed)
+        content = self.fields.get("content") or None
         texts = [item.get("content", {}).get("text") for item in content or ()]
         return "\n".join(texts) if texts and all(texts) else self.fields.get("raw_output", content)
 
@@ -72,14 +73,14 @@ class Turn:
         self._text: list[str] = []
         self._calls: dict[str, _Call] = {}
         self._usage: Usage | None = None
-        self._new_paragraph = False
+        self.new_paragraph = False
 
     def update(self, update: object) -> Iterator[BackendEvent]:
         match update:
             case schema.AgentMessageChunk(content=schema.TextContentBlock(text=text)) if text:
-                if self._new_paragraph and self._text and not self._text[-1].endswith("\n"):
+                if self.new_paragraph and self._text and not self._text[-1].endswith("\n"):
                     text = f"\n\n{text}"
-                self._new_paragraph = False
+                self.new_paragraph = False
                 self._text.append(text)
                 yield TextChunk(text)
             case schema.ToolCallStart() | schema.ToolCallProgress():
@@ -101,6 +102,9 @@ class Turn:
         detail = {"args": call.args} | {k: call.fields[k] for k in shown if call.fields.get(k)}
         offered = tuple(PermissionOption(o.option_id, o.name, o.kind) for o in options)
         return list(call.announce()), PermissionRequest(call.id, call.name, offered, detail)
+
+    def is_busy_besides(self, request: PermissionRequest) -> bool:
+        return any(not call.ended and call.id != request.id for call in self._calls.values())
 
     def deny(self, request: PermissionRequest, reason: str) -> Iterator[BackendEvent]:
         return self._calls[request.id].end("error", {"denied": reason})
@@ -124,11 +128,15 @@ class Turn:
         if call is None or (call.ended and not isinstance(update, schema.ToolCallProgress)):
             call = self._calls[update.tool_call_id] = _Call(update.tool_call_id)
         call.fields |= update.model_dump(mode="json", exclude_none=True)
-        for maker, key in _NAME_IN_META.items():
-            match {**(meta or {}), **(update.field_meta or {})}.get(maker):
-                case dict() as notes if key in notes:
-                    call.fields.setdefault("name", notes[key])
-        self._new_paragraph |= not call.announced
+        # The protocol leaves these to `_meta`, where each maker has its own convention.
+        meta = {**(meta or {}), **(update.field_meta or {})}
+        match meta:
+            case {"kiro": {"toolId": name}} | {"claudeCode": {"toolName": name}}:
+                call.fields.setdefault("name", name)
+        match meta.get("terminal_output") or meta.get("terminal_output_delta"):
+            case {"data": str(printed)}:
+                call.printed.append(printed)
+        self.new_paragraph |= not call.announced
         return call
 
 
