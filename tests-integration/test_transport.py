@@ -299,3 +299,12 @@ async def test_table_is_empty_until_its_topic_exists_and_then_follows_it(transpo
     await prices.put("tea", Price(cents=1))
     await prices.put("tea", None)
     await eventually(lambda: heard == [("tea", Price(cents=1)), ("tea", None)])
+
+
+async def test_table_syncs_past_a_record_that_is_no_row(transport, table, log):
+    prices = table(log.topic)
+    await prices.sync()
+    await transport.send(log.topic, b"\xff", b"a key that is not text")
+    await prices.put("tea", Price(cents=1))
+    await prices.sync()
+    assert prices.rows == {"tea": Price(cents=1)}
