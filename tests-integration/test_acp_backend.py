@@ -2,7 +2,8 @@
 
 import asyncio
 import shlex
-from contextlib import aclosing, suppress
+import sys
+from contextlib import aclosing
 
 import psutil
 import pytest
@@ -17,7 +18,7 @@ from calfkit.backends import (
 from calfkit.events import Allow, Deny, TextChunk, ToolCall, ToolResult, Usage
 from calfkit_core.permissions import AllowAll, DenyAll, Interactive, approvals_through
 from harness import eventually
-from harness.acp_agent import OPTION_KINDS, acp_command
+from harness.acp_agent import OPTION_KINDS, acp_command, has_ended
 
 CALL = {"toolCallId": "c1", "title": "Run it"}
 
@@ -55,11 +56,7 @@ async def answer(backend, text="Go"):
 
 
 async def all_gone(chunk):
-    def running(pid):
-        with suppress(psutil.NoSuchProcess):
-            return psutil.Process(int(pid)).status() != psutil.STATUS_ZOMBIE
-
-    await eventually(lambda: not any(map(running, chunk.text.split())))
+    await eventually(lambda: all(map(has_ended, chunk.text.split())))
 
 
 async def test_allowed_call_runs_and_is_reported_once(agent, tmp_path):
@@ -251,6 +248,11 @@ async def test_crash_at_start_gives_the_status_and_last_words_but_no_key(agent):
     assert str(caught.value).isprintable()
 
 
+async def test_program_that_is_no_agent_fails_at_start():
+    with pytest.raises(BackendTransportError, match="echo ended with status 0"):
+        await AcpBackend("echo Usage: echo", permission=DenyAll()).start()
+
+
 async def test_agent_that_is_signed_out_says_what_to_do(agent):
     with pytest.raises(BackendTransportError, match=r"Authentication required.*Sign in"):
         await agent(at_start=[["refuse", -32000, "Authentication required"]]).start()
@@ -304,3 +306,9 @@ async def test_misuse_is_explained(agent, tmp_path):
         await AcpBackend(acp_command(), permission=DenyAll(), cwd=tmp_path / "absent").start()
     with pytest.raises(BackendTransportError, match="not started"):
         await prompt(agent())
+
+
+def test_missing_extra_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "acp", None)
+    with pytest.raises(ModuleNotFoundError, match=r"CodexBackend needs.*calfkit\[acp\]"):
+        CodexBackend(permission=DenyAll())

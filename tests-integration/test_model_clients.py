@@ -203,10 +203,12 @@ async def test_one_client_keeps_500_calls_in_flight(provider, api):
 def test_each_sdk_loads_on_first_use():
     program = """
 import sys
+from calfkit.backends import CodexBackend, OllamaBackend
 from calfkit.providers import AnthropicModelClient, OpenAIModelClient
 loaded = lambda: sorted({"openai", "anthropic", "acp"} & set(sys.modules))
 assert loaded() == [], loaded()
 OpenAIModelClient("a-model", api_key="k")
+OllamaBackend("a-model")
 assert loaded() == ["openai"], loaded()
 """
     subprocess.run([sys.executable, "-c", program], check=True)

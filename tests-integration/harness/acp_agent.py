@@ -15,6 +15,7 @@ from collections import defaultdict
 from pathlib import Path
 
 import acp
+import psutil
 from acp import schema
 
 OPTION_KINDS = ("allow_always", "allow_once", "reject_always", "reject_once")
@@ -22,6 +23,13 @@ OPTION_KINDS = ("allow_always", "allow_once", "reject_always", "reject_once")
 
 def acp_command(*turns, at_start=()):
     return [sys.executable, "-P", __file__, json.dumps(turns), json.dumps(at_start)]
+
+
+def has_ended(pid):
+    try:
+        return psutil.Process(int(pid)).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 class ScriptedAgent:

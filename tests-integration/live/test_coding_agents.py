@@ -4,7 +4,6 @@ import asyncio
 import json
 import os
 import threading
-from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
@@ -14,6 +13,7 @@ import pytest
 from calfkit.backends import AcpBackend, ClaudeCodeBackend, CodexBackend
 from calfkit.events import Allow, Deny, ToolCall, ToolResult
 from harness import eventually
+from harness.acp_agent import has_ended
 from harness.provider import API_KEY, Provider, call
 
 pytestmark = pytest.mark.timeout(900)
@@ -158,10 +158,6 @@ async def test_denied_command_does_not_run_and_the_model_learns_why(agent, task,
 
 
 async def test_cancelling_ends_the_agent_and_its_command(agent, task, tmp_path):
-    def running(process):
-        with suppress(psutil.NoSuchProcess):
-            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-
     task.command = "touch begun; tail -f /dev/null"
     others = set(psutil.Process().children(recursive=True))
     async with agent(Always(Allow())) as backend:
@@ -172,4 +168,4 @@ async def test_cancelling_ends_the_agent_and_its_command(agent, task, tmp_path):
         turn.cancel()
         with pytest.raises(asyncio.CancelledError):
             await turn
-        await eventually(lambda: not any(map(running, tree)))
+        await eventually(lambda: all(has_ended(process.pid) for process in tree))

@@ -1,34 +1,58 @@
 """The model clients. Each is a pydantic-ai `Model` that imports its SDK when it is made."""
 
+from abc import abstractmethod
 from collections.abc import Collection, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any, ClassVar
 
+from pydantic_ai.models import Model
 from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.settings import ModelSettings
 
 from calfkit_providers.settings import checked_key, checked_name, checked_settings, checked_url
 
-if TYPE_CHECKING:
-    from pydantic_ai.providers.openai import OpenAIProvider
-
-_OPENAI_URL = "https://api.openai.com/v1"
-_ANTHROPIC_URL = "https://api.anthropic.com"
-_OLLAMA_URL = "http://localhost:11434"
 # A local server may want no key, but the SDKs insist on sending one.
 _NO_KEY = "api-key-not-set"
 
 
 class ModelClient(WrapperModel):
-    """A model that knows which settings its API has."""
+    """Checks its arguments, and wraps the pydantic-ai model that a subclass builds from them."""
 
-    _setting_names: Collection[str]
+    _variable_prefix: ClassVar[str]
+    _usual_url: ClassVar[str]
 
-    def check_settings(self, settings: Mapping[str, Any]) -> ModelSettings:
-        return checked_settings(settings, self._setting_names, type(self).__name__)
+    def __init__(
+        self,
+        model_name: str,
+        *,
+        base_url: str | None = None,
+        api_key: str | None = None,
+        **settings: Any,
+    ) -> None:
+        name, checked = checked_name(model_name), self._check_settings(settings)
+        url = checked_url(base_url, f"{self._variable_prefix}_BASE_URL", self._usual_url)
+        key = checked_key(api_key, variable := f"{self._variable_prefix}_API_KEY")
+        if key is None and self._needs_key(url):
+            raise ValueError(
+                f"{type(self).__name__} needs an API key. Set {variable}, or pass api_key=."
+            )
+        super().__init__(self._build(name, url, key or _NO_KEY, checked))
 
     def __repr__(self) -> str:
         # The inherited one shows the settings, and `extra_headers` may hold a key.
         return f"{type(self).__name__}({self.model_name!r})"
+
+    def _check_settings(self, settings: Mapping[str, Any]) -> ModelSettings:
+        """Return `settings` under pydantic-ai's names. An unknown one is a `TypeError`."""
+        return checked_settings(settings, self._setting_names(), type(self).__name__)
+
+    def _needs_key(self, url: str) -> bool:
+        return url.startswith(self._usual_url)
+
+    @abstractmethod
+    def _setting_names(self) -> Collection[str]: ...
+
+    @abstractmethod
+    def _build(self, name: str, url: str, key: str, settings: ModelSettings) -> Model: ...
 
 
 class OpenAIModelClient(ModelClient):
@@ -38,47 +62,37 @@ class OpenAIModelClient(ModelClient):
     are pydantic-ai's model settings, with or without their `openai_` prefix.
     """
 
-    def __init__(
-        self,
-        model_name: str,
-        *,
-        base_url: str | None = None,
-        api_key: str | None = None,
-        **settings: Any,
-    ) -> None:
-        from pydantic_ai.models.openai import OpenAIChatModel, OpenAIChatModelSettings
+    _variable_prefix = "OPENAI"
+    _usual_url = "https://api.openai.com/v1"
 
-        self._setting_names = OpenAIChatModelSettings.__annotations__
-        super().__init__(
-            OpenAIChatModel(
-                checked_name(model_name),
-                settings=self.check_settings(settings),
-                provider=_openai(base_url, api_key, self),
-            )
-        )
+    def _setting_names(self) -> Collection[str]:
+        from pydantic_ai.models.openai import OpenAIChatModelSettings
+
+        return OpenAIChatModelSettings.__annotations__
+
+    def _build(self, name: str, url: str, key: str, settings: ModelSettings) -> Model:
+        from pydantic_ai.models.openai import OpenAIChatModel
+        from pydantic_ai.providers.openai import OpenAIProvider
+
+        return OpenAIChatModel(name, provider=OpenAIProvider(url, key), settings=settings)
 
 
 class OpenAIResponsesModelClient(ModelClient):
     """A model behind OpenAI's Responses API. The arguments are those of `OpenAIModelClient`."""
 
-    def __init__(
-        self,
-        model_name: str,
-        *,
-        base_url: str | None = None,
-        api_key: str | None = None,
-        **settings: Any,
-    ) -> None:
-        from pydantic_ai.models.openai import OpenAIResponsesModel, OpenAIResponsesModelSettings
+    _variable_prefix = OpenAIModelClient._variable_prefix
+    _usual_url = OpenAIModelClient._usual_url
 
-        self._setting_names = OpenAIResponsesModelSettings.__annotations__
-        super().__init__(
-            OpenAIResponsesModel(
-                checked_name(model_name),
-                settings=self.check_settings(settings),
-                provider=_openai(base_url, api_key, self),
-            )
-        )
+    def _setting_names(self) -> Collection[str]:
+        from pydantic_ai.models.openai import OpenAIResponsesModelSettings
+
+        return OpenAIResponsesModelSettings.__annotations__
+
+    def _build(self, name: str, url: str, key: str, settings: ModelSettings) -> Model:
+        from pydantic_ai.models.openai import OpenAIResponsesModel
+        from pydantic_ai.providers.openai import OpenAIProvider
+
+        return OpenAIResponsesModel(name, provider=OpenAIProvider(url, key), settings=settings)
 
 
 class AnthropicModelClient(ModelClient):
@@ -88,73 +102,46 @@ class AnthropicModelClient(ModelClient):
     keywords are pydantic-ai's model settings, with or without their `anthropic_` prefix.
     """
 
-    def __init__(
-        self,
-        model_name: str,
-        *,
-        base_url: str | None = None,
-        api_key: str | None = None,
-        **settings: Any,
-    ) -> None:
-        from pydantic_ai.models.anthropic import AnthropicModel, AnthropicModelSettings
-        from pydantic_ai.providers.anthropic import AnthropicProvider
+    _variable_prefix = "ANTHROPIC"
+    _usual_url = "https://api.anthropic.com"
 
-        self._setting_names = AnthropicModelSettings.__annotations__
-        checked = self.check_settings(settings)
-        url, key = _endpoint("ANTHROPIC", _ANTHROPIC_URL, base_url, api_key, self)
-        # The SDK adds /v1 itself, unlike OpenAI's.
-        provider = AnthropicProvider(base_url=_without_version(url), api_key=key)
-        super().__init__(
-            AnthropicModel(checked_name(model_name), settings=checked, provider=provider)
-        )
-
-    def check_settings(self, settings: Mapping[str, Any]) -> ModelSettings:
+    def _check_settings(self, settings: Mapping[str, Any]) -> ModelSettings:
         settings = dict(settings)
         # Anthropic's own form is an object; pydantic-ai's portable `thinking` is a level.
         if isinstance(settings.get("thinking"), dict):
             settings["anthropic_thinking"] = settings.pop("thinking")
-        return super().check_settings(settings)
+        return super()._check_settings(settings)
+
+    def _setting_names(self) -> Collection[str]:
+        from pydantic_ai.models.anthropic import AnthropicModelSettings
+
+        return AnthropicModelSettings.__annotations__
+
+    def _build(self, name: str, url: str, key: str, settings: ModelSettings) -> Model:
+        from pydantic_ai.models.anthropic import AnthropicModel
+        from pydantic_ai.providers.anthropic import AnthropicProvider
+
+        # This SDK adds /v1 itself, unlike OpenAI's.
+        provider = AnthropicProvider(base_url=_without_version(url), api_key=key)
+        return AnthropicModel(name, provider=provider, settings=settings)
 
 
-class OllamaModelClient(ModelClient):
+class OllamaModelClient(OpenAIModelClient):
     """A model behind Ollama's Chat Completions endpoint."""
 
-    def __init__(
-        self,
-        model_name: str,
-        *,
-        base_url: str | None = None,
-        api_key: str | None = None,
-        **settings: Any,
-    ) -> None:
+    _variable_prefix = "OLLAMA"
+    _usual_url = "http://localhost:11434"
+
+    def _needs_key(self, url: str) -> bool:
+        return False
+
+    def _build(self, name: str, url: str, key: str, settings: ModelSettings) -> Model:
         from pydantic_ai.models.ollama import OllamaModel
-        from pydantic_ai.models.openai import OpenAIChatModelSettings
         from pydantic_ai.providers.ollama import OllamaProvider
 
-        self._setting_names = OpenAIChatModelSettings.__annotations__
-        checked = self.check_settings(settings)
-        url = _without_version(checked_url(base_url, "OLLAMA_BASE_URL", _OLLAMA_URL))
-        provider = OllamaProvider(f"{url}/v1", checked_key(api_key, "OLLAMA_API_KEY") or _NO_KEY)
-        super().__init__(OllamaModel(checked_name(model_name), settings=checked, provider=provider))
+        provider = OllamaProvider(f"{_without_version(url)}/v1", key)
+        return OllamaModel(name, provider=provider, settings=settings)
 
 
 def _without_version(url: str) -> str:
     return url.rstrip("/").removesuffix("/v1")
-
-
-def _openai(base_url: str | None, api_key: str | None, owner: ModelClient) -> "OpenAIProvider":
-    from pydantic_ai.providers.openai import OpenAIProvider
-
-    return OpenAIProvider(*_endpoint("OPENAI", _OPENAI_URL, base_url, api_key, owner))
-
-
-def _endpoint(
-    prefix: str, own_url: str, base_url: str | None, api_key: str | None, owner: ModelClient
-) -> tuple[str, str]:
-    url = checked_url(base_url, f"{prefix}_BASE_URL", own_url)
-    key = checked_key(api_key, f"{prefix}_API_KEY")
-    if key is None and url.startswith(own_url):
-        raise ValueError(
-            f"{type(owner).__name__} needs an API key. Set {prefix}_API_KEY, or pass api_key=."
-        )
-    return url, key or _NO_KEY

@@ -121,6 +121,9 @@ class Conversation:
                         yield event
         finally:
             self._inbox = None
+            while not inbox.empty():
+                if isinstance(late := inbox.get_nowait(), _Question):
+                    late.answer.cancel()
             for task in [reply, *deciding]:
                 task.cancel()
             await asyncio.gather(reply, *deciding, return_exceptions=True)

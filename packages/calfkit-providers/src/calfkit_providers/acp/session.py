@@ -82,6 +82,7 @@ class Session:
                     async for event in events:
                         yield event
             except acp.RequestError as error:
+                turn.stop_reason = "error"
                 ending.append(ErrorEvent(self._refusal(error), {"code": error.code}))
             except (OSError, ValidationError) as error:
                 raise await self._failure(error) from None

@@ -69,7 +69,7 @@ class Turn:
     """Gives each call one `ToolCall` and then one `ToolResult`, however the agent words them."""
 
     def __init__(self) -> None:
-        self.stop_reason = "error"
+        self.stop_reason: str | None = None
         self._text: list[str] = []
         self._calls: dict[str, _Call] = {}
         self._usage: Usage | None = None

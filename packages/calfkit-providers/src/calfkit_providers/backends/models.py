@@ -115,7 +115,7 @@ class ModelBackend:
 
     def _settings(self, options: dict[str, Any]) -> ModelSettings:
         if isinstance(self._model, ModelClient):
-            return self._model.check_settings(options)
+            return self._model._check_settings(options)
         return cast(ModelSettings, options)
 
     def _describe(self, value: object) -> str:
