@@ -8,30 +8,6 @@ from typing import TYPE_CHECKING
 from calfkit_core.optional import lazy_exports
 
 if TYPE_CHECKING:
-    from calfkit_providers.model_clients import (
-        AnthropicModelClient,
-        OpenAIModelClient,
-        OpenAIResponsesModelClient,
-    )
-    from calfkit_worker.config import ControlPlaneConfig, FanoutConfig
-    from calfkit_worker.lifecycle import LifecycleContext, ResourceSetupContext, ServingContext
-    from calfkit_worker.nodes.agent import Agent, StatelessAgent
-    from calfkit_worker.nodes.backend_agent import BackendAgent
-    from calfkit_worker.nodes.consumer import ConsumerFn, ConsumerNode, consumer
-    from calfkit_worker.nodes.custom import NodeDef, handler
-    from calfkit_worker.nodes.gates import GateResult, QualityGate
-    from calfkit_worker.nodes.node import BaseNodeDef
-    from calfkit_worker.nodes.selectors import Handoff, Messaging, Toolbox, Toolboxes, Tools
-    from calfkit_worker.nodes.tool import ToolContext, ToolNodeDef, agent_tool
-    from calfkit_worker.nodes.tool_errors import (
-        AgentSeamContext,
-        ToolCall,
-        ToolErrorHandler,
-        render_fault_for_model,
-        surface_to_model,
-    )
-    from calfkit_worker.worker import Worker
-
     from calfkit_client.approvals import PendingApproval
     from calfkit_client.client import Client
     from calfkit_client.directory import AgentInfo, ToolboxInfo, ToolNodeInfo
@@ -66,6 +42,29 @@ if TYPE_CHECKING:
         ToolResultEvent,
     )
     from calfkit_core.version import __version__
+    from calfkit_providers.model_clients import (
+        AnthropicModelClient,
+        OpenAIModelClient,
+        OpenAIResponsesModelClient,
+    )
+    from calfkit_worker.config import ControlPlaneConfig, FanoutConfig
+    from calfkit_worker.lifecycle import LifecycleContext, ResourceSetupContext, ServingContext
+    from calfkit_worker.nodes.agent import Agent, StatelessAgent
+    from calfkit_worker.nodes.backend_agent import BackendAgent
+    from calfkit_worker.nodes.consumer import ConsumerFn, ConsumerNode, consumer
+    from calfkit_worker.nodes.custom import NodeDef, handler
+    from calfkit_worker.nodes.gates import GateResult, QualityGate
+    from calfkit_worker.nodes.node import BaseNodeDef
+    from calfkit_worker.nodes.selectors import Handoff, Messaging, Toolbox, Toolboxes, Tools
+    from calfkit_worker.nodes.tool import ToolContext, ToolNodeDef, agent_tool
+    from calfkit_worker.nodes.tool_errors import (
+        AgentSeamContext,
+        ToolCall,
+        ToolErrorHandler,
+        render_fault_for_model,
+        surface_to_model,
+    )
+    from calfkit_worker.worker import Worker
 else:
     __getattr__, __dir__ = lazy_exports(
         __name__,

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from calfkit_core.optional import lazy_exports
 
 if TYPE_CHECKING:
+    from calfkit_core.exceptions import BackendTransportError
     from calfkit_providers.backends import (
         AcpBackend,
         AnthropicBackend,
@@ -15,8 +16,6 @@ if TYPE_CHECKING:
         OllamaBackend,
         OpenAIBackend,
     )
-
-    from calfkit_core.exceptions import BackendTransportError
 else:
     __getattr__, __dir__ = lazy_exports(
         __name__,

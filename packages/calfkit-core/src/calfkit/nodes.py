@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from calfkit_core.optional import lazy_exports
 
 if TYPE_CHECKING:
+    from calfkit_core.parts import retry_text_part
     from calfkit_worker.nodes.agent import Agent, StatelessAgent
     from calfkit_worker.nodes.backend_agent import BackendAgent
     from calfkit_worker.nodes.consumer import ConsumerFn, ConsumerNode, consumer
@@ -19,8 +20,6 @@ if TYPE_CHECKING:
         render_fault_for_model,
         surface_to_model,
     )
-
-    from calfkit_core.parts import retry_text_part
 else:
     __getattr__, __dir__ = lazy_exports(
         __name__,

@@ -5,11 +5,10 @@ from typing import TYPE_CHECKING
 from calfkit_core.optional import lazy_exports
 
 if TYPE_CHECKING:
+    from calfkit_client.transport import KTableReaderTuning
     from calfkit_worker.config import ControlPlaneConfig, FanoutConfig
     from calfkit_worker.lifecycle import LifecycleContext, ResourceSetupContext, ServingContext
     from calfkit_worker.worker import Worker
-
-    from calfkit_client.transport import KTableReaderTuning
 else:
     __getattr__, __dir__ = lazy_exports(
         __name__,

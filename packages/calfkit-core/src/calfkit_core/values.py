@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict
 from pydantic_core import from_json, to_json
 
-from calfkit_core.limits import MAX_JSON_DEPTH
+from calfkit_core.limits import MAX_JSON_DEPTH, MAX_MESSAGE_DEPTH
 
 
 class Frozen(BaseModel):
@@ -30,13 +30,24 @@ def json_value(value: Any, what: str = "The value") -> Any:
         copy = from_json(to_json(value, inf_nan_mode="strings"))
     except (ValueError, TypeError) as error:
         raise ValueError(f"{what} cannot be written as JSON: {error}") from None
-    level = [copy]
-    for _ in range(MAX_JSON_DEPTH + 1):
+    _check_depth(copy, MAX_JSON_DEPTH, what)
+    return copy
+
+
+def check_message_depth(data: bytes) -> None:
+    """Refuse a message that could not be read back once a journal entry is wrapped around it."""
+    if data.count(b"[") + data.count(b"{") > MAX_MESSAGE_DEPTH:
+        _check_depth(from_json(data), MAX_MESSAGE_DEPTH, "The message")
+
+
+def _check_depth(value: Any, limit: int, what: str) -> None:
+    level = [value]
+    for _ in range(limit + 1):
         containers = [item for item in level if isinstance(item, dict | list)]
         if not containers:
-            return copy
+            return
         level = [x for c in containers for x in (c.values() if isinstance(c, dict) else c)]
-    raise ValueError(f"{what} is nested more than {MAX_JSON_DEPTH} levels deep. Flatten it.")
+    raise ValueError(f"{what} is nested more than {limit} levels deep. Flatten it.")
 
 
 def json_text(value: Any) -> str:

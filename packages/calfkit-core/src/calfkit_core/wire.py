@@ -111,6 +111,7 @@ class SignalMessage(Envelope):
     kind: Literal["signal"] = "signal"
     frame_id: str
     at: Timestamp
+    cancel: bool | None = None
     approval_id: str | None = None
     decision: Decision | None = None
 

@@ -5,17 +5,16 @@ from typing import TYPE_CHECKING
 from calfkit_core.optional import lazy_exports
 
 if TYPE_CHECKING:
-    from calfkit_worker.nodes.actions import Call, Next, ReturnCall, TailCall
-    from calfkit_worker.nodes.consumer import ConsumerContext
-    from calfkit_worker.nodes.context import CalleeResult
-    from calfkit_worker.nodes.tool import ToolContext
-
     from calfkit_core.faults import FrameRef
     from calfkit_core.history import History
     from calfkit_core.parts import ContentPart, DataPart, FilePart, TextPart, ToolCallPart
     from calfkit_core.rows import ToolBinding
     from calfkit_core.state import State
     from calfkit_core.wire import Envelope, ToolCallRef
+    from calfkit_worker.nodes.actions import Call, Next, ReturnCall, TailCall
+    from calfkit_worker.nodes.consumer import ConsumerContext
+    from calfkit_worker.nodes.context import CalleeResult
+    from calfkit_worker.nodes.tool import ToolContext
 else:
     __getattr__, __dir__ = lazy_exports(
         __name__,

@@ -1,0 +1,105 @@
+"""What a journal holds, in format version 1."""
+
+from typing import Annotated, Any, Literal, TypeAlias
+
+from pydantic import Field
+
+from calfkit_core.budget import Budget, Spend
+from calfkit_core.events import PermissionRequest
+from calfkit_core.faults import ErrorReport
+from calfkit_core.history import History
+from calfkit_core.parts import ContentPart
+from calfkit_core.values import Frozen, Versioned
+from calfkit_core.wire import CallMessage, Decision
+from calfkit_worker.nodes.actions import Answer, Request
+
+Inlet: TypeAlias = Literal["input", "returns"]
+Source: TypeAlias = tuple[Inlet, int]
+"""One of a node's two topics, and an offset in it."""
+
+
+class Terms(Frozen):
+    """The limits that a call was sent with."""
+
+    deadline: float | None = None
+    budget: Budget | None = None
+
+
+class Parked(Frozen):
+    """A call that waits for a person. `decisions` are the answers that its policy has had."""
+
+    request: PermissionRequest
+    expires: float | None = None
+    decisions: list[Decision] = Field(default_factory=list)
+
+
+class Ending(Frozen):
+    """An output, a fault, or the topic that takes the frame over. With none, it was declined."""
+
+    parts: list[ContentPart] | None = None
+    report: ErrorReport | None = None
+    handoff: str | None = None
+
+
+class Extras(Frozen):
+    """The state apart from its history."""
+
+    temp_instructions: str | None = None
+    metadata: Any = None
+
+
+class Entry(Versioned):
+    """What one step changed in its frame. Whatever is absent is unchanged."""
+
+    kind: Literal["entry"] = "entry"
+    frame_id: str
+    step: int
+    source: Source
+    call: CallMessage | None = Field(default=None, description="In step 0, without its state.")
+
+    keep: int | None = Field(default=None, description="How many earlier messages remain.")
+    added: History | None = None
+    extras: Extras | None = None
+    memo: dict[str, Any] | None = None
+    spent: Spend | None = None
+
+    batch: dict[str, Request] | None = Field(default=None, description="By callee frame id.")
+    sent: dict[str, Terms] | None = None
+    parked: dict[str, Parked] | None = None
+    answers: dict[str, Answer] | None = None
+
+    cancelled_at: float | None = None
+    end: Ending | None = None
+    trace: dict[str, str] | None = None
+
+
+class Closed(Versioned):
+    """What remains of a frame for the dedup window. `run` is set if the run ended with it."""
+
+    kind: Literal["closed"] = "closed"
+    frame_id: str
+    at: float
+    inbox: str | None = None
+    run: str | None = None
+
+
+class Position(Frozen):
+    """How far a topic was handled. Below `next`, only the offsets in `open` are unfinished."""
+
+    next: int
+    open: dict[int, tuple[int, int]] = Field(
+        default_factory=dict, description="How often each was started, and how often that crashed."
+    )
+    newest: int = Field(default=0, description="The latest timestamp that was read.")
+
+
+class Progress(Versioned):
+    """A partition's positions. The one with the highest `serial` stands."""
+
+    kind: Literal["progress"] = "progress"
+    serial: int
+    input: Position
+    returns: Position
+
+
+JournalRecord: TypeAlias = Annotated[Entry | Closed | Progress, Field(discriminator="kind")]

@@ -1,0 +1,113 @@
+"""The messages that an entry calls for. They follow from the journal, so a replay gives the same."""
+
+from dataclasses import dataclass, field
+
+from calfkit_core import wire
+from calfkit_core.faults import FrameRef
+from calfkit_core.ids import derive_id
+from calfkit_core.rows import ApprovalRow
+from calfkit_core.wire import Address, CallMessage, ReplyMessage
+from calfkit_worker.engine.entries import Entry, Terms
+from calfkit_worker.engine.frame import Frame
+from calfkit_worker.nodes.node import BaseNodeDef
+
+
+@dataclass(slots=True)
+class Outputs:
+    calls: list[tuple[str, CallMessage]] = field(default_factory=list)
+    approvals: list[ApprovalRow] = field(default_factory=list)
+    reply: ReplyMessage | None = None
+    """For the caller, if there is one."""
+    tap: ReplyMessage | None = None
+    """For the node's `publish_topic`."""
+
+
+def outputs_of(node: BaseNodeDef, partition: int, frame: Frame, entry: Entry) -> Outputs:
+    """`entry` must be the last that was applied to the frame."""
+    call, outputs = frame.call, Outputs()
+    for call_id, terms in (entry.sent or {}).items():
+        address = waiter(node, partition, call, call_id)
+        outputs.calls.append(_call(node, frame, entry, call_id, terms, address))
+    outputs.approvals = [approval_row(node, partition, frame, i) for i in entry.parked or ()]
+    end = entry.end
+    if end and end.handoff:
+        outputs.calls.append((end.handoff, _handoff(node, frame, entry)))
+    elif end and (end.report or end.parts is not None):
+        whole = wire.reply_to(
+            call,
+            emitter_node_id=node.node_id,
+            emitter_node_kind=node._kind,
+            parts=end.parts or [],
+            report=end.report,
+            state=None if node._is_leaf else frame.state(),
+            deps=call.deps or None,
+            spent=frame.spent if frame.spent.turns else None,
+            handoffs=call.handoffs,
+            trace=entry.trace,
+        )
+        unwanted = {"state": None} if not call.wants_state else {}
+        outputs.reply = whole.model_copy(update=unwanted | ({} if call.is_root else {"deps": None}))
+        if node.publish_topic and node.publish_topic != (call.reply_to and call.reply_to.topic):
+            outputs.tap = whole
+    return outputs
+
+
+def approval_row(node: BaseNodeDef, partition: int, frame: Frame, call_id: str) -> ApprovalRow:
+    return ApprovalRow(
+        correlation_id=frame.call.correlation_id,
+        agent=node.node_id,
+        request=frame.parked[call_id].request,
+        waiter=waiter(node, partition, frame.call, call_id),
+        expires=frame.parked[call_id].expires,
+    )
+
+
+def waiter(node: BaseNodeDef, partition: int, call: CallMessage, call_id: str | None) -> Address:
+    return Address(
+        topic=node._topics.returns, partition=partition, frame_id=call.frame_id, call_id=call_id
+    )
+
+
+def _call(
+    node: BaseNodeDef, frame: Frame, entry: Entry, call_id: str, terms: Terms, address: Address
+) -> tuple[str, CallMessage]:
+    call, request = frame.call, frame.batch[call_id]
+    body = request.body
+    if request.tool and request.tool_call:
+        body = request.tool_call.model_copy(update={"name": request.tool})
+    return request.topic or "", CallMessage(
+        correlation_id=call.correlation_id,
+        frame_id=call_id,
+        reply_to=address,
+        emitter_node_id=node.node_id,
+        emitter_node_kind=node._kind,
+        callers=[*call.callers, FrameRef(frame_id=call.frame_id, target_topic=node._topics.input)],
+        handoffs=call.handoffs,
+        route=request.route,
+        body=body,
+        deps=call.deps,
+        state=frame.state() if request.shares_state else request.state,
+        wants_state=request.takes_state,
+        inbox=None if request.tool else call.inbox,
+        progress=None if request.tool else call.progress,
+        deadline=terms.deadline,
+        budget=terms.budget,
+        trace=entry.trace or call.trace,
+    )
+
+
+def _handoff(node: BaseNodeDef, frame: Frame, entry: Entry) -> CallMessage:
+    call = frame.call
+    changes = {
+        "frame_id": derive_id(node._topics.input, call.frame_id, entry.step, "handoff"),
+        "emitter_node_id": node.node_id,
+        "emitter_node_kind": node._kind,
+        "handoffs": (call.handoffs or 0) + 1,
+        "route": None,
+        "body": None,
+        "state": frame.state(),
+        "budget": node._budget_for(call.budget),
+        "spent": frame.spent,
+        "trace": entry.trace or call.trace,
+    }
+    return call.model_copy(update=changes)

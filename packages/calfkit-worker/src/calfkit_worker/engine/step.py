@@ -1,0 +1,248 @@
+"""Every transition of a frame: one input goes in, and the entry that records it comes out."""
+
+from types import MappingProxyType
+from typing import Any
+
+from calfkit_client.tracing import current_trace
+from calfkit_core.budget import share
+from calfkit_core.events import Allow, Deny
+from calfkit_core.exceptions import NodeFaultError
+from calfkit_core.faults import ErrorReport, FaultTypes
+from calfkit_core.ids import derive_id
+from calfkit_core.parts import retry_text_part
+from calfkit_core.run_events import ToolResultEvent
+from calfkit_core.state import State, copy_state
+from calfkit_core.values import json_value
+from calfkit_core.wire import Decision, ReplyMessage, SignalMessage
+from calfkit_worker.engine import endings
+from calfkit_worker.engine.clearance import clear
+from calfkit_worker.engine.entries import Ending, Entry, Parked, Source, Terms
+from calfkit_worker.engine.frame import Frame, Input, state_change
+from calfkit_worker.engine.seams import answer_fault, run_node
+from calfkit_worker.nodes.actions import Answer, Batch, Request
+from calfkit_worker.nodes.context import CalleeResult, MessageKind, Scope, SeamContext, Surroundings
+from calfkit_worker.nodes.node import BaseNodeDef
+from calfkit_worker.nodes.plan import outcome_of
+from calfkit_worker.nodes.tool_errors import render_fault_for_model
+from calfkit_worker.user_code import is_failure
+
+
+class Step:
+    """Drafts one entry. It never changes the frame, so a step that is cut short leaves no trace."""
+
+    def __init__(
+        self,
+        node: BaseNodeDef,
+        frame: Frame,
+        source: Source,
+        surroundings: Surroundings,
+        *,
+        repeated: bool = False,
+    ) -> None:
+        call = frame.call
+        self.scope = Scope(
+            node=node.node_id,
+            call=call,
+            surroundings=surroundings,
+            memo=dict(frame.memo),
+            spent=frame.spent if frame.steps else call.spent or frame.spent,
+            budget=node._budget_for(call.budget),
+            repeated=repeated,
+        )
+        self._node = node
+        self._frame = frame
+        self._source = source
+        self._state: State | None = None if frame.steps else frame.state()
+        self._batch: dict[str, Request] | None = None
+        self._sent: dict[str, Terms] = {}
+        self._parked: dict[str, Parked] = {}
+        self._answers: dict[str, Answer] = {}
+        self._cancelled_at: float | None = None
+        self._end: Ending | None = None
+
+    async def take(self, message: Input | None) -> Entry:
+        """Take in the input, and run the node's body if that leaves nothing to wait for."""
+        try:
+            await self._receive(message)
+            if len(self._frame.answers) + len(self._answers) == len(self._frame.batch):
+                await self._advance()
+        except BaseException as error:
+            if not is_failure(error):
+                raise
+            self._batch, self._sent, self._parked = None, {}, {}
+            minted = isinstance(error, NodeFaultError) and error.report
+            self._fail(minted or self._node._describe(error))
+        return self._entry()
+
+    def halt(self, message: Input | None, report: ErrorReport) -> Entry:
+        """End the frame with a fault that no seam may recover from."""
+        frame = self._frame
+        if isinstance(message, ReplyMessage) and message.call_id in frame.sent:
+            self._count(message)
+            self._answers[message.call_id] = Answer()
+        elif isinstance(message, SignalMessage):
+            self._answers = dict.fromkeys(frame.expired(message.at), Answer())
+        if report.error_type == FaultTypes.RUN_CANCELLED:
+            self._cancelled_at = frame.cancelled_at or self.scope.surroundings.now()
+            # The caller hears at once. Inner frames answer only when their own callees have.
+            if len(self._answers) < len(frame.sent) and not frame.call.is_root:
+                return self._entry()
+        if frame.end is None:
+            self._fail(report)
+        return self._entry()
+
+    async def _receive(self, message: Input | None) -> None:
+        frame = self._frame
+        if isinstance(message, ReplyMessage) and message.call_id in frame.sent:
+            self._count(message)
+            if message.report:
+                await self._on_fault(message.call_id, message.report)
+                return
+            if frame.batch[message.call_id].takes_state and message.state:
+                self._state = message.state
+            self._settle(message.call_id, Answer(parts=message.parts))
+        elif isinstance(message, SignalMessage):
+            for call_id in frame.expired(message.at):
+                await self._on_fault(call_id, endings.timed_out(frame.batch[call_id]))
+            parked = frame.approvals().get(message.approval_id or "")
+            if parked and message.decision:
+                await self._dispatch(parked, [*frame.parked[parked].decisions, message.decision])
+
+    async def _on_fault(self, call_id: str, report: ErrorReport) -> None:
+        answer = Answer(report=self._stamped(report))
+        if self._node._seams["on_callee_error"]:
+            ctx = self._context("fault")
+            ctx.failing_call = self._result(call_id, answer)
+            answer = await answer_fault(self._node, ctx, self._stamped(report))
+            if len(self._frame.batch) == 1:  # Siblings end in any order, so theirs are dropped.
+                self._state = copy_state(ctx.state)
+        self._settle(call_id, answer)
+
+    async def _advance(self) -> None:
+        frame = self._frame
+        answers = frame.answers | self._answers
+        if report := endings.escalation(frame.batch, answers):
+            self._fail(report)
+            return
+        faulted = any(answer.report for answer in answers.values())
+        ctx = self._context("call" if frame.steps == 0 else "fault" if faulted else "return")
+        outcome = await run_node(self._node, ctx)
+        self._state = copy_state(ctx.state)
+        self._answers = {}  # The body has seen them, so the journal need not.
+        if isinstance(outcome, Batch):
+            await self._open(outcome)
+        elif outcome.report:
+            self._fail(outcome.report)
+        else:
+            self._end = outcome
+
+    async def _open(self, batch: Batch) -> None:
+        identity = self._node._topics.input, self._frame.call.frame_id, self._frame.steps
+        calls = {derive_id(*identity, place): call for place, call in enumerate(batch.calls)}
+        self._batch = {call_id: request for call_id, (request, _) in calls.items()}
+        for call_id, (_, answer) in calls.items():
+            if answer is None:
+                await self._dispatch(call_id, [])
+            else:
+                self._settle(call_id, answer)
+
+    async def _dispatch(self, call_id: str, decisions: list[Decision]) -> None:
+        request, now = self._requests()[call_id], self.scope.surroundings.now
+        verdict: Allow | Deny | Parked = Allow()
+        if request.tool and request.tool_call and (self._node._permission or decisions):
+            policy = self._node._permission
+            verdict = await clear(policy, call_id, request.tool_call, decisions, now())
+        if isinstance(verdict, Parked):
+            self._parked[call_id] = verdict
+        elif isinstance(verdict, Deny):
+            reason = json_value(f"The call was denied. {verdict.reason or ''}".strip())
+            self._settle(call_id, Answer(parts=[retry_text_part(reason)], denied=True))
+        else:
+            deadlines = self._frame.call.deadline, request.timeout and now() + request.timeout
+            budget = None
+            if self.scope.budget and not request.tool:
+                branches = sum(1 for r in self._requests().values() if r.topic and not r.tool)
+                budget = share(self.scope.budget, self.scope.spent, branches)
+            deadline = min(filter(None, deadlines), default=None)
+            self._sent[call_id] = Terms(deadline=deadline, budget=budget)
+
+    def _settle(self, call_id: str, answer: Answer) -> None:
+        self._answers[call_id] = answer
+        result = self._result(call_id, answer)
+        if call := result._tool_call:
+            parts = result.parts
+            if result.fault and not result.handled:
+                parts = [retry_text_part(render_fault_for_model(result.fault))]
+            self.scope.note(
+                ToolResultEvent,
+                tool_call_id=call.tool_call_id,
+                name=call.name,
+                parts=parts,
+                outcome=outcome_of(result),
+            )
+
+    def _count(self, reply: ReplyMessage) -> None:
+        if reply.spent:
+            self.scope.spent += reply.spent
+
+    def _fail(self, report: ErrorReport) -> None:
+        self._end = Ending(report=self._stamped(report))
+
+    def _stamped(self, report: ErrorReport) -> ErrorReport:
+        node = self._node
+        return endings.stamped(report, node.node_id, node._topics.input, self._frame.call)
+
+    def _requests(self) -> dict[str, Request]:
+        return self._frame.batch if self._batch is None else self._batch
+
+    def _result(self, call_id: str, answer: Answer) -> CalleeResult:
+        request = self._requests()[call_id]
+        return CalleeResult(
+            frame_id=call_id,
+            target_topic=request.topic,
+            tag=request.tag,
+            parts=answer.parts or [],
+            fault=answer.report,
+            handled=answer.report is not None and answer.parts is not None,
+            _tool_call=request.tool_call,
+            _denied=bool(answer.denied),
+        )
+
+    def _context(self, kind: MessageKind) -> SeamContext:
+        frame, call = self._frame, self._frame.call
+        answers = frame.answers | self._answers
+        body = json_value(call.body) if isinstance(call.body, dict | list) else call.body
+        return self._node._context_type(
+            state=copy_state(self._state or frame.state()),
+            deps=MappingProxyType(json_value(call.deps) if call.deps else {}),
+            resources=self.scope.surroundings.resources,
+            payload=self._node._payload(body),
+            route=call.route if kind == "call" else None,
+            delivery_kind=kind,
+            callee_results=[self._result(i, answers[i]) for i in frame.batch if i in answers],
+            node_id=self._node.node_id,
+            correlation_id=call.correlation_id,
+            emitter_node_id=call.emitter_node_id,
+            awaiting_reply=call.reply_to is not None,
+            _scope=self.scope,
+        )
+
+    def _entry(self) -> Entry:
+        frame, scope = self._frame, self.scope
+        change: dict[str, Any] = state_change(frame, self._state) if self._state else {}
+        return Entry(
+            frame_id=frame.call.frame_id,
+            step=frame.steps,
+            source=self._source,
+            call=None if frame.steps else frame.call.model_copy(update={"state": None}),
+            memo=None if scope.memo == frame.memo else scope.memo,
+            spent=None if scope.spent is frame.spent else scope.spent,
+            batch=self._batch,
+            sent=self._sent or None,
+            parked=self._parked or None,
+            answers=self._answers or None,
+            cancelled_at=self._cancelled_at,
+            end=self._end,
+            trace=current_trace(),
+            **change,
+        )

@@ -1,0 +1,158 @@
+"""A backend, such as a coding agent, as a node."""
+
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import replace
+from itertools import count
+from typing import Any
+
+from calfkit_core import events, transcript
+from calfkit_core.budget import Budget, Pricing
+from calfkit_core.events import Allow, Backend, Deny, Message, PermissionRequest, StatefulBackend
+from calfkit_core.exceptions import BackendTransportError
+from calfkit_core.faults import ErrorReport, report_exception
+from calfkit_core.history import History
+from calfkit_core.ids import derive_id
+from calfkit_core.parts import to_parts
+from calfkit_core.permissions import approvals_through
+from calfkit_core.run_events import ToolCallEvent, ToolResultEvent
+from calfkit_core.values import json_value
+from calfkit_worker.nodes.context import Scope, SeamContext
+from calfkit_worker.nodes.conversant import Conversant, TriggerRecord
+from calfkit_worker.nodes.conversation import View
+from calfkit_worker.nodes.narrator import Narrator
+from calfkit_worker.nodes.node import Announce, Seams
+
+
+class BackendError(Exception):
+    """A backend reported an error, and gave no answer."""
+
+
+class BackendAgent(Conversant):
+    """Hosts a backend as an agent. Each run is one turn of it.
+
+    A backend that remembers its conversation is started afresh for each run. A turn may have
+    acted on the world, so one that a crash cut short fails as `DELIVERY_INTERRUPTED`.
+    """
+
+    _repeat_safe = False
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        backend: Backend,
+        description: str | None = None,
+        subscribe_topics: str | Iterable[str] | None = None,
+        publish_topic: str | None = None,
+        budget: Budget | None = None,
+        pricing: Pricing | None = None,
+        prompt_from: Callable[[TriggerRecord], Any] | None = None,
+        before_node: Seams = None,
+        after_node: Seams = None,
+        on_node_error: Seams = None,
+    ) -> None:
+        super().__init__(
+            name,
+            description=description,
+            subscribe_topics=subscribe_topics,
+            publish_topic=publish_topic,
+            budget=budget,
+            pricing=pricing,
+            prompt_from=prompt_from,
+        )
+        if isinstance(backend, type) or not callable(getattr(backend, "invoke", None)):
+            raise TypeError(f"{backend!r:.80} is not a backend. Pass one from calfkit.backends.")
+        self._backend = backend
+        self._add_seams(before_node=before_node, after_node=after_node, on_node_error=on_node_error)
+
+    @asynccontextmanager
+    async def _hosted(self, announce: Announce) -> AsyncIterator[None]:
+        async with AsyncExitStack() as stack:
+            if not isinstance(self._backend, StatefulBackend):
+                await stack.enter_async_context(_started(self._backend))
+            announce([])
+            yield
+
+    def _describe(self, error: BaseException) -> ErrorReport:
+        passing = isinstance(error, BackendError) and vars(error).get("retryable") is True
+        return report_exception(error).model_copy(update={"retryable": passing})
+
+    async def _body(self, ctx: SeamContext) -> str:
+        scope = ctx._scope
+        self._begin_turn(scope)
+        messages = History(View(self.node_id, ctx.state.message_history).messages).to_messages()
+        if ctx.state.temp_instructions:
+            messages.insert(0, Message("system", ctx.state.temp_instructions))
+        asked = count()
+
+        async def ask(request: PermissionRequest, timeout: float | None) -> Allow | Deny:
+            request = replace(request, id=derive_id(scope.call.frame_id, next(asked)))
+            return await scope.surroundings.ask(scope.call, request, timeout)
+
+        with approvals_through(ask), Narrator(scope, held=bool(self._seams["after_node"])) as told:
+            if isinstance(self._backend, StatefulBackend):
+                async with _started(self._backend.fork()) as backend:
+                    text = await self._turn(scope, backend, _as_text(messages), told)
+            else:
+                request = events.ChatRequest(tuple(messages))
+                text = await self._turn(scope, self._backend, request, told)
+        scope.answer = self._say(ctx, transcript.answer(text, None))
+        return text
+
+    async def _turn(
+        self, scope: Scope, backend: Backend, request: events.BackendRequest, narrator: Narrator
+    ) -> str:
+        names: dict[str, str] = {}
+        end = problem = None
+        async for event in backend.invoke(request):
+            if isinstance(event, events.TurnEnd):
+                end = event = replace(event, usage=self._spend(scope, event.usage))
+            elif isinstance(event, events.ErrorEvent):
+                problem = event
+            narrator.tell(event)
+            _note_step(scope, event, names)
+        if problem and (end is None or not end.text or end.stop_reason == "error"):
+            error = BackendError(problem.message)
+            vars(error).update(problem.detail)
+            raise error
+        if end is None:
+            raise BackendTransportError("The backend's events ended without a TurnEnd.")
+        text: str = json_value(end.text)
+        return text
+
+
+@asynccontextmanager
+async def _started(backend: Backend) -> AsyncIterator[Backend]:
+    try:
+        await backend.start()
+        yield backend
+    finally:
+        await backend.close()
+
+
+def _as_text(messages: list[Message]) -> events.TextRequest:
+    if len(messages) == 1:
+        return events.TextRequest(messages[0].content)
+    labels = {"assistant": "[you] ", "system": "[instructions] ", "tool": "[result] "}
+    return events.TextRequest("\n\n".join(labels.get(m.role, "") + m.content for m in messages))
+
+
+def _note_step(scope: Scope, event: events.BackendEvent, names: dict[str, str]) -> None:
+    """Show a backend's own tool use as an agent's is shown."""
+    match event:
+        case events.ToolCall():
+            names[event.id] = event.name
+            scope.note(ToolCallEvent, tool_call_id=event.id, name=event.name, args=event.args)
+        case events.ToolResult(status="ok" | "error", content=content):
+            outcome = "success" if event.status == "ok" else "failed"
+            if outcome == "failed" and isinstance(content, dict) and "denied" in content:
+                outcome, content = "denied", content["denied"]
+            scope.note(
+                ToolResultEvent,
+                tool_call_id=event.id,
+                name=names.get(event.id, ""),
+                parts=to_parts(content),
+                outcome=outcome,
+            )
+    scope.flush()

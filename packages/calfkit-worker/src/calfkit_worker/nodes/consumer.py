@@ -1,0 +1,102 @@
+"""Nodes that watch a topic and answer nobody."""
+
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Generic, TypeAlias
+
+from typing_extensions import TypeVar
+
+from calfkit_core.exceptions import RegistryConfigError
+from calfkit_core.faults import ErrorReport
+from calfkit_core.history import History
+from calfkit_core.parts import ContentPart, adapter_for, read_output
+from calfkit_core.state import State
+from calfkit_core.wire import ReplyMessage
+from calfkit_worker.lifecycle import HookT
+from calfkit_worker.nodes.context import SeamContext
+from calfkit_worker.nodes.node import BaseNodeDef
+from calfkit_worker.user_code import call_user
+
+OutputT = TypeVar("OutputT", default=Any)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConsumerContext(Generic[OutputT]):
+    """One message on a consumer's topic. `output` is `None` for a call, an event or a fault."""
+
+    output: OutputT | None
+    output_parts: list[ContentPart]
+    fault: ErrorReport | None
+    state: State
+    state_elided: bool
+    correlation_id: str
+    idempotency_key: str
+    emitter_node_id: str | None
+    emitter_node_kind: str | None
+    deps: Mapping[str, Any]
+    resources: Mapping[str, Any]
+
+    @property
+    def message_history(self) -> History:
+        return self.state.message_history
+
+    @property
+    def metadata(self) -> Any:
+        return self.state.metadata
+
+
+ConsumerFn: TypeAlias = Callable[[ConsumerContext[OutputT]], Awaitable[None] | None]
+
+
+class ConsumerNode(BaseNodeDef, Generic[OutputT]):
+    """A function that sees every message on its topics. If it raises, that is a dead letter."""
+
+    _kind = "consumer"
+    _is_leaf = True
+
+    def __init__(
+        self,
+        consume: ConsumerFn[OutputT],
+        *,
+        subscribe_topics: str | Iterable[str],
+        agent_output_type: Any = str,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(consume.__name__ if name is None else name, subscribe_topics)
+        if not self.subscribe_topics:
+            raise ValueError(f"The consumer {self.node_id!r} needs at least one topic.")
+        adapter_for(agent_output_type)  # An unusable type fails here, not on the first message.
+        self._consume = consume
+        self._output_type = agent_output_type
+
+    def _add_seam(self, name: str, seam: HookT) -> HookT:
+        raise RegistryConfigError(f"A consumer has no seams. Put {name}'s logic in its function.")
+
+    async def _body(self, ctx: SeamContext) -> None:
+        call = ctx._scope.call
+        reply = ctx.payload if isinstance(ctx.payload, ReplyMessage) else None
+        answered = reply is not None and reply.report is None
+        parts = reply.parts if reply else []
+        seen: ConsumerContext[OutputT] = ConsumerContext(
+            output=read_output(parts, self._output_type) if answered else None,
+            output_parts=parts,
+            fault=reply and reply.report,
+            state=ctx.state,
+            state_elided=bool(reply and reply.state_elided),
+            correlation_id=ctx.correlation_id,
+            idempotency_key=ctx.idempotency_key,
+            emitter_node_id=call.emitter_node_id,
+            emitter_node_kind=call.emitter_node_kind,
+            deps=ctx.deps,
+            resources=ctx.resources,
+        )
+        await call_user(self._consume, seen)
+
+
+def consumer(
+    *, subscribe_topics: str | Iterable[str], agent_output_type: Any = str, name: str | None = None
+) -> Callable[[ConsumerFn[OutputT]], ConsumerNode[OutputT]]:
+    """Turn a function of a `ConsumerContext` into a node, by default named as the function is."""
+    return lambda consume: ConsumerNode(
+        consume, subscribe_topics=subscribe_topics, agent_output_type=agent_output_type, name=name
+    )

@@ -1,0 +1,132 @@
+"""What a node's body and seams are given."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol, TypeAlias
+
+from calfkit_core.budget import Budget, Spend
+from calfkit_core.events import Allow, BackendEvent, Deny, PermissionRequest
+from calfkit_core.faults import ErrorReport
+from calfkit_core.history import Cell
+from calfkit_core.parts import ContentPart, value_of
+from calfkit_core.rows import Advert
+from calfkit_core.run_events import ProgressEvent, StepEvent
+from calfkit_core.state import State
+from calfkit_core.wire import CallMessage, ToolCallRef
+
+MessageKind: TypeAlias = Literal["call", "return", "fault"]
+
+
+@dataclass(frozen=True)
+class CalleeResult:
+    """How one call ended. If a seam gave a substitute, `fault` is set and `handled` is true."""
+
+    frame_id: str
+    target_topic: str | None
+    tag: str | None
+    parts: list[ContentPart]
+    fault: ErrorReport | None = None
+    handled: bool = False
+    _tool_call: ToolCallRef | None = field(default=None, repr=False)
+    _denied: bool = field(default=False, repr=False)
+
+    @property
+    def value(self) -> Any:
+        """The output: the content of a single part, or a list for several."""
+        return value_of(self.parts)
+
+
+class Surroundings(Protocol):
+    """What the host of a node does for it during a step."""
+
+    @property
+    def resources(self) -> Mapping[str, Any]: ...
+
+    @property
+    def hosted(self) -> Any:
+        """What the node's `_hosted()` gave."""
+
+    def now(self) -> float: ...
+
+    def emit(self, call: CallMessage, event: StepEvent) -> None: ...
+
+    async def live(self, kind: str) -> Mapping[str, Advert]:
+        """Look up the nodes of one kind that are online."""
+
+    def ask(
+        self, call: CallMessage, request: PermissionRequest, timeout: float | None
+    ) -> Awaitable[Allow | Deny]:
+        """Wait for a person, without leaving the step."""
+
+
+def step_event(
+    kind: Callable[..., StepEvent], node: str, call: CallMessage, **fields: Any
+) -> StepEvent:
+    hop = {"depth": len(call.callers), "frame_id": call.frame_id, "emitter": node}
+    return kind(correlation_id=call.correlation_id, **hop, **fields)
+
+
+@dataclass
+class Scope:
+    """The framework's side of a step. Changes to `memo` and `spent` are journaled with it."""
+
+    node: str
+    call: CallMessage
+    surroundings: Surroundings
+    memo: dict[str, Any]
+    spent: Spend
+    budget: Budget | None
+    repeated: bool
+    """An earlier attempt at this step began, and may have been heard."""
+    events: list[StepEvent] = field(default_factory=list)
+    """Sent once the step is journaled, or sooner by `flush()`."""
+    answer: list[Cell] = field(default_factory=list)
+    """The messages in which the body gave its output."""
+
+    def note(self, kind: Callable[..., StepEvent], **fields: Any) -> None:
+        if self.call.inbox:
+            self.events.append(step_event(kind, self.node, self.call, **fields))
+
+    def flush(self) -> None:
+        """Send the events so far, ahead of slow work. None is ever sent twice."""
+        events, self.events = self.events, []
+        for event in () if self.repeated else events:
+            self.surroundings.emit(self.call, event)
+
+    def progress(self, event: BackendEvent, *, held: bool = False) -> None:
+        if self.call.progress:
+            turn = self.memo.get("turn", 0)
+            made = step_event(
+                ProgressEvent, self.node, self.call, event=event, turn=turn, held=held
+            )
+            self.surroundings.emit(self.call, made)
+
+
+@dataclass(kw_only=True)
+class SeamContext:
+    """The context of a seam, and of a custom node's body. Only `state` is yours to change."""
+
+    state: State
+    deps: Mapping[str, Any]
+    resources: Mapping[str, Any]
+    payload: Any
+    route: str | None
+    delivery_kind: MessageKind
+    callee_results: list[CalleeResult]
+    node_id: str
+    correlation_id: str
+    emitter_node_id: str | None
+    awaiting_reply: bool
+    failing_call: CalleeResult | None = None
+    exception: BaseException | None = None
+    _scope: Scope = field(repr=False)
+
+    @property
+    def callee_result(self) -> CalleeResult | None:
+        """The result, when exactly one call was made."""
+        return self.callee_results[0] if len(self.callee_results) == 1 else None
+
+    @property
+    def idempotency_key(self) -> str:
+        """The same on every delivery of the call that opened this frame."""
+        return self._scope.call.frame_id

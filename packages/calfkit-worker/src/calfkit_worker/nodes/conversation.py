@@ -1,0 +1,191 @@
+"""A shared history as one agent's model must see it.
+
+The history itself is never mended. In the view, other agents' turns are attributed text, so that
+none of their ids or reasoning reaches this provider, and every call has one result and an id that
+any provider accepts.
+"""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pydantic_ai.messages import (
+    ModelMessage,
+    ModelRequest,
+    ModelResponse,
+    ToolCallPart,
+    ToolReturnPart,
+    UserPromptPart,
+)
+
+from calfkit_core import transcript
+from calfkit_core.history import Cell, History, cells_of, decode_message
+from calfkit_core.ids import derive_id
+from calfkit_core.transcript import RawMessage
+from calfkit_core.values import json_text
+
+_CALL_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
+_NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_-]")
+_NO_RESULT = "This call has no result: it may not have been run."
+
+
+@dataclass(frozen=True, slots=True)
+class _Seen:
+    """One message for one viewer, with the ids of the calls or results in it."""
+
+    viewer: str
+    message: ModelMessage | None
+    ids: tuple[str, ...] = ()
+    ids_are_usable: bool = True
+
+
+class View:
+    """`messages` is what to send, and `used_ids` the call ids that are in it."""
+
+    def __init__(self, viewer: str, history: History) -> None:
+        self.messages: list[ModelMessage] = []
+        self.used_ids: set[str] = set()
+        # The last response's calls that are unanswered, by the id that the history gives them.
+        self._open: list[tuple[str, ToolCallPart]] = []
+        self._results: list[Any] = []
+        awaited: _Seen | None = None
+        for cell in cells_of(history):
+            seen = _seen(viewer, cell)
+            if seen.message is None:
+                continue
+            if awaited and seen.message.kind == "request" and seen.ids == awaited.ids:
+                self.messages.append(seen.message)
+                awaited = None
+            else:
+                awaited = self._add(seen, awaited)
+        self._add(_Seen(viewer, None), awaited)
+        if not self.messages or self.messages[-1].kind == "response":
+            self.messages.append(ModelRequest([UserPromptPart("Continue.")]))
+        if self.messages[0].kind == "response":
+            self.messages.insert(0, ModelRequest([UserPromptPart("Begin.")]))
+
+    def fresh_id(self, given: str) -> str:
+        """Keep a call's id if it is usable and new, and otherwise make one up."""
+        while given in self.used_ids or not _CALL_ID.fullmatch(given):
+            given = "call_" + derive_id(given, len(self.used_ids))
+        self.used_ids.add(given)
+        return given
+
+    def _add(self, seen: _Seen, awaited: _Seen | None) -> _Seen | None:
+        """Add a message. Return it if the next one is expected to answer exactly its calls."""
+        if awaited and isinstance(awaited.message, ModelResponse):
+            self._open = [(call.tool_call_id, call) for call in awaited.message.tool_calls]
+        message = seen.message
+        if isinstance(message, ModelRequest):
+            rest = [p for part in message.parts if (p := self._unless_awaited(part)) is not None]
+            if rest:
+                self._close()
+                self.messages.append(replace(message, parts=rest))
+            return None
+        self._close()
+        if message and seen.ids_are_usable and self.used_ids.isdisjoint(seen.ids):
+            self.used_ids.update(seen.ids)
+            self.messages.append(message)
+            return seen
+        if message:
+            self.messages.append(replace(message, parts=list(map(self._renamed, message.parts))))
+        return None
+
+    def _renamed(self, part: Any) -> Any:
+        if not isinstance(part, ToolCallPart):
+            return part
+        renamed = replace(part, tool_call_id=self.fresh_id(part.tool_call_id))
+        self._open.append((part.tool_call_id, renamed))
+        return renamed
+
+    def _unless_awaited(self, part: Any) -> Any:
+        if (answered := _answered_id(part)) is None:
+            return part
+        for index, (given, call) in enumerate(self._open):
+            if given == answered:
+                self._results.append(replace(part, tool_call_id=call.tool_call_id))
+                del self._open[index]
+                return None
+        return UserPromptPart(f"[{part.tool_name} returned] {json_text(part.content)}")
+
+    def _close(self) -> None:
+        for _, call in self._open:
+            self._results.append(ToolReturnPart(call.tool_name, _NO_RESULT, call.tool_call_id))
+        if self._results:
+            self.messages.append(ModelRequest(self._results))
+        self._open, self._results = [], []
+
+
+def _seen(viewer: str, cell: Cell) -> _Seen:
+    seen: _Seen | None = cell.cache
+    if seen is None or seen.viewer != viewer:
+        raw, author = cell.raw, transcript.author_of(cell.raw)
+        if author not in (None, viewer):
+            raw = transcript.request(list(_attributed(raw, str(author))))
+        parts = [mended for part in raw["parts"] if (mended := _mended(part))]
+        if all(part.get("part_kind") == "thinking" for part in parts):
+            seen = _Seen(viewer, None)
+        else:
+            seen = _with_ids(viewer, decode_message({**raw, "parts": parts, "instructions": None}))
+        cell.cache = seen
+    return seen
+
+
+def _with_ids(viewer: str, message: ModelMessage) -> _Seen:
+    if isinstance(message, ModelRequest):
+        answered = map(_answered_id, message.parts)
+        return _Seen(viewer, message, tuple(found for found in answered if found is not None))
+    ids = tuple(call.tool_call_id for call in message.tool_calls)
+    return _Seen(viewer, message, ids, len(set(filter(_CALL_ID.fullmatch, ids))) == len(ids))
+
+
+def _answered_id(part: Any) -> str | None:
+    return part.tool_call_id if getattr(part, "tool_name", None) is not None else None
+
+
+def _mended(part: transcript.RawPart) -> transcript.RawPart | None:
+    """Make a part acceptable to every provider, or drop it."""
+    content = part.get("content")
+    match part.get("part_kind"):
+        case "text" | "user-prompt" | "system-prompt" if not json_text(content).strip():
+            return None
+        case "tool-return" if content == "":
+            return {**part, "content": "(no output)"}
+        case "tool-call":
+            name = _NOT_IN_A_NAME.sub("_", part["tool_name"])[:64] or "unnamed"
+            try:
+                parsed = transcript.arguments_of(part)
+            except ValueError:
+                parsed = {}
+            # Text that is valid stays as it was written, which keeps a provider's cache warm.
+            return {**part, "tool_name": name, "args": part["args"] if parsed else {}}
+    return part
+
+
+def _attributed(raw: RawMessage, author: str) -> Iterator[transcript.RawPart]:
+    for part in raw["parts"]:
+        content, tool = part.get("content"), part.get("tool_name")
+        match part.get("part_kind"):
+            case "text" | "user-prompt" if content:
+                label = author
+            case "tool-call":
+                label, content = f"{author} called {tool}", part.get("args") or {}
+            case "tool-return":
+                label = f"{tool} returned to {author}"
+            case "system-prompt":
+                yield part
+                continue
+            case _:
+                continue
+        text = f"[{label}] {json_text(content)}"
+        holds_files = part["part_kind"] == "user-prompt" or part.get("content_file_digests")
+        if holds_files and isinstance(content, list):
+            pieces = (p if _is_file(p) else json_text(p) for p in content)
+            yield {**part, "part_kind": "user-prompt", "content": [f"[{label}]", *pieces]}
+        else:
+            yield {"part_kind": "user-prompt", "content": text}
+
+
+def _is_file(piece: object) -> bool:
+    return isinstance(piece, dict) and "kind" in piece and "media_type" in piece

@@ -1,0 +1,120 @@
+"""One request to a model."""
+
+import time
+from typing import Any
+
+from pydantic_ai import direct, exceptions
+from pydantic_ai.messages import ModelMessage, ModelResponse
+from pydantic_ai.models import Model, ModelRequestParameters
+from pydantic_core import to_json
+
+from calfkit_client import tracing
+from calfkit_core import transcript, turns
+from calfkit_core.events import Usage
+from calfkit_core.faults import ErrorReport, FaultTypes, report_exception
+from calfkit_core.history import encode_message
+from calfkit_core.transcript import RawMessage
+from calfkit_worker import telemetry
+from calfkit_worker.nodes.narrator import Narrator
+
+_PASSING = (
+    exceptions.ModelRateLimitError,
+    exceptions.ModelUnavailableError,
+    exceptions.ModelServerError,
+    exceptions.ModelConnectionError,
+    exceptions.ModelRequestTimeout,
+)
+
+
+async def take_turn(
+    model: Model,
+    messages: list[ModelMessage],
+    settings: Any,
+    parameters: ModelRequestParameters,
+    narrator: Narrator | None,
+) -> RawMessage:
+    """Ask the model. Its answer is streamed only for a `narrator`, since that costs more."""
+    attributes = {
+        "gen_ai.operation.name": "chat",
+        "gen_ai.provider.name": model.system,
+        "gen_ai.request.model": model.model_name,
+    }
+    started = time.perf_counter()
+    with tracing.span(f"chat {model.model_name}", attributes, kind=tracing.SpanKind.CLIENT) as span:
+        try:
+            response = slim(await _request(model, messages, settings, parameters, narrator))
+        except exceptions.ModelEmptyResponseError:
+            response = transcript.answer("", None)
+        telemetry.turn_duration.record(time.perf_counter() - started, attributes)
+        usage = turns.usage_of(response) or Usage()
+        for kind, count in ("input", usage.input_tokens), ("output", usage.output_tokens):
+            if count is not None:
+                span.set_attribute(f"gen_ai.usage.{kind}_tokens", count)
+                telemetry.tokens.record(count, {**attributes, "gen_ai.token.type": kind})
+        if span.is_recording() and telemetry.captures_content():
+            span.set_attribute("gen_ai.input.messages", _content(list(map(slim, messages))))
+            span.set_attribute("gen_ai.output.messages", _content([response]))
+    return response
+
+
+async def _request(
+    model: Model,
+    messages: list[ModelMessage],
+    settings: Any,
+    parameters: ModelRequestParameters,
+    narrator: Narrator | None,
+) -> ModelResponse:
+    options = {"model_settings": settings, "model_request_parameters": parameters}
+    if narrator is None:
+        return await direct.model_request(model, messages, **options)
+    async with direct.model_request_stream(model, messages, **options) as stream:
+        async for chunk in turns.text_chunks(stream):
+            narrator.tell(chunk)
+    return stream.get()
+
+
+def slim(message: ModelMessage) -> RawMessage:
+    """Encode a message without its empty fields, which are most of a short one."""
+    raw = {name: value for name, value in encode_message(message).items() if value is not None}
+    raw.pop("provider_url", None)  # It can hold a password, and callers have no use for it.
+    raw["parts"] = [
+        {name: value for name, value in part.items() if value is not None or name == "content"}
+        for part in raw["parts"]
+    ]
+    if "usage" in raw:
+        raw["usage"] = {name: count for name, count in raw["usage"].items() if count}
+    return raw
+
+
+def describe_failure(error: BaseException, model: object) -> ErrorReport:
+    """Report an agent's exception, without its model's key."""
+    key = getattr(getattr(model, "client", None), "api_key", None)
+    report = report_exception(error, [key] if isinstance(key, str) and len(key) >= 6 else [])
+    if isinstance(error, exceptions.ModelContextWindowExceededError):
+        return ErrorReport(
+            error_type=FaultTypes.MODEL_CONTEXT_WINDOW_EXCEEDED,
+            message="The conversation is too long for the model. Trim it in a before_node seam.",
+            causes=[report],
+        )
+    status = error.status_code if isinstance(error, exceptions.ModelHTTPError) else 0
+    passing = isinstance(error, _PASSING) or status in (408, 429) or status >= 500
+    if passing and not isinstance(error, exceptions.ModelQuotaExceededError):
+        return report.model_copy(update={"retryable": True})
+    return report
+
+
+def _content(messages: list[RawMessage]) -> str:
+    """Write messages as OpenTelemetry's GenAI conventions have them."""
+    written = []
+    for message in (neutral for raw in messages for neutral in transcript.to_messages(raw)):
+        parts: list[dict[str, Any]] = [
+            {"type": "tool_call", "id": call.id, "name": call.name, "arguments": call.args}
+            for call in message.tool_calls
+        ]
+        if message.role == "tool":
+            answer = {"id": message.tool_call_id, "response": message.content}
+            parts.append({"type": "tool_call_response", **answer})
+        elif message.content:
+            parts.insert(0, {"type": "text", "content": message.content})
+        written.append({"role": message.role, "parts": parts})
+    return to_json(written).decode()

@@ -1,0 +1,204 @@
+"""Functions as nodes."""
+
+import inspect
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from typing import Any, Generic, get_origin, get_type_hints, overload
+
+from pydantic import ValidationError
+from pydantic_ai import ModelRetry, RunContext, RunUsage, Tool
+from pydantic_ai.exceptions import ToolFailed
+from pydantic_core import to_json
+from typing_extensions import ParamSpec, TypeVar
+
+from calfkit_client import tracing
+from calfkit_core.exceptions import fault
+from calfkit_core.faults import FaultTypes
+from calfkit_core.limits import check_seconds, check_tool_name
+from calfkit_core.parts import explain, retry_text_part
+from calfkit_core.rows import ToolBinding
+from calfkit_core.wire import ToolCallRef
+from calfkit_worker.nodes.context import SeamContext
+from calfkit_worker.nodes.node import Announce, BaseNodeDef
+from calfkit_worker.user_code import call_user
+
+P = ParamSpec("P", default=...)
+R = TypeVar("R", default=Any)
+
+
+@dataclass(kw_only=True, repr=False)
+class ToolContext(RunContext[dict[str, Any]]):
+    """A tool's optional first parameter, which the model does not see.
+
+    `idempotency_key` is the same on every delivery of one call. `messages` is empty unless the
+    tool has `history=True`.
+    """
+
+    resources: Mapping[str, Any] = field(default_factory=dict)
+    correlation_id: str = ""
+    agent_name: str | None = None
+    idempotency_key: str = ""
+
+
+class ToolHost(BaseNodeDef):
+    """A node whose calls name a tool and its arguments."""
+
+    _is_leaf = True
+
+    def _span(self) -> tuple[str, dict[str, str], tracing.SpanKind]:
+        attributes = {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": self.node_id}
+        return f"execute_tool {self.node_id}", attributes, tracing.SpanKind.CONSUMER
+
+    def _payload(self, body: Any) -> ToolCallRef:
+        if isinstance(body, dict) and not {"name", "args"} <= body.keys():
+            body = {"name": self.node_id, "args": body}  # A custom node may send bare arguments.
+        try:
+            return ToolCallRef.model_validate(body)
+        except ValidationError as error:
+            message = f"The body of a call to a tool is its arguments: {explain(error)}"
+            raise fault(FaultTypes.DELIVERY_REJECTED, message) from None
+
+
+class ToolNodeDef(ToolHost, Generic[P, R]):
+    """What `@agent_tool` makes. It can still be called as its function."""
+
+    _kind = "tool"
+
+    def __init__(
+        self,
+        func: Callable[P, R],
+        *,
+        name: str | None = None,
+        timeout: float | None = None,
+        parallel: bool = False,
+        repeat_safe: bool = True,
+        history: bool = False,
+    ) -> None:
+        if not callable(func):
+            raise TypeError(f"A tool is a function, not {func!r:.80}. To name it, use name=.")
+        name = check_tool_name(getattr(func, "__name__", "") if name is None else name)
+        tool = _describe(func, name)
+        super().__init__(name, None, f"tool.{name}.output", tool.description)
+        self.subscribe_topics = [self._topics.input]
+        self.__doc__ = func.__doc__
+        self._func = func
+        self._schema = tool.function_schema
+        self._parallel = parallel
+        self._repeat_safe = repeat_safe
+        self._binding = ToolBinding(
+            name=name,
+            description=tool.description,
+            parameters_schema=tool.tool_def.parameters_json_schema,
+            topic=self._topics.input,
+            timeout=check_seconds("timeout", timeout),
+            history=history,
+        )
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self._func(*args, **kwargs)
+
+    @asynccontextmanager
+    async def _hosted(self, announce: Announce) -> AsyncIterator[None]:
+        announce([self._binding])
+        yield
+
+    def _validate(self, args: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the function's arguments, or raise a `ValueError` that is fit for the model."""
+        try:
+            validated: dict[str, Any] = self._schema.validator.validate_json(to_json(args))
+        except ValidationError as error:
+            raise ValueError(explain(error)) from None
+        return validated
+
+    async def _body(self, ctx: SeamContext) -> Any:
+        call: ToolCallRef = ctx.payload
+        try:
+            arguments = self._validate(call.args)
+        except ValueError as error:
+            return retry_text_part(f"The arguments are not valid: {error}")
+        tool_ctx: Any = self._schema.takes_ctx and _tool_context(ctx, call)
+        try:
+            return await self._schema.call(arguments, tool_ctx)
+        except (ModelRetry, ToolFailed) as error:
+            return retry_text_part(error.message)
+
+
+@overload
+def agent_tool(
+    func: Callable[P, R],
+    *,
+    name: str | None = None,
+    timeout: float | None = None,
+    parallel: bool = False,
+    repeat_safe: bool = True,
+    history: bool = False,
+) -> ToolNodeDef[P, R]: ...
+@overload
+def agent_tool(
+    *,
+    name: str | None = None,
+    timeout: float | None = None,
+    parallel: bool = False,
+    repeat_safe: bool = True,
+    history: bool = False,
+) -> Callable[[Callable[P, R]], ToolNodeDef[P, R]]: ...
+def agent_tool(func: Any = None, **options: Any) -> Any:
+    """Turn a function into a tool node. Its signature and docstring are what the model sees.
+
+    Args:
+        name: The tool's identity. Default: the function's name.
+        timeout: Seconds until the call fails as `DEADLINE_EXCEEDED`, even if nobody hosts it.
+        parallel: Let one run's calls overlap. Default: they run in the model's order.
+        repeat_safe: If false, a call that a crash cut short fails as `DELIVERY_INTERRUPTED`
+            instead of running again.
+        history: Send the conversation with each call, as `ctx.messages`.
+    """
+    if func is None:
+        return lambda func: ToolNodeDef(func, **options)
+    return ToolNodeDef(func, **options)
+
+
+def _describe(func: Callable[..., Any], name: str) -> Tool[Any]:
+    """Have pydantic-ai read the signature. It takes `RunContext`, but no subclass of it."""
+    signature = inspect.signature(func, eval_str=True)
+    parameters = list(signature.parameters.values())
+    contexts = [index for index, p in enumerate(parameters) if _is_context(p)]
+    if contexts not in ([], [0]):
+        raise TypeError(f"The ToolContext of {name!r} must be its first parameter.")
+    if contexts:
+        parameters[0] = parameters[0].replace(annotation=RunContext[Any])
+
+    async def run(*args: Any, **kwargs: Any) -> Any:
+        return await call_user(func, *args, **kwargs)
+
+    run.__name__ = run.__qualname__ = name
+    run.__doc__ = func.__doc__
+    run.__annotations__ = {p.name: p.annotation for p in parameters if p.annotation is not p.empty}
+    run.__annotations__ = get_type_hints(run, getattr(func, "__globals__", {}), None, True)
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    return Tool(run, takes_ctx=bool(contexts))
+
+
+def _is_context(parameter: inspect.Parameter) -> bool:
+    annotation = get_origin(parameter.annotation) or parameter.annotation
+    if annotation is parameter.empty:
+        return parameter.name == "ctx"
+    return isinstance(annotation, type) and issubclass(annotation, RunContext)
+
+
+def _tool_context(ctx: SeamContext, call: ToolCallRef) -> ToolContext:
+    return ToolContext(
+        deps=ctx.deps,  # type: ignore[arg-type]
+        model=None,  # type: ignore[arg-type]
+        usage=RunUsage(),
+        messages=list(ctx.state.message_history),
+        tool_name=call.name,
+        tool_call_id=call.tool_call_id,
+        retry=call.retry,
+        run_id=ctx.correlation_id,
+        resources=ctx.resources,
+        correlation_id=ctx.correlation_id,
+        agent_name=ctx.emitter_node_id,
+        idempotency_key=ctx.idempotency_key,
+    )

@@ -1,0 +1,43 @@
+"""Showing a model that its call failed."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from pydantic_ai.messages import ToolCallPart
+
+from calfkit_core.faults import ErrorReport
+from calfkit_core.parts import TextPart, retry_text_part
+from calfkit_core.values import json_value
+from calfkit_worker.nodes.context import SeamContext
+
+ToolCall: TypeAlias = ToolCallPart
+
+
+class AgentSeamContext(SeamContext):
+    """The context of an agent's seams."""
+
+    @property
+    def tool_call(self) -> ToolCall | None:
+        """The model's call that failed, during `on_tool_error` and `on_callee_error`."""
+        call = self.failing_call and self.failing_call._tool_call
+        if call is None:
+            return None
+        return ToolCall(call.name, json_value(call.args), call.tool_call_id or "")
+
+
+ToolErrorHandler: TypeAlias = Callable[[ToolCall, AgentSeamContext, ErrorReport], Any]
+
+
+def render_fault_for_model(report: ErrorReport) -> str:
+    """Return one line about a fault, without its details, attributes or causes."""
+    words = [report.exception and report.exception.type, report.message]
+    return ": ".join(filter(None, words)) or report.error_type
+
+
+def surface_to_model() -> ToolErrorHandler:
+    """Make an `on_tool_error` handler that shows the model every failure, and lets it go on."""
+
+    def surface(tool_call: ToolCall, ctx: AgentSeamContext, report: ErrorReport) -> TextPart:
+        return retry_text_part(render_fault_for_model(report))
+
+    return surface

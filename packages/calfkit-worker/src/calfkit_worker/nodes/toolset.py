@@ -1,0 +1,220 @@
+"""What an agent may call: declared once, and resolved for each turn."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeAlias
+
+from jsonschema import Draft202012Validator, exceptions, validators
+from pydantic_ai.tools import ToolDefinition
+from referencing import Registry
+
+from calfkit_core.logs import get_logger
+from calfkit_core.rows import Advert, ToolBinding
+from calfkit_worker.nodes.context import Surroundings
+from calfkit_worker.nodes.node import BaseNodeDef
+from calfkit_worker.nodes.selectors import (
+    Handoff,
+    Messaging,
+    Toolbox,
+    Toolboxes,
+    Tools,
+    refuse_repeats,
+    select,
+)
+from calfkit_worker.nodes.tool import ToolNodeDef
+
+logger = get_logger("agent")
+
+MESSAGE_AGENT = "message_agent"
+HANDOFF_TO_AGENT = "handoff_to_agent"
+
+ToolChoice: TypeAlias = BaseNodeDef | Tools | Toolboxes
+
+_PURPOSES = {
+    MESSAGE_AGENT: "Ask another agent, and get its answer. It sees only your message.",
+    HANDOFF_TO_AGENT: (
+        "Pass this conversation to another agent, which then answers in your place. Your other "
+        "calls in the same turn are not run."
+    ),
+}
+_PEER_ARGUMENTS = {
+    "type": "object",
+    "properties": {
+        "name": {"type": "string", "description": "The agent's name."},
+        "message": {"type": "string", "minLength": 1, "description": "What it needs to know."},
+    },
+    "required": ["name", "message"],
+    "additionalProperties": False,
+}
+
+
+@dataclass(frozen=True)
+class Offer:
+    """One tool of a turn. Without a `binding` it is built in, and reaches one of `peers`."""
+
+    definition: ToolDefinition
+    binding: ToolBinding | None = None
+    validate: Callable[[Mapping[str, Any]], object] | None = None
+    peers: Sequence[str] = ()
+
+    def problem_with(self, args: Mapping[str, Any]) -> str | None:
+        try:
+            (self.validate or self._check_schema)(args)
+        except ValueError as error:
+            return f"The arguments are not valid: {str(error)[:1000]}"
+        if self.binding is None and args["name"] not in self.peers:
+            choices = ", ".join(self.peers) or "none"
+            return f"No agent named {args['name']!r:.80} is reachable. Reachable: {choices}."
+        return None
+
+    @cached_property
+    def _validator(self) -> Any:
+        schema = self.definition.parameters_json_schema
+        # With an empty registry, a `$ref` to a URL is never fetched.
+        return validators.validator_for(schema, Draft202012Validator)(schema, registry=Registry())
+
+    def _check_schema(self, args: Mapping[str, Any]) -> None:
+        try:
+            error = exceptions.best_match(self._validator.iter_errors(args))
+        except Exception:
+            return  # The schema is at fault, not the model. The tool still checks for itself.
+        if error:
+            raise ValueError(
+                ": ".join(filter(None, [".".join(map(str, error.path)), error.message]))
+            )
+
+
+class Toolset:
+    """An agent's declarations, which are checked against each other when it is built."""
+
+    def __init__(
+        self,
+        agent: str,
+        tools: Iterable[ToolChoice],
+        peers: Iterable[Messaging | Handoff],
+        reserved: Iterable[str],
+    ) -> None:
+        self.choices = list(tools)
+        self.peers = list(peers)
+        self.nodes: list[ToolNodeDef[..., Any]] = []
+        self._agent = agent
+        self._tools: list[Tools] = []
+        self._toolboxes: list[Toolboxes] = []
+        self._warned: set[str] = set()
+        for choice in self.choices:
+            self._sort(choice)
+        self._peers = _sorted_peers(agent, self.peers)
+        self._reserved = {*reserved, *self._peers}
+        names = [node.node_id for node in self.nodes] + [n for t in self._tools for n in t.names]
+        refuse_repeats(names, "tool")
+        refuse_repeats((box.name for t in self._toolboxes for box in t.entries), "toolbox")
+        if taken := self._reserved.intersection(names):
+            raise ValueError(f"{agent!r} has a built-in tool named {min(taken)!r}. Rename yours.")
+        _refuse_company(self._tools, len(self.nodes))
+        _refuse_company(self._toolboxes)
+        self._fixed = {n.node_id: _offer(n._binding, n._validate) for n in self.nodes}
+
+    def discovers(self) -> set[str]:
+        wanted = {"tool": self._tools, "toolbox": self._toolboxes, "agent": self._peers}
+        return {kind for kind, handles in wanted.items() if handles}
+
+    async def resolve(self, surroundings: Surroundings) -> dict[str, Offer]:
+        offers = dict(self._fixed)
+        bindings: list[ToolBinding] = []
+        if self._tools:
+            found = select(self._tools, await surroundings.live("tool"), self._warn_of)
+            bindings += [binding for advert in found.values() for binding in advert.tools]
+        if self._toolboxes:
+            bindings += self._toolbox_bindings(await surroundings.live("toolbox"))
+        for binding in bindings:
+            if binding.name in offers or binding.name in self._reserved:
+                self._warn_of(binding.name, "has a name that is taken")
+            else:
+                offers[binding.name] = _offer(binding)
+        if self._peers:
+            live = {n: a for n, a in (await surroundings.live("agent")).items() if n != self._agent}
+            for tool, handles in self._peers.items():
+                offers[tool] = _peer_offer(tool, select(handles, live, self._warn_of))
+        return offers
+
+    def _toolbox_bindings(self, live: Mapping[str, Advert]) -> Iterable[ToolBinding]:
+        entries = [box for handle in self._toolboxes for box in handle.entries]
+        for box in entries or map(Toolbox, live):
+            if box.name not in live:
+                self._warn_of(box.name)
+                continue
+            tools = {binding.remote_name: binding for binding in live[box.name].tools}
+            for name in tools if box.include is None else box.include:
+                if name in tools:
+                    yield tools[name]
+                else:
+                    self._warn_of(f"{box.name}__{name}")
+
+    def _sort(self, choice: object) -> None:
+        match choice:
+            case ToolNodeDef():
+                self.nodes.append(choice)
+            case Tools():
+                self._tools.append(choice)
+            case Toolboxes():
+                self._toolboxes.append(choice)
+            case BaseNodeDef(_kind="toolbox"):
+                self._toolboxes.append(Toolboxes(choice.node_id))
+            case Toolbox():
+                raise TypeError(f"Wrap the entry in its selector: Toolboxes({choice!r}).")
+            case _:
+                raise TypeError(
+                    f"{choice!r:.80} is not a tool. Decorate a function with @agent_tool, name "
+                    "a deployed one with Tools(...), and put other agents in peers=."
+                )
+
+    def _warn_of(self, name: str, problem: str = "is not online") -> None:
+        if name not in self._warned:
+            self._warned.add(name)
+            logger.warning("%r goes on without %r, which %s.", self._agent, name, problem)
+
+
+def _sorted_peers(
+    agent: str, peers: Sequence[Messaging | Handoff]
+) -> dict[str, list[Messaging | Handoff]]:
+    by_tool: dict[str, list[Messaging | Handoff]] = {}
+    for handle in peers:
+        if not isinstance(handle, Messaging | Handoff):
+            raise TypeError(f"peers= takes Messaging(...) and Handoff(...), not {handle!r:.80}.")
+        if agent in handle.names:
+            raise ValueError(f"{agent!r} cannot be its own peer. Remove it from {handle!r}.")
+        tool = MESSAGE_AGENT if isinstance(handle, Messaging) else HANDOFF_TO_AGENT
+        by_tool.setdefault(tool, []).append(handle)
+    for handles in by_tool.values():
+        _refuse_company(handles)
+    return by_tool
+
+
+def _refuse_company(handles: Sequence[Any], others: int = 0) -> None:
+    if len(handles) + others > 1 and any(handle.discover for handle in handles):
+        kind = type(handles[0]).__name__
+        raise ValueError(f"{kind}(discover=True) covers all of its kind. Remove the others.")
+
+
+def _offer(
+    binding: ToolBinding, validate: Callable[[Mapping[str, Any]], object] | None = None
+) -> Offer:
+    definition = ToolDefinition(
+        name=binding.name,
+        description=binding.description,
+        parameters_json_schema=binding.parameters_schema,
+    )
+    return Offer(definition, binding, validate)
+
+
+def _peer_offer(tool: str, peers: Mapping[str, Advert]) -> Offer:
+    lines = [
+        f"- {name}: {' '.join((advert.description or 'no description').split())}"
+        for name, advert in peers.items()
+    ]
+    description = "\n".join([_PURPOSES[tool], "Agents:", *(lines or ["(none reachable)"])])
+    definition = ToolDefinition(
+        name=tool, description=description, parameters_json_schema=_PEER_ARGUMENTS
+    )
+    return Offer(definition, peers=list(peers))

@@ -1,0 +1,1 @@
+"""The I/O around the engine: partitions, scheduling, the journal, offsets, timers, heartbeats."""

@@ -1,0 +1,143 @@
+"""Reads a record as an input for one node."""
+
+from dataclasses import dataclass
+
+from calfkit_client.deadletters import ORIGIN_HEADER, REPLAY_HEADER, Origin
+from calfkit_client.transport import Record
+from calfkit_core import wire
+from calfkit_core.faults import ErrorReport, FaultTypes
+from calfkit_core.ids import derive_id
+from calfkit_core.parts import text_of
+from calfkit_core.values import check_message_depth
+from calfkit_core.wire import Address, CallMessage, ReplyMessage, SignalMessage, WireMessage
+from calfkit_worker.engine.entries import Inlet, Source
+from calfkit_worker.engine.frame import Input
+from calfkit_worker.nodes.conversant import TriggerRecord
+from calfkit_worker.nodes.node import BaseNodeDef
+
+
+@dataclass(slots=True)
+class Delivery:
+    """A record, and what it means. With no `message` and no `problem`, it is not for this node."""
+
+    inlet: Inlet
+    record: Record
+    message: Input | None = None
+    problem: ErrorReport | None = None
+    needs_prompt: bool = False
+    """The call is empty until `prompt_from` has read the record."""
+
+    @property
+    def source(self) -> Source:
+        return self.inlet, self.record.offset
+
+    def as_trigger(self) -> TriggerRecord:
+        origin = Origin.of(self.record)
+        key = None if origin.key is None else bytes.fromhex(origin.key)
+        headers = {name: value for name, value in self.record.headers if name[:5] != "calf."}
+        where = origin.topic, origin.partition, origin.offset, origin.timestamp
+        return TriggerRecord(*where, key, self.record.value or b"", headers)
+
+
+def read(node: BaseNodeDef, inlet: Inlet, record: Record) -> Delivery:
+    delivery = Delivery(inlet, record)
+    headers = dict(record.headers)
+    forwarded = ORIGIN_HEADER in headers
+    if record.value is None and forwarded:
+        return delivery  # A tombstone on a public topic.
+    message: WireMessage | None
+    try:
+        message = wire.decode(record.value)
+        check_message_depth(record.value or b"")
+    except ValueError as error:
+        message, reason = None, str(error)
+    else:
+        reason = f"a {message.kind} does not belong on this topic"
+
+    if inlet == "returns":
+        if isinstance(message, ReplyMessage | SignalMessage):
+            delivery.message = message
+        else:
+            delivery.message = wire.unreadable_reply(record.value, reason)
+            delivery.problem = _undecodable(reason)
+    elif message and node._kind == "consumer":
+        delivery.message = _observed(message, record)
+    elif isinstance(message, CallMessage):
+        delivery.message = message
+    elif forwarded and node._prompt_from and not _is_broken_call(record):
+        delivery.message, delivery.needs_prompt = _triggered(node, record), True
+    elif forwarded and isinstance(message, ReplyMessage):
+        delivery.message = None if message.report else _chained(node, message, record)
+    elif not (forwarded and message):
+        advice = " To read other producers' records, set prompt_from=." if forwarded else ""
+        delivery.problem = _undecodable(reason + "." + advice)
+
+    if (replay := headers.get(REPLAY_HEADER)) and isinstance(delivery.message, CallMessage):
+        fresh = {"frame_id": derive_id(delivery.message.frame_id, replay.hex()), "deadline": None}
+        delivery.message = delivery.message.model_copy(update=fresh)
+    return delivery
+
+
+def _undecodable(reason: str) -> ErrorReport:
+    message = f"The record could not be read: {reason}"
+    return ErrorReport(error_type=FaultTypes.DELIVERY_UNDECODABLE, message=message)
+
+
+def _is_broken_call(record: Record) -> bool:
+    found = wire.salvage(record.value)
+    return found is not None and found.kind == "call" and found.reply_to is not None
+
+
+def _record_id(record: Record) -> str:
+    origin = Origin.of(record)
+    return derive_id(origin.topic, origin.partition, origin.offset, origin.timestamp)
+
+
+def _reply_id(reply: ReplyMessage, record: Record) -> str:
+    """The same for a reply that a restarted worker sent twice."""
+    if reply.call_id is None:
+        return _record_id(record)
+    return derive_id(Origin.of(record).topic, reply.emitter_node_id or "", reply.call_id)
+
+
+def _results_address(node: BaseNodeDef) -> Address | None:
+    return Address(topic=node.publish_topic) if node.publish_topic else None
+
+
+def _observed(message: WireMessage, record: Record) -> CallMessage:
+    reply = message if isinstance(message, ReplyMessage) else None
+    shown = ("emitter_node_id", "emitter_node_kind", "state", "deps", "trace")
+    return CallMessage(
+        correlation_id=message.correlation_id,
+        frame_id=_reply_id(reply, record) if reply else _record_id(record),
+        body=reply,
+        **{name: value for name in shown if (value := getattr(message, name, None)) is not None},
+    )
+
+
+def _triggered(node: BaseNodeDef, record: Record) -> CallMessage:
+    run = derive_id(node.node_id, _record_id(record))
+    return CallMessage(
+        correlation_id=run,
+        frame_id=derive_id("run", run),
+        reply_to=_results_address(node),
+        wants_state=True,
+    )
+
+
+def _chained(node: BaseNodeDef, reply: ReplyMessage, record: Record) -> CallMessage:
+    """Another node's published output starts a run here, with its conversation if it has one."""
+    converses = node._kind == "agent" and reply.state is not None and reply.state.message_history
+    return CallMessage(
+        correlation_id=reply.correlation_id,
+        frame_id=derive_id(node.node_id, _reply_id(reply, record)),
+        reply_to=_results_address(node),
+        emitter_node_id=reply.emitter_node_id,
+        emitter_node_kind=reply.emitter_node_kind,
+        handoffs=(reply.handoffs or 0) + 1,  # So that a ring of agents comes to an end.
+        body=None if converses and reply.emitter_node_kind == "agent" else text_of(reply.parts),
+        deps=reply.deps or {},
+        state=reply.state,
+        wants_state=True,
+        trace=reply.trace,
+    )

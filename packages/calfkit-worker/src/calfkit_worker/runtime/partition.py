@@ -1,0 +1,190 @@
+"""One partition of a node, from its claim until it is lost or given up."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+
+from calfkit_client.transport import Reader, Record, TopicPartition
+from calfkit_core import wire
+from calfkit_core.logs import current_run
+from calfkit_core.wire import CallMessage, DuplicateMessage, ReplyMessage
+from calfkit_worker import telemetry
+from calfkit_worker.engine.entries import Inlet
+from calfkit_worker.engine.frame import Frame
+from calfkit_worker.runtime import intake
+from calfkit_worker.runtime.alarms import Alarms
+from calfkit_worker.runtime.attempt import Attempt, Tenure
+from calfkit_worker.runtime.fenced_log import FencedLog
+from calfkit_worker.runtime.intake import Delivery
+from calfkit_worker.runtime.journal import INLETS, WINDOW, WINDOW_IF_NOT_REPEAT_SAFE, Journal
+from calfkit_worker.runtime.outbox import REFUSED
+from calfkit_worker.runtime.patience import Tasks
+from calfkit_worker.runtime.scheduler import Lanes
+from calfkit_worker.runtime.site import Site
+from calfkit_worker.runtime.surroundings import PartitionSurroundings
+
+_BUFFER_BYTES = 16 * 1024 * 1024
+_LAST_FLUSH = 1.5
+
+
+class Partition:
+    def __init__(self, site: Site, number: int, reader: Reader) -> None:
+        services, topics = site.services, site.node._topics
+        transport = services.transport
+        log = FencedLog(
+            transport, TopicPartition(topics.journal, number), services.fanout, services.patiently
+        )
+        window = WINDOW if site.node._repeat_safe else WINDOW_IF_NOT_REPEAT_SAFE
+        self.journal = Journal(log, window, transport.now)
+        self.topics: dict[Inlet, TopicPartition] = {
+            "input": TopicPartition(topics.input, number),
+            "returns": TopicPartition(topics.returns, number),
+        }
+        self.is_serving = False
+        self._site = site
+        self._reader = reader
+        self._failure: asyncio.Future[BaseException] = asyncio.get_running_loop().create_future()
+        self._writer = Tasks(self._fail)
+        self._tasks = Tasks(self._fail)
+        self._lanes = Lanes(self._handle, self._tasks)
+        self._alarms = Alarms(site, number, self.journal, self._tasks)
+        surroundings = PartitionSurroundings(site, number, self._alarms)
+        self._tenure = Tenure(site, number, self.journal, self._alarms, surroundings)
+        self._buffers = {inlet: _Buffer(site, reader, self.topics[inlet]) for inlet in INLETS}
+        self._frames_counted = 0
+
+    @property
+    def load(self) -> int:
+        """How much is under way, leaving out what waits for a person."""
+        working = sum(1 for frame in self.journal.frames.values() if not frame.parked)
+        return working + self._buffers["input"].records
+
+    async def serve(
+        self,
+        first_offset: Callable[[TopicPartition], Awaitable[int]],
+        on_serving: Callable[[], None],
+    ) -> None:
+        """Serve until cancelled. If this raises, the partition can be claimed afresh."""
+        await self.journal.restore(self._site.group, lambda inlet: first_offset(self.topics[inlet]))
+        self._writer.start(self.journal.run())
+        self._alarms.open()
+        try:
+            for inlet in INLETS:
+                self._reader.follow(self.topics[inlet], self.journal.offsets[inlet].resume_at)
+            self._count_frames(len(self.journal.frames))
+            self.is_serving = True
+            on_serving()
+            raise await self._failure
+        finally:
+            await self._close()
+
+    def receive(self, topic: str, records: Sequence[Record]) -> None:
+        node = self._site.node
+        inlet: Inlet = "input" if topic == node._topics.input else "returns"
+        for record in records:
+            if self.journal.offsets[inlet].admit(record.offset, record.timestamp):
+                self._buffers[inlet].add(record)
+                delivery = intake.read(node, inlet, record)
+                message = delivery.message
+                lane = message and (message.frame_id if node._parallel else message.correlation_id)
+                self._lanes.submit(lane, delivery)
+
+    async def _handle(self, delivery: Delivery) -> None:
+        message = delivery.message
+        current_run.set(message and message.correlation_id)
+        if delivery.problem:
+            await self._refuse(delivery)
+        if frame := await self._frame_for(delivery):
+            await Attempt(self._tenure, delivery, frame).run()
+            self._alarms.watch(frame)
+            self._count_frames(len(self.journal.frames))
+        self.journal.offsets[delivery.inlet].finish(delivery.record.offset)
+        self.journal.flush_soon()
+        self._buffers[delivery.inlet].remove(delivery.record)
+
+    async def _frame_for(self, delivery: Delivery) -> Frame | None:
+        message = delivery.message
+        if message is None:
+            return None
+        frame = self.journal.frames.get(message.frame_id or "")
+        if frame and frame.call.correlation_id != message.correlation_id:
+            return None  # It is in another lane, where a step of that frame may be running.
+        if not isinstance(message, CallMessage):
+            return frame
+        mark = self.journal.closed.get(message.frame_id)
+        if frame is None and mark is None:
+            return Frame(message)
+        inbox = frame.call.inbox if frame else mark and mark.inbox
+        if inbox and message.is_root and message.reply_to and message.handoffs is None:
+            # A client has started the run again, and can find it in the first one's inbox.
+            duplicate = DuplicateMessage(correlation_id=message.correlation_id, inbox=inbox)
+            with suppress(*REFUSED):
+                await self._site.services.outbox.send(message.reply_to, duplicate)
+        return frame
+
+    async def _refuse(self, delivery: Delivery) -> None:
+        node, outbox, record = self._site.node, self._site.services.outbox, delivery.record
+        assert delivery.problem
+        report = delivery.problem.model_copy(update={"origin_node_id": node.node_id})
+        replay_to = node._topics.input if delivery.inlet == "input" else None
+        await outbox.dead_letter(node.node_id, report, record, replay_to)
+        found = wire.salvage(record.value)
+        if found and (address := found.reply_to) and node._kind != "consumer":
+            fault = ReplyMessage(
+                correlation_id=found.correlation_id,
+                frame_id=address.frame_id,
+                call_id=address.call_id or found.frame_id,
+                emitter_node_id=node.node_id,
+                report=report,
+            )
+            await outbox.reply(node.node_id, address, fault)
+
+    def _count_frames(self, count: int) -> None:
+        if change := count - self._frames_counted:
+            self._frames_counted = count
+            self._site.open_frames += change
+            telemetry.open_frames.add(change, {"calfkit.node": self._site.node.node_id})
+
+    def _fail(self, error: BaseException) -> None:
+        if not self._failure.done():
+            self._failure.set_result(error)
+
+    async def _close(self) -> None:
+        self.is_serving = False
+        for topic in self.topics.values():
+            self._reader.drop(topic)
+        self._alarms.close()
+        self._count_frames(0)
+        try:
+            await self._tasks.cancel()
+            if self._writer:
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self.journal.flush(), _LAST_FLUSH)
+        finally:
+            await self._writer.cancel()
+
+
+class _Buffer:
+    """Counts the records of one topic that wait in memory, and pauses it when they are many."""
+
+    def __init__(self, site: Site, reader: Reader, topic: TopicPartition) -> None:
+        self.records = 0
+        self._bytes = 0
+        self._size = site.buffer_size
+        self._reader = reader
+        self._topic = topic
+        self._paused = False
+
+    def add(self, record: Record) -> None:
+        self.records += 1
+        self._bytes += len(record.value or b"")
+        if not self._paused and (self.records >= self._size or self._bytes >= _BUFFER_BYTES):
+            self._paused = True
+            self._reader.pause(self._topic)
+
+    def remove(self, record: Record) -> None:
+        self.records -= 1
+        self._bytes -= len(record.value or b"")
+        if self._paused and self.records <= self._size // 2 and self._bytes <= _BUFFER_BYTES // 2:
+            self._paused = False
+            self._reader.resume(self._topic)

@@ -1,0 +1,1 @@
+"""Runs the real worker with no broker and no key."""

@@ -1,0 +1,143 @@
+"""A broker in memory: logs and consumer groups, with no I/O."""
+
+import asyncio
+import time
+from bisect import bisect_left
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from calfkit_client.transport import GroupListener, Headers, TopicPartition, TopicSpec
+from calfkit_core.exceptions import MissingTopicsError
+
+
+@dataclass(slots=True)
+class MemoryRecord:
+    topic: str
+    partition: int
+    offset: int
+    timestamp: int
+    key: bytes | None
+    value: bytes | None
+    headers: Headers
+
+
+@dataclass
+class Log:
+    records: list[MemoryRecord] = field(default_factory=list)
+    end: int = 0
+    on_append: list[Callable[[], None]] = field(default_factory=list)
+
+    def read(self, offset: int, limit: int = 500) -> list[MemoryRecord]:
+        start = bisect_left(self.records, offset, key=lambda record: record.offset)
+        return self.records[start : start + limit]
+
+
+class MemoryBroker:
+    def __init__(self, now: Callable[[], float] = time.time) -> None:
+        self.now = now
+        self.specs: dict[str, TopicSpec] = {}
+        self.logs: dict[TopicPartition, Log] = {}
+        self.groups: dict[str, Group] = {}
+
+    def create(self, spec: TopicSpec) -> bool:
+        if spec.name in self.specs:
+            return False
+        self.specs[spec.name] = spec
+        self.logs |= {partition: Log() for partition in self.partitions(spec.name)}
+        return True
+
+    def delete(self, topic: str) -> None:
+        for partition in self.partitions(topic):
+            del self.logs[partition]
+        del self.specs[topic]
+
+    def partitions(self, topic: str) -> list[TopicPartition]:
+        if topic not in self.specs:
+            raise MissingTopicsError([topic])
+        return [TopicPartition(topic, number) for number in range(self.specs[topic].partitions)]
+
+    def log(self, partition: TopicPartition) -> Log:
+        if partition not in self.logs:
+            raise MissingTopicsError([partition.topic])
+        return self.logs[partition]
+
+    def append(
+        self, partition: TopicPartition, key: bytes, value: bytes | None, headers: Headers = ()
+    ) -> int:
+        log, timestamp = self.log(partition), int(self.now() * 1000)
+        log.records.append(MemoryRecord(*partition, log.end, timestamp, key, value, headers))
+        log.end += 1
+        for wake in log.on_append:
+            wake()
+        return log.end - 1
+
+    def group(self, name: str) -> "Group":
+        return self.groups.setdefault(name, Group(self))
+
+
+class Group:
+    """Deals out partitions as Kafka's range assignor does, once every member has let go."""
+
+    def __init__(self, broker: MemoryBroker) -> None:
+        self.offsets: dict[TopicPartition, int] = {}
+        self.members: list[Member] = []
+        self._broker = broker
+        self._turn = asyncio.Lock()
+        self._rebalances: set[asyncio.Task[None]] = set()
+
+    async def rebalance(self) -> None:
+        async with self._turn:
+            members = list(self.members)
+            await asyncio.gather(*(member.revoke() for member in members))
+            members = [member for member in members if member in self.members]
+            for member in members:
+                member.owned = [
+                    p for topic in member.topics for p in self._share(member, topic, members)
+                ]
+            await asyncio.gather(*(member.assign() for member in members))
+
+    def remove(self, member: "Member") -> None:
+        if member in self.members:
+            self.members.remove(member)
+            member.owned = []
+            if self.members:
+                task = asyncio.create_task(self.rebalance())
+                self._rebalances.add(task)
+                task.add_done_callback(self._rebalances.discard)
+
+    def _share(self, member: "Member", topic: str, members: list["Member"]) -> list[TopicPartition]:
+        readers = [other for other in members if topic in other.topics]
+        return self._broker.partitions(topic)[readers.index(member) :: len(readers)]
+
+
+class Member:
+    def __init__(self, group: Group, topics: Sequence[str], listener: GroupListener) -> None:
+        self.group = group
+        self.topics = topics
+        self.listener = listener
+        self.owned: list[TopicPartition] = []
+
+    async def join(self) -> None:
+        self.group.members.append(self)
+        try:
+            await self.group.rebalance()
+        except BaseException:
+            self.group.remove(self)
+            raise
+
+    async def revoke(self) -> None:
+        await self.listener.before_rebalance()
+
+    async def assign(self) -> None:
+        await self.listener.assigned(self, self.owned)
+
+    async def committed(self, partition: TopicPartition) -> int | None:
+        return self.group.offsets.get(partition)
+
+    async def commit(self, offsets: Mapping[TopicPartition, int]) -> bool:
+        if taken := all(partition in self.owned for partition in offsets):
+            self.group.offsets |= offsets
+        return taken
+
+    async def leave(self) -> None:
+        self.group.remove(self)

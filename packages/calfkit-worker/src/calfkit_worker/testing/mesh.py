@@ -1,0 +1,43 @@
+"""A mesh inside one test."""
+
+from contextlib import AsyncExitStack
+from typing import Any
+
+from calfkit_client.client import Client
+from calfkit_client.provisioning import ProvisioningConfig
+from calfkit_core.limits import DEFAULT_MAX_MESSAGE_BYTES
+from calfkit_worker.nodes.node import BaseNodeDef
+from calfkit_worker.testing.broker import MemoryBroker
+from calfkit_worker.testing.transport import MemoryTransport
+from calfkit_worker.worker import Worker
+
+
+class MemoryMesh:
+    """Serves nodes with the real worker on a broker in memory, and gives a `Client` of it.
+
+    More can be deployed later with `Worker(client, ...)`. Other keyword arguments are the
+    client's: `inbox_topic`, `deps_factory` and `firehose_buffer_size`.
+    """
+
+    def __init__(
+        self,
+        *nodes: BaseNodeDef,
+        max_workers: int = 32,
+        max_message_bytes: int = DEFAULT_MAX_MESSAGE_BYTES,
+        **client_options: Any,
+    ) -> None:
+        transport = MemoryTransport(MemoryBroker(), max_message_bytes)
+        provisioning = ProvisioningConfig(enabled=True)
+        self._client = Client(transport, provisioning=provisioning, **client_options)
+        self._worker = Worker(self._client, nodes, max_workers)
+        self._stack = AsyncExitStack()
+
+    async def __aenter__(self) -> Client:
+        async with AsyncExitStack() as stack:
+            await stack.enter_async_context(self._client)
+            await stack.enter_async_context(self._worker)
+            self._stack = stack.pop_all()
+        return self._client
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self._stack.aclose()
