@@ -5,8 +5,10 @@ import subprocess
 
 import pytest
 
+from calfkit import BackendAgent, Client, OpenAIModelClient, StatelessAgent, Worker
 from calfkit.backends import OllamaBackend
 from calfkit.events import ErrorEvent, Message, TextChunk, ToolCallSpec, ToolSpec
+from harness import unique
 from harness.isolation import clean_environment
 from harness.names import free_port
 from harness.processes import Processes
@@ -77,3 +79,27 @@ async def test_model_that_was_never_pulled_is_an_error_event(ollama):
     error, _ = await chat(ollama, [Message("user", QUESTION)], name="absent")
     assert isinstance(error, ErrorEvent)
     assert (error.detail["status_code"], "absent" in error.message) == (404, True)
+
+
+@pytest.mark.parametrize("kind", ["agent", "backend"])
+async def test_answer_streams_through_the_mesh(ollama, tansu_broker, kind):
+    name = unique(kind)
+    if kind == "agent":
+        model = OpenAIModelClient(MODEL, base_url=f"{ollama}/v1", temperature=0)
+        node = StatelessAgent(name, model_client=model, system_prompt="Answer in one sentence.")
+    else:
+        node = BackendAgent(name, backend=OllamaBackend(MODEL, base_url=ollama, **BRIEF))
+    async with Client.connect(tansu_broker.address) as client:
+        worker = Worker(client, [node])
+        await worker.start()
+        try:
+            handle = await client.agent(name).start(QUESTION, progress=True)
+            pieces = [piece async for piece in handle.text()]
+            streamed = await handle.result()
+            whole = await client.agent(name).execute(QUESTION)
+        finally:
+            await worker.stop()
+    assert "".join(pieces) == streamed.output
+    for result in (streamed, whole):
+        assert "Paris" in result.output
+        assert result.usage.input_tokens > 0 < result.usage.output_tokens

@@ -1,0 +1,254 @@
+"""Backends as nodes of the mesh."""
+
+import asyncio
+import os
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+
+from calfkit import (
+    AllowAll,
+    BackendAgent,
+    Budget,
+    Client,
+    FaultTypes,
+    Handoff,
+    Interactive,
+    Messaging,
+    NodeFaultError,
+    StatelessAgent,
+    ToolCallEvent,
+    ToolResultEvent,
+)
+from calfkit.backends import AcpBackend, CodexBackend, ModelBackend
+from calfkit.events import Allow, Deny, Message, Usage
+from calfkit.testing import MemoryMesh
+from harness import eventually, unique
+from harness.acp_agent import acp_command, has_ended
+from harness.provider import API_KEY, BAD_KEY, TOO_LONG, Failure, Gate, Provider, Reply, call
+
+EXAMPLE = Path(__file__).parents[1] / "docs" / "examples" / "coding_agent.py"
+COUNTED = ["respond", {"usage": {"inputTokens": 70, "outputTokens": 30, "totalTokens": 100}}]
+
+
+@pytest.fixture
+def provider():
+    with Provider() as provider:
+        yield provider
+
+
+@pytest.fixture
+def coder(tmp_path):
+    def make(*turns, permission=None, **extras):
+        backend = AcpBackend(acp_command(*turns), permission=permission or AllowAll(), cwd=tmp_path)
+        return BackendAgent("coder", backend=backend, description="Writes code.", **extras)
+
+    return make
+
+
+@pytest.fixture
+def writer(provider):
+    return BackendAgent("writer", backend=ModelBackend(provider.client("anthropic")))
+
+
+async def fault_of(outcome):
+    with pytest.raises(NodeFaultError) as caught:
+        await outcome
+    return caught.value.report
+
+
+async def test_coding_agent_is_discovered_and_called(coder):
+    async with MemoryMesh(coder(["You said {prompt}", COUNTED])) as client:
+        assert (await client.mesh.get_agents())["coder"].description == "Writes code."
+        result = await client.agent("coder").execute("hello")
+    assert (result.output, result.usage) == ("You said hello", Usage(70, 30, 100))
+
+
+async def test_runs_share_no_conversation_unless_the_caller_passes_one(coder):
+    async with MemoryMesh(coder(["{heard}"])) as client:
+        ask = client.agent("coder").execute
+        one, two = await asyncio.gather(ask("one"), ask("two"))
+        assert (one.output, two.output) == ("one", "two")
+        three = await ask("three", message_history=one.message_history)
+    assert three.output == "[user] one\n\n[you] one\n\n[user] three"
+
+
+async def test_model_backend_gets_the_conversation_as_messages(writer, provider):
+    provider.script = ["Hello, Ada."]
+    earlier = [Message("user", "I am Ada."), Message("assistant", "Noted.")]
+    async with MemoryMesh(writer) as client:
+        result = await client.agent("writer").execute(
+            "Greet me.", message_history=earlier, temp_instructions="Be brief."
+        )
+    [request] = provider.requests
+    assert [said.text for said in request.messages] == ["I am Ada.", "Noted.", "Greet me."]
+    assert (request.system, result.output) == ("Be brief.", "Hello, Ada.")
+
+
+async def test_agent_consults_a_coding_agent_and_pays_for_both(coder, provider):
+    provider.script = [call("message_agent", name="coder", message="Fix it."), "It is fixed."]
+    lead = StatelessAgent("lead", model_client=provider.client(), peers=[Messaging(discover=True)])
+    async with MemoryMesh(lead, coder(["Did: {prompt}", COUNTED])) as client:
+        result = await client.agent("lead").execute("A private remark.")
+    assert "Writes code." in provider.requests[0].tools["message_agent"]["description"]
+    [reply] = provider.requests[1].results
+    assert "Fix it." in reply
+    assert "private" not in reply
+    assert (result.output, result.usage) == ("It is fixed.", Usage(90, 40, 130))
+
+
+async def test_coding_agent_takes_over_with_the_conversation(coder, provider):
+    provider.script = [call("handoff_to_agent", name="coder", message="This needs code.")]
+    lead = StatelessAgent("lead", model_client=provider.client(), peers=[Handoff("coder")])
+    async with MemoryMesh(lead, coder(["{prompt}"])) as client:
+        result = await client.agent("lead").execute("Refunds round down.")
+    assert result.emitter_node_id == "coder"
+    assert "Refunds round down." in result.output
+    assert "This needs code." in result.output
+
+
+async def test_person_allows_one_call_and_denies_another(coder, tmp_path):
+    node = coder([["write", "a"], ["write", "b"], "Done."], permission=Interactive())
+    async with MemoryMesh(node) as client:
+        handle = await client.agent("coder").start("Go")
+        for path, decision in ("a", Allow()), ("b", Deny("Not that one.")):
+            [pending] = await eventually(client.approvals.list)
+            assert (pending.agent, pending.correlation_id) == ("coder", handle.correlation_id)
+            assert pending.request.detail["args"] == {"path": path}
+            await client.approvals.resolve(pending.id, decision)
+        events = [event async for event in handle.stream()]
+        assert await client.approvals.list() == []
+    assert [e.args["path"] for e in events if isinstance(e, ToolCallEvent)] == ["a", "b"]
+    assert [(e.outcome, e.parts[0].text) for e in events if isinstance(e, ToolResultEvent)] == [
+        ("success", "completed"),
+        ("denied", "Not that one."),
+    ]
+    assert [path.name for path in tmp_path.iterdir()] == ["a"]
+
+
+async def test_unanswered_approval_is_denied_at_its_timeout(coder):
+    node = coder([["write", "a"], "{answer}"], permission=Interactive(timeout=0.05))
+    async with MemoryMesh(node) as client:
+        assert (await client.agent("coder").execute("Go")).output == "reject_once"
+        assert await client.approvals.list() == []
+
+
+@pytest.mark.parametrize("step", [["hang"], ["write", "a"]], ids=["working", "asking"])
+async def test_cancelling_the_run_ends_the_process_tree(coder, step):
+    async with MemoryMesh(coder([["spawn"], step], permission=Interactive())) as client:
+        handle = await client.agent("coder").start("Go", progress=True)
+        pids = await anext(handle.text())
+        if step[0] == "write":
+            await eventually(client.approvals.list)
+        await handle.cancel()
+        assert (await fault_of(handle.result())).error_type == FaultTypes.RUN_CANCELLED
+        await eventually(lambda: all(map(has_ended, pids.split())))
+        assert await client.approvals.list() == []
+
+
+async def test_text_reaches_the_caller_before_the_turn_ends(writer, provider):
+    midway = Gate()
+    provider.script = [Reply("First the rest.", pause=midway)]
+    async with MemoryMesh(writer) as client:
+        text = (await client.agent("writer").start("Go", progress=True)).text()
+        assert await anext(text) == "First"
+        midway.open()
+        assert "".join([piece async for piece in text]) == " the rest."
+
+
+async def test_text_that_a_seam_replaces_never_reaches_the_caller(coder):
+    node = coder(["The secret."], after_node=lambda ctx, output: "Withheld.")
+    async with MemoryMesh(node) as client:
+        handle = await client.agent("coder").start("Go", progress=True)
+        assert "".join([piece async for piece in handle.text()]) == "Withheld."
+        assert "secret" not in (await handle.result()).message_history.to_json()
+
+
+@pytest.mark.parametrize(
+    ("turn", "error_type", "retryable"),
+    [
+        (Failure(429), FaultTypes.EXCEPTION, True),
+        (Reply("It was", drop=True), FaultTypes.EXCEPTION, True),
+        (BAD_KEY, FaultTypes.EXCEPTION, False),
+        (TOO_LONG, FaultTypes.MODEL_CONTEXT_WINDOW_EXCEEDED, False),
+    ],
+)
+async def test_model_failure_is_a_typed_fault(writer, provider, turn, error_type, retryable):
+    provider.script = lambda request: turn
+    async with MemoryMesh(writer) as client:
+        report = await fault_of(client.agent("writer").execute("Go"))
+    assert (report.error_type, report.retryable) == (error_type, retryable)
+    assert API_KEY not in report.model_dump_json()
+
+
+async def test_death_of_the_coding_agent_is_a_fault_that_invites_no_retry(coder):
+    async with MemoryMesh(coder([["stderr", "Out of memory."], ["exit", 3]])) as client:
+        report = await fault_of(client.agent("coder").execute("Go"))
+    assert ("Out of memory." in report.message, report.retryable) == (True, False)
+
+
+async def test_missing_program_reaches_the_caller_with_its_install_command(tmp_path):
+    backend = CodexBackend(permission=AllowAll(), env={"PATH": str(tmp_path)})
+    async with MemoryMesh(BackendAgent("coder", backend=backend)) as client:
+        report = await fault_of(client.agent("coder").execute("Go"))
+    assert "npm install" in report.message
+
+
+async def test_coding_agents_tokens_count_against_the_callers_budget(coder, provider):
+    provider.script = lambda request: call("message_agent", name="coder", message="Again.")
+    lead = StatelessAgent("lead", model_client=provider.client(), peers=[Messaging("coder")])
+    async with MemoryMesh(lead, coder(["Done.", COUNTED])) as client:
+        report = await fault_of(client.agent("lead").execute("Go", budget=Budget(max_tokens=100)))
+    assert report.find(FaultTypes.BUDGET_EXCEEDED)
+    assert len(provider.requests) == 1
+
+
+WORKER = """
+import asyncio, sys
+from calfkit import AllowAll, BackendAgent, Client, Worker
+from calfkit.backends import AcpBackend
+
+async def main(address, name, folder, *command):
+    backend = AcpBackend(command, permission=AllowAll(), cwd=folder)
+    await Worker(Client.connect(address), [BackendAgent(name, backend=backend)]).start()
+    print("ready")
+    await asyncio.Event().wait()
+
+asyncio.run(main(*sys.argv[1:]))
+"""
+
+
+async def test_turn_that_a_crash_cut_short_is_not_run_again(tansu_broker, processes, tmp_path):
+    name, written = unique("coder"), tmp_path / "a"
+    arguments = [tansu_broker.address, name, tmp_path, *acp_command([["write", "a"], ["hang"]])]
+    first = await processes.start(WORKER, *arguments)
+    async with Client.connect(tansu_broker.address) as client:
+        handle = await client.agent(name).start("Go")
+        await eventually(written.exists, timeout=60)
+        first.kill()
+        written.unlink()
+        await processes.start(WORKER, *arguments)
+        report = await fault_of(handle.result(timeout=90))
+    assert (report.error_type, written.exists()) == (FaultTypes.DELIVERY_INTERRUPTED, False)
+
+
+async def test_example_consults_its_coding_agent(provider, processes, tmp_path):
+    program = tmp_path / "codex-acp"
+    command = acp_command([["write", "a"], "It truncates."])
+    program.write_text(f"#!/bin/sh\nexec {shlex.join(command)}\n")
+    program.chmod(0o755)
+    provider.script = lambda request: (
+        f"The coder says: {request.results[0]}"
+        if request.results
+        else call("message_agent", name="coder", message=request.prompt)
+    )
+    env = provider.env | {"PATH": f"{tmp_path}{os.pathsep}{os.defpath}"}
+    example = processes.spawn(sys.executable, EXAMPLE, tmp_path, "Why round down?", env=env)
+    assert await example.wait() == 0
+    assert example.output.splitlines() == [
+        "coder: 'edit' denied",
+        "support: 'message_agent' success",
+        "The coder says: It truncates.",
+    ]
