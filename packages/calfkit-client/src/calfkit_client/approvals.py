@@ -89,7 +89,7 @@ class Approvals:
         self._cancellations = cancellations
 
     async def resolve(self, approval_id: str, decision: Allow | Deny) -> None:
-        """Settle an approval. Raises `ApprovalNotPendingError` unless this decision is the first."""
+        """Settle an approval. Raises `ApprovalNotPendingError` unless this decision is first."""
         if not isinstance(decision, Allow | Deny):
             raise TypeError(f"A decision is Allow() or Deny(), not {decision!r:.80}.")
         await self._sync()

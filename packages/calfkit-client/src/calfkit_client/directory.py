@@ -76,7 +76,7 @@ class Directory:
         return {a.name: a for a in self.replicas(self.table_for(kind)) if a.kind == kind}
 
     async def offline_hint(self, name: str) -> str:
-        """Say that no such agent is online, if so. Errors are explained with this, so it is quick."""
+        """Say that no such agent is online, if so. Errors wait for this, so it is quick."""
         try:
             async with asyncio.timeout(2):
                 await self.agents.sync()

@@ -20,6 +20,8 @@ _COMPACTED = {
     "segment.ms": str(10 * _MINUTE_MS),
     "segment.bytes": str(64 * 1024 * 1024),
     "min.cleanable.dirty.ratio": "0.1",
+    # A writer reads back what it did not expect, which must not have been cleaned by then.
+    "min.compaction.lag.ms": str(5 * _MINUTE_MS),
     "delete.retention.ms": str(10 * _MINUTE_MS),
 }
 

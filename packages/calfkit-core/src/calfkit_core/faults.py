@@ -109,7 +109,7 @@ def with_details(report: ErrorReport, details: Mapping[str, Any]) -> ErrorReport
 
 def stripped(report: ErrorReport) -> ErrorReport:
     """Keep what identifies a report that is too large to send."""
-    update = {
+    update: dict[str, object] = {
         "message": report.message[:200],
         "details": {FaultTypes.ELIDED: True},
         "causes": [],

@@ -76,7 +76,8 @@ class ProgressEvent(_StepEvent):
 
     @field_serializer("event")
     def _tag(self, event: BackendEvent) -> dict[str, Any]:
-        return {"type": type(event).__name__, **adapter_for(type(event)).dump_python(event)}
+        kind: type = type(event)
+        return {"type": kind.__name__, **adapter_for(kind).dump_python(event)}
 
     @field_validator("event", mode="plain", json_schema_input_type=dict[str, Any])
     @classmethod

@@ -151,7 +151,7 @@ def reply_to(call: CallMessage, **fields: Any) -> ReplyMessage:
     address = call.reply_to
     return ReplyMessage(
         correlation_id=call.correlation_id,
-        frame_id=address and address.frame_id,
+        frame_id=address.frame_id if address else None,
         call_id=(address and address.call_id) or call.frame_id,
         **fields,
     )

@@ -1,4 +1,4 @@
-"""The messages that an entry calls for. They follow from the journal, so a replay gives the same."""
+"""The messages that an entry calls for. A replay of the journal gives the same ones."""
 
 from dataclasses import dataclass, field
 

@@ -205,7 +205,7 @@ class StatelessAgent(Conversant):
         )
         response = await take_turn(
             scope.surroundings.hosted,
-            [*earlier, replace(last, instructions=instructions)],  # type: ignore[call-arg]
+            [*earlier, replace(last, instructions=instructions)],  # type: ignore[arg-type]
             self._settings and dict(self._settings),
             parameters,
             narrator if scope.call.progress else None,
@@ -215,8 +215,9 @@ class StatelessAgent(Conversant):
         usage = self._spend(scope, turns.usage_of(response))
         if scope.call.progress:
             made, end = turns.closing_events(response)
-            for event in (*made, replace(end, usage=usage)):
+            for event in made:
                 narrator.tell(event)
+            narrator.tell(replace(end, usage=usage))
         return response
 
     async def _on_text(self, ctx: SeamContext, text: str, narrator: Narrator) -> Any:

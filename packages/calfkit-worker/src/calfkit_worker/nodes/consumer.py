@@ -80,7 +80,7 @@ class ConsumerNode(BaseNodeDef, Generic[OutputT]):
         seen: ConsumerContext[OutputT] = ConsumerContext(
             output=read_output(parts, self._output_type) if answered else None,
             output_parts=parts,
-            fault=reply and reply.report,
+            fault=reply.report if reply else None,
             state=ctx.state,
             state_elided=bool(reply and reply.state_elided),
             correlation_id=ctx.correlation_id,

@@ -19,7 +19,7 @@ class AgentSeamContext(SeamContext):
     @property
     def tool_call(self) -> ToolCall | None:
         """The model's call that failed, during `on_tool_error` and `on_callee_error`."""
-        call = self.failing_call and self.failing_call._tool_call
+        call = self.failing_call._tool_call if self.failing_call else None
         if call is None:
             return None
         return ToolCall(call.name, json_value(call.args), call.tool_call_id or "")
@@ -30,7 +30,7 @@ ToolErrorHandler: TypeAlias = Callable[[ToolCall, AgentSeamContext, ErrorReport]
 
 def render_fault_for_model(report: ErrorReport) -> str:
     """Return one line about a fault, without its details, attributes or causes."""
-    words = [report.exception and report.exception.type, report.message]
+    words = [report.exception.type if report.exception else None, report.message]
     return ": ".join(filter(None, words)) or report.error_type
 
 

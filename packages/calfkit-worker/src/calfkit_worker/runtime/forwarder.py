@@ -1,4 +1,4 @@
-"""Copies a node's public topics into its private input, where they gain the journal's guarantees."""
+"""Copies a node's public topics into its private input, which the journal protects."""
 
 import asyncio
 from collections.abc import Callable, Sequence

@@ -91,7 +91,7 @@ class Partition:
 
     async def _handle(self, delivery: Delivery) -> None:
         message = delivery.message
-        current_run.set(message and message.correlation_id)
+        current_run.set(message.correlation_id if message else None)
         if delivery.problem:
             await self._refuse(delivery)
         if frame := await self._frame_for(delivery):
