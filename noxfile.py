@@ -1,5 +1,6 @@
 """Every check and chore. With no arguments, nox runs what CI runs."""
 
+import os
 import re
 import tomllib
 from datetime import UTC, datetime
@@ -26,9 +27,9 @@ def run(session: nox.Session, *command: str, env: dict[str, str] | None = None) 
     session.run("uv", "run", *command, env=env)
 
 
-def run_folder(session: nox.Session, folder: str) -> None:
+def run_folder(session: nox.Session, folder: str, *uv_options: str) -> None:
     # Given as `testpaths`, the folder yields to any tests that are named after `--`.
-    run(session, "pytest", "-o", f"testpaths={TESTS / folder}", *session.posargs)
+    run(session, *uv_options, "pytest", "-o", f"testpaths={TESTS / folder}", *session.posargs)
 
 
 @nox.session(python=False)
@@ -78,13 +79,13 @@ def live(session: nox.Session) -> None:
 @nox.session(python=False, default=False)
 def package(session: nox.Session) -> None:
     """Build every distribution, and use each outside the checkout."""
-    run_folder(session, "packaging")
+    run_folder(session, "packaging", "--group=package")
 
 
 @nox.session(python=False, default=False)
 def bench(session: nox.Session) -> None:
     """The benchmarks."""
-    run(session, "--directory", str(TESTS), "python", "-m", "benchmarks", *session.posargs)
+    run(session, "--group=bench", f"--directory={TESTS}", "python", "-m", "benchmarks", *session.posargs)
 
 
 @nox.session(python=False, default=False)
@@ -131,8 +132,8 @@ def broker(session: nox.Session) -> None:
     root = Path(".nox/broker").absolute()
     # `dynostore` is the memory engine, and `libsql` is SQLite.
     crate = ["nisshi@0.7.0-pre.2", "--locked", "--features=dynostore,libsql"]
-    folders = [f"--root={root}", f"--target-dir={root / 'target'}"]
-    session.run("cargo", "install", *crate, *folders, *session.posargs)
+    target = {"CARGO_TARGET_DIR": os.environ.get("CARGO_TARGET_DIR", str(root / "target"))}
+    session.run("cargo", "install", *crate, f"--root={root}", *session.posargs, env=target)
     binary = {"CALF_TANSU_BIN": str(root / "bin/nisshi")}
     session.run("uv", "build", "--wheel", "--package=calfkit-mesh", env=binary)
 
