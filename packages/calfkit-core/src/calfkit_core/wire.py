@@ -54,6 +54,9 @@ class Envelope(Versioned):
     """What every message has."""
 
     correlation_id: str
+    start_id: str | None = Field(
+        default=None, description="Tells apart the starts that share a correlation id."
+    )
 
 
 class CallMessage(Envelope):
@@ -128,6 +131,7 @@ class DuplicateMessage(Envelope):
 
     kind: Literal["duplicate"] = "duplicate"
     inbox: Topic
+    first_start_id: str | None = None
 
 
 WireMessage: TypeAlias = Annotated[
@@ -151,6 +155,7 @@ def reply_to(call: CallMessage, **fields: Any) -> ReplyMessage:
     address = call.reply_to
     return ReplyMessage(
         correlation_id=call.correlation_id,
+        start_id=call.start_id,
         frame_id=address.frame_id if address else None,
         call_id=(address and address.call_id) or call.frame_id,
         **fields,

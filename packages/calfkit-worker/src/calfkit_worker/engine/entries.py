@@ -80,6 +80,7 @@ class Closed(Versioned):
     frame_id: str
     at: float
     inbox: str | None = None
+    start_id: str | None = None
     run: str | None = None
 
 

@@ -53,12 +53,13 @@ def outputs_of(node: BaseNodeDef, partition: int, frame: Frame, entry: Entry) ->
 
 
 def approval_row(node: BaseNodeDef, partition: int, frame: Frame, call_id: str) -> ApprovalRow:
+    parked = frame.parked[call_id]
     return ApprovalRow(
         correlation_id=frame.call.correlation_id,
         agent=node.node_id,
-        request=frame.parked[call_id].request,
+        request=parked.request,
         waiter=waiter(node, partition, frame.call, call_id),
-        expires=frame.parked[call_id].expires,
+        expires=min(filter(None, [parked.expires, frame.call.deadline]), default=None),
     )
 
 
@@ -77,6 +78,7 @@ def _call(
         body = request.tool_call.model_copy(update={"name": request.tool})
     return request.topic or "", CallMessage(
         correlation_id=call.correlation_id,
+        start_id=None if request.tool else call.start_id,
         frame_id=call_id,
         reply_to=address,
         emitter_node_id=node.node_id,

@@ -95,10 +95,13 @@ class Step:
         frame = self._frame
         if isinstance(message, ReplyMessage) and message.call_id in frame.sent:
             self._count(message)
-            if message.report:
-                await self._on_fault(message.call_id, message.report)
+            request, report = frame.batch[message.call_id], message.report
+            if request.takes_state and message.state_elided:
+                report = report or endings.state_too_large(request)
+            if report:
+                await self._on_fault(message.call_id, report)
                 return
-            if frame.batch[message.call_id].takes_state and message.state:
+            if request.takes_state and message.state:
                 self._state = message.state
             self._settle(message.call_id, Answer(parts=message.parts))
         elif isinstance(message, SignalMessage):

@@ -212,6 +212,8 @@ class Attempt:
         if report:
             labels = {"calfkit.node": self._node.node_id, "error.type": report.error_type}
             telemetry.faults.add(1, labels)
+            if call.reply_to is None and endings.is_cancel_of(report, call.correlation_id):
+                return  # Someone asked for this, so it is no dead letter.
             own = report.origin_frame_id == call.frame_id
             abandoned = own and report.error_type == FaultTypes.DELIVERY_ABANDONED
             unheard = call.reply_to is None and entry.step == 0

@@ -41,6 +41,7 @@ WINDOW_IF_NOT_REPEAT_SAFE = DedupWindow(7 * 24 * 3600, 100_000)
 class Mark(NamedTuple):
     at: float
     inbox: str | None
+    start_id: str | None
     run: str | None
     keys: Keys
 
@@ -122,6 +123,7 @@ class Journal:
             frame_id=call.frame_id,
             at=self._now(),
             inbox=call.inbox if call.is_root else None,
+            start_id=call.start_id if call.is_root else None,
             run=call.correlation_id if ends_run else None,
         )
         self.frames.pop(call.frame_id, None)
@@ -170,7 +172,9 @@ class Journal:
     def _remember(self, closed: Closed, keys: Keys) -> None:
         if twin := self.closed.get(closed.frame_id):
             keys = twin.keys + keys
-        self.closed[closed.frame_id] = Mark(closed.at, closed.inbox, closed.run, keys)
+        self.closed[closed.frame_id] = Mark(
+            closed.at, closed.inbox, closed.start_id, closed.run, keys
+        )
         if closed.run:
             self.ended_runs[closed.run] = closed.frame_id
 

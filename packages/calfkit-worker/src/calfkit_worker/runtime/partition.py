@@ -114,10 +114,15 @@ class Partition:
         mark = self.journal.closed.get(message.frame_id)
         if frame is None and mark is None:
             return Frame(message)
-        inbox = frame.call.inbox if frame else mark and mark.inbox
-        if inbox and message.is_root and message.reply_to and message.handoffs is None:
+        first = frame.call if frame else mark
+        if first and first.inbox and message.is_root and message.reply_to and not message.handoffs:
             # A client has started the run again, and can find it in the first one's inbox.
-            duplicate = DuplicateMessage(correlation_id=message.correlation_id, inbox=inbox)
+            duplicate = DuplicateMessage(
+                correlation_id=message.correlation_id,
+                start_id=message.start_id,
+                inbox=first.inbox,
+                first_start_id=first.start_id,
+            )
             with suppress(*REFUSED):
                 await self._site.services.outbox.send(message.reply_to, duplicate)
         return frame

@@ -1,0 +1,1 @@
+"""A seeded simulation of the real client and worker. `docs/simulation.md` describes it."""

@@ -1,0 +1,77 @@
+"""Once the faults have stopped, everything must come to an end and be tidied away."""
+
+import asyncio
+
+from calfkit import FanoutConfig
+from calfkit_core import topics
+from calfkit_worker.runtime.fenced_log import FencedLog
+from calfkit_worker.runtime.journal import WINDOW, Journal
+from calfkit_worker.runtime.patience import Patience
+from calfkit_worker.testing.transport import MemoryTransport
+from simulation.nodes import all_nodes
+
+_PATIENCE = 400
+
+
+async def reckon(world, callers):
+    for _ in range(_PATIENCE):
+        await asyncio.sleep(1)
+        if not (left := list(_loose_ends(world, callers))) or world.ledger.problems:
+            break
+    if not world.ledger.problems:
+        for promise, detail in left:
+            world.ledger.check(False, promise, detail)
+    for task in callers.tasks:
+        if task.done():
+            task.result()
+    for host in world.workers:
+        host.dead = True
+    for node in all_nodes():
+        for partition in world.broker.partitions(node._topics.journal):
+            await _restore(world, node, partition)
+
+
+def _loose_ends(world, callers):
+    ledger, broker = world.ledger, world.broker
+    for name, run in ledger.runs.items():
+        if run.outcome is None:
+            yield "every run ends", name
+    if not all(task.done() for task in callers.tasks):
+        yield "every run ends", "a caller is still waiting"
+    for frame in sorted(ledger.journals.open_frames):
+        yield "no frame left open", frame
+    if world.last_write_due > world.loop.time():
+        yield "quiet", "a write is on its way"
+    committed = {p: at for group in broker.groups.values() for p, at in group.offsets.items()}
+    for partition, log in broker.logs.items():
+        if partition.topic in (topics.CANCELLATIONS, topics.APPROVALS):
+            for key in _live(log):
+                yield "tables end empty", f"{key} in {partition.topic}"
+        elif partition.topic.endswith((".input", ".return")):
+            if committed.get(partition, 0) != log.end:
+                yield "every input is finished", partition
+
+
+def _live(log):
+    latest = {record.key: record.value for record in log.records}
+    return {key: value for key, value in latest.items() if value is not None}
+
+
+async def _restore(world, node, partition):
+    """Take the partition as a new worker would. It must find nothing to do, and leave only marks."""
+
+    async def first_offset(inlet):
+        return 0
+
+    broker, check = world.broker, world.ledger.check
+    log = FencedLog(MemoryTransport(broker), partition, FanoutConfig(), Patience())
+    journal = Journal(log, WINDOW, world.now)
+    await journal.restore("audit", first_offset)
+    await log.append()
+    check(not journal.frames, "no frame left open", f"{[*journal.frames]} in {partition}")
+    for inlet, tracker in journal.offsets.items():
+        end = broker.logs[getattr(node._topics, inlet), partition.partition].end
+        check(tracker.resume_at == end, "every input is finished", f"{inlet} of {partition}")
+    values = [key for key in _live(broker.logs[partition]) if key.split(b".")[3:4] == [b"0"]]
+    spare = len(values) - len(journal.closed)
+    check(spare <= 2, "journals stay small", f"{spare} values besides marks in {partition}")

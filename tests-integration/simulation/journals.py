@@ -1,0 +1,108 @@
+"""What the journals have been told, read from their bytes as they land."""
+
+import asyncio
+import json
+import re
+from collections import defaultdict
+
+from calfkit_core.topics import NodeTopics
+
+LEAVES = ("lookup", "quote", "pay")
+
+
+def turns_in(data):
+    return [name.decode() for name in re.findall(rb'"(t\d+)(?:\.\d+)?\\?"', data)]
+
+
+def handoff_of(node, call):
+    return "handoff", node, call["correlation_id"], call["reply_to"].get("call_id")
+
+
+class Journals:
+    """A value counts here only if it lands before anyone else claims its partition."""
+
+    def __init__(self, ledger):
+        self.outputs = set()
+        """The calls, replies and approvals that an entry provides for."""
+        self.open_frames = set()
+        self._ledger = ledger
+        self._claims = {}
+        self._epochs = {}
+        """The latest epoch under which each host has written to each partition."""
+        self._chunks = defaultdict(dict)
+        self._calls = {}
+        self._closed = set()
+        self._facts = {}
+        """The partition and epoch that hold each decided step, and each finished call."""
+        self._step_of_turn = {}
+        self._answered = defaultdict(list)
+        self._in_append = defaultdict(list)
+
+    def has_told(self, host, fact):
+        """A stale owner may repeat its successor's work, so long as nothing comes of it."""
+        partition, epoch = self._facts.get(fact, (None, 0))
+        return self._epochs.get((host, partition), -1) >= epoch
+
+    def on_acknowledged(self, host, target, value):
+        """A tool's call is finished with the first append to leave after its reply was taken."""
+        message = json.loads(value or b"{}")
+        if target.topic.endswith(".return") and message.get("emitter_node_id") in LEAVES:
+            journal = NodeTopics.of("tool", message["emitter_node_id"]).journal
+            # A run has the same partition number everywhere, as all these topics are of one size.
+            answered = self._answered[host, (journal, target.partition)]
+            # Two timers, so that even after a pause the worker hears of it before it counts.
+            later = asyncio.get_running_loop().call_later
+            later(1e-6, later, 1e-6, answered.append, message["call_id"])
+
+    def on_append(self, host, partition, records):
+        if answered := self._answered[host, partition]:
+            self._in_append[partition, records[-1][0]] += answered
+            answered.clear()
+
+    def on_landed(self, host, partition, offset, key, value):
+        seen = self._ledger.seen
+        if key.startswith(b"claim"):
+            seen["claim"] += 1
+            self._claims[partition] = offset
+            return
+        epoch, *name, chunk, chunks = map(int, key.split(b"."))
+        self._epochs[host, partition] = max(epoch, self._epochs.get((host, partition), 0))
+        if epoch != self._claims[partition]:
+            seen["stale write"] += 1
+            return
+        for call_id in self._in_append.pop((partition, key), ()):
+            self._facts.setdefault(call_id, (partition, epoch))
+        pieces = self._chunks[partition, epoch, *name]
+        if chunk not in pieces:
+            pieces[chunk] = value
+            if len(pieces) == chunks:
+                seen["chunked value"] += chunks > 1
+                self._on_value((partition, epoch), json.loads(b"".join(pieces.values())))
+
+    def _on_value(self, where, record):
+        if record.get("kind") == "closed":
+            self._closed.add(record["frame_id"])
+            self.open_frames.discard(record["frame_id"])
+        elif record.get("kind") == "entry":
+            self._on_entry(where, record)
+
+    def _on_entry(self, where, entry):
+        ledger, frame = self._ledger, entry["frame_id"]
+        node = where[0].topic.rpartition(".")[2]
+        call = self._calls.setdefault((node, frame), entry.get("call"))
+        self.open_frames |= {frame} - self._closed
+        self.outputs.update(("call", call_id) for call_id in entry.get("sent", ()))
+        self.outputs.update(parked["request"]["id"] for parked in entry.get("parked", {}).values())
+        if entry.get("end", {}).get("handoff"):
+            self.outputs.add(handoff_of(node, call))
+        elif "end" in entry:
+            self.outputs.add(("reply", call["reply_to"].get("call_id", frame)))
+        for name in turns_in(json.dumps([entry.get("added"), entry.get("extras")]).encode()):
+            if ledger.turns[name].place[0] == frame:
+                self._facts.setdefault(ledger.turns[name].place, where)
+        for message in entry.get("added", ()):
+            for name in (
+                turns_in(json.dumps(message).encode()) if message["kind"] == "response" else ()
+            ):
+                step = self._step_of_turn.setdefault((frame, name), entry["step"])
+                ledger.check(step == entry["step"], "linear cost", f"{name} is journaled again")

@@ -1,0 +1,222 @@
+"""Watches every write and every piece of user code, and says when a promise is broken."""
+
+import json
+from collections import Counter
+from dataclasses import dataclass, field
+
+from calfkit import FaultTypes
+from calfkit_core import topics
+from simulation.journals import LEAVES, Journals, handoff_of, turns_in
+
+
+@dataclass
+class Run:
+    deadline: float | None
+    will_cancel: bool
+    recovers: bool
+    earliest_deadline: float | None = None
+    cancel_asked: bool = False
+    cancel_landed: bool = False
+    outcome: tuple | None = None
+
+
+@dataclass
+class Turn:
+    node: str
+    run: str
+    place: tuple[str, int]
+    calls: list[str] = field(default_factory=list)
+
+
+@dataclass
+class PlannedCall:
+    kind: str
+    run: str
+    fate: str | None = None
+    asks: str | None = None
+    frame: str | None = None
+    deadline: float | None = None
+    sent_after_cancel: bool = False
+    results: list[str] = field(default_factory=list)
+    """One for each time that it began to run."""
+    verdict: str | None = None
+    """The first decision in the log."""
+
+
+class Ledger:
+    def __init__(self, now, trace):
+        self.problems = []
+        self.seen = Counter()
+        self.runs, self.turns, self.calls = {}, {}, {}
+        self.journals = Journals(self)
+        self._now, self._trace = now, trace
+        self._acted = {}
+        self._contents = {}
+        self._answers = {}
+        self._approvals = {}
+
+    def check(self, holds, promise, detail=""):
+        if not holds:
+            self.problems.append(f"{promise}: {detail} (at {self._now():.3f})")
+            self._trace("BROKEN", promise, detail)
+
+    def plan(self, turn, kind, fate=None, asks=None):
+        calls = self.turns[turn].calls
+        calls.append(call := f"{turn}.{len(calls)}")
+        self.calls[call] = PlannedCall(kind, self.turns[turn].run, fate, asks)
+        return call
+
+    # User code.
+
+    def on_turn(self, host, node, run, frame, past, results):
+        name, place = f"t{len(self.turns)}", (frame, len(past))
+        self._trace(host.name, "decides", name, node, run, place, results)
+        self.seen["step repeated"] += any(turn.place == place for turn in self.turns.values())
+        self.turns[name] = Turn(node, run, place)
+        known = self.journals.has_told(host, place)
+        self.check(not known, "never decide twice", f"{name} decides {place} again")
+        for earlier in past:
+            self._act_on(earlier)
+        expected = self.turns[past[-1]].calls if past else []
+        self.check(list(results) == expected, "right results", f"{name} got {results}")
+        for call, result in results.items():
+            self._check_result(call, result)
+        return name
+
+    def on_tool(self, host, tool, name, ctx):
+        call = self.calls[name]
+        self._trace(host.name, "runs", tool, name, call.fate)
+        self.seen["tool repeated"] += bool(call.results)
+        self.check(ctx.idempotency_key == call.frame, "derived identity", name)
+        self.check(tool != "pay" or not call.results, "at most once", f"{name} paid twice")
+        self.check(not call.asks or call.verdict == "allow", "only if approved", name)
+        self.check(tool != "pay" or not call.sent_after_cancel, "no start after a cancel", name)
+        late = call.deadline and call.deadline < self._now()
+        self.check(not late, "no late start", name)
+        known = self.journals.has_told(host, call.frame)
+        self.check(not known, "repeat only what was in flight", f"{name} had finished")
+        call.results.append(f"{name} run {len(call.results)}")
+        return call.results[-1]
+
+    def _check_result(self, name, result):
+        call = self.calls[name]
+        if result.startswith("failed "):
+            fault = result.removeprefix("failed ")
+            right = fault != FaultTypes.RUN_CANCELLED and self._explains(fault, call.run, [call])
+            self.seen[f"recovered from {fault}"] += 1
+        elif result.startswith("The call was denied"):
+            right = call.verdict == "deny" and not call.results
+            self.seen["approval timed out" if "in time" in result else "denied"] += 1
+        elif "is reachable" in result or "not valid" in result:
+            right = call.kind in ("consult", "handoff") and call.frame is None
+        elif call.kind == "consult":
+            right = self._answers.get(call.frame) == result
+            self.seen["consult"] += 1
+        else:
+            right = result in call.results and call.fate is None
+            self.seen["approved"] += bool(call.asks)
+        self.check(right, "right results", f"{name} gave {result!r}: {call}")
+
+    def _explains(self, fault, run, calls):
+        """Whether this run, with these calls, had reason to meet this fault."""
+        if any(call.kind == "consult" for call in calls):
+            calls = [call for call in self.calls.values() if call.run == run]
+        due = [self.runs[run].earliest_deadline, *(call.deadline for call in calls)]
+        return {
+            FaultTypes.FAULT_GROUP: len(calls) > 1,
+            FaultTypes.EXCEPTION: any(call.fate == "raise" and call.results for call in calls),
+            FaultTypes.RUN_CANCELLED: self.runs[run].cancel_asked,
+            FaultTypes.DEADLINE_EXCEEDED: any(at and at <= self._now() + 1e-6 for at in due),
+            FaultTypes.DELIVERY_INTERRUPTED: any(c.kind == "pay" and c.frame for c in calls),
+            FaultTypes.DELIVERY_ABANDONED: self.seen["claim"] >= 3,
+        }.get(fault, False)
+
+    # What a process sends.
+
+    def on_send(self, host, target, value):
+        if value is None:
+            return
+        message = json.loads(value)
+        kind, emitter = message.get("kind"), message.get("emitter_node_id")
+        if kind == "request":
+            name = message["request"]["detail"]["args"]["call"]
+            self._approvals[message["request"]["id"]] = self.calls[name]
+            self.check(message["request"]["id"] in self.journals.outputs, "write ahead", name)
+            self._act_on(name.partition(".")[0])
+        elif kind == "call" and not emitter:
+            run = self.runs[message["correlation_id"]]
+            run.earliest_deadline = run.earliest_deadline or message.get("deadline")
+        elif kind in ("call", "reply") and emitter not in LEAVES and ".output" not in target.topic:
+            self._on_output(message, value)
+
+    def _on_output(self, message, value):
+        kind = message["kind"]
+        identity = kind, message["frame_id" if kind == "call" else "call_id"]
+        handoff = kind == "call" and "body" not in message
+        promised = handoff_of(message["emitter_node_id"], message) if handoff else identity
+        self.check(promised in self.journals.outputs, "write ahead", identity)
+        content = {name: each for name, each in message.items() if name != "trace"}
+        first = self._contents.setdefault(identity, content)
+        self.check(first == content, "no fork", f"two versions of {identity}")
+        for turn in turns_in(value):
+            self._act_on(turn)
+        if handoff:
+            self.seen["handoff"] += 1
+            frame = self._contents.setdefault(promised, identity)
+            self.check(frame == identity, "derived identity", "a handoff has two frames")
+        elif kind == "call":
+            body = message["body"]
+            call = self.calls[body if isinstance(body, str) else body["args"]["call"]]
+            self.check(call.frame in (None, identity[1]), "derived identity", body)
+            call.frame, call.deadline = identity[1], message.get("deadline")
+        elif "report" not in message:
+            self._answers[identity[1]] = answer = message["parts"][0]["text"]
+            turn = self.turns[answer]
+            right = turn.run == message["correlation_id"] and not turn.calls
+            self.check(right, "right results", f"{answer} answers {identity}")
+
+    def _act_on(self, name):
+        first = self._acted.setdefault(self.turns[name].place, name)
+        self.check(first == name, "no fork", f"{first} and {name} both took effect")
+
+    # What the broker takes.
+
+    def on_landed(self, host, partition, offset, key, value):
+        if value is None:
+            return
+        if partition.topic.startswith(topics.JOURNAL):
+            self.journals.on_landed(host, partition, offset, key, value)
+        elif partition.topic == topics.CANCELLATIONS:
+            self.runs[key.decode()].cancel_landed = True
+        elif partition.topic not in (topics.AGENTS, topics.CAPABILITIES):
+            self._on_message(partition.topic, json.loads(value))
+
+    def _on_message(self, topic, message):
+        kind = message["kind"]
+        if topic == topics.DEAD_LETTERS:
+            self.seen["dead letter"] += 1
+        elif kind == "decision":
+            call = self._approvals[message["approval_id"]]
+            call.verdict = call.verdict or next(iter(message["decision"]))
+        elif kind == "call" and topic == "tool.pay.input":
+            call = self.calls[message["body"]["args"]["call"]]
+            if self._contents.setdefault(("landed", call.frame), message) is message:
+                call.sent_after_cancel = self.runs[call.run].cancel_landed
+        elif kind == "duplicate":
+            self.seen["start joined"] += 1
+        elif kind == "reply" and topic.startswith("inbox"):
+            self._on_outcome(message)
+
+    def _on_outcome(self, reply):
+        name, report = reply["correlation_id"], reply.get("report")
+        run, calls = self.runs[name], [c for c in self.calls.values() if c.run == name]
+        outcome = ("fault", report["error_type"]) if report else ("ok", reply["parts"][0]["text"])
+        self.check(run.outcome in (None, outcome), "one outcome", f"{run.outcome}, {outcome}")
+        ending = outcome[1] if report else "success"
+        self.seen["outcome sent again" if run.outcome else f"ended in {ending}"] += 1
+        run.outcome = outcome
+        self.seen["cancel lost the race"] += run.cancel_landed and not report
+        reports = [report] if report else []
+        for each in reports:
+            reports += each["causes"] if each["error_type"] == FaultTypes.FAULT_GROUP else []
+            self.check(self._explains(each["error_type"], name, calls), "right outcome", each)

@@ -1,0 +1,99 @@
+"""Those who start, retry, cancel and approve runs, through two real clients."""
+
+import asyncio
+from contextlib import suppress
+
+from calfkit import Allow, Deny, MeshUnavailableError, NodeFaultError
+from calfkit_core.exceptions import ApprovalNotPendingError
+from calfkit_core.topics import APPROVALS
+from simulation.ledger import Run
+from simulation.network import Host
+
+
+async def insist(operation):
+    while True:
+        with suppress(MeshUnavailableError):
+            return await operation()
+        await asyncio.sleep(0.2)
+
+
+class Callers:
+    def __init__(self, world):
+        self.tasks = []
+        self._world, self._random, self._ledger = world, world.random, world.ledger
+        self._host = Host(world, "caller")
+        self._clients = [world.client(self._host, inbox_topic=f"inbox{n}") for n in range(2)]
+        for number in range(self._random.randint(1, 3)):
+            self._spawn(self._run(f"run{number}"))
+        self._host.spawn(self._keep_approving())
+
+    def _spawn(self, work):
+        self.tasks.append(self._host.spawn(work))
+
+    async def _pause(self, *longest):
+        await asyncio.sleep(self._random.uniform(0, self._random.choice(longest)))
+
+    async def _run(self, name):
+        chance = self._random
+        deadline = chance.uniform(0.5, 20) if chance.random() < 0.2 else None
+        run = self._ledger.runs[name] = Run(deadline, chance.random() < 0.25, chance.random() < 0.6)
+        agent = chance.choice(["desk", "desk", "router"])
+        await self._pause(1, 8)
+        if run.will_cancel:
+            self._spawn(self._cancel(name))
+        if chance.random() < 0.25:
+            self._spawn(self._follow(chance.choice(self._clients), agent, name, retry=True))
+        await self._follow(self._clients[0], agent, name, retry=False)
+
+    async def _follow(self, client, agent, name, *, retry):
+        run, gateway = self._ledger.runs[name], client.agent(agent)
+        if retry:
+            await self._pause(0.1, 5, 20)
+        handle = await insist(
+            lambda: gateway.start("Help.", correlation_id=name, deadline=run.deadline)
+        )
+        while True:
+            try:
+                outcome = "ok", (await handle.result()).output
+            except MeshUnavailableError:
+                handle = await insist(lambda: gateway.start("Help.", correlation_id=name))
+                continue
+            except NodeFaultError as error:
+                outcome = "fault", error.report.error_type
+                if error.report.origin_node_id is None:
+                    return self._ledger.check(run.deadline, "right outcome", error.report)
+            return self._ledger.check(outcome == run.outcome, "one outcome", f"{name}: {outcome}")
+
+    async def _cancel(self, name):
+        await self._pause(0.05, 3, 15)
+        self._ledger.runs[name].cancel_asked = True
+        self._world.trace("CANCEL", name)
+        await insist(lambda: self._clients[1].cancel(name))
+
+    async def _keep_approving(self):
+        noticed, read = set(), 0
+        while True:
+            await asyncio.sleep(1)
+            log = self._world.broker.logs.get((APPROVALS, 0))
+            if log is None or log.end == read:
+                continue  # Polling an unchanged table would only slow the simulation.
+            read = log.end
+            for pending in await insist(self._clients[0].approvals.list):
+                call = self._ledger.calls[pending.request.detail["args"]["call"]]
+                if pending.id not in noticed and call.asks != "in vain":
+                    noticed.add(pending.id)
+                    for client in self._clients[: self._random.randint(1, 2)]:
+                        self._spawn(self._resolve(client, pending.id, call))
+
+    async def _resolve(self, client, approval_id, call):
+        verdict = self._random.choice(["allow", "allow", "deny"])
+        decision = Allow() if verdict == "allow" else Deny("No.")
+        await self._pause(0.02, 4, 10)
+        try:
+            await insist(lambda: client.approvals.resolve(approval_id, decision))
+        except ApprovalNotPendingError:
+            self._ledger.seen["decision too late"] += 1
+        else:
+            self._world.trace("RESOLVED", approval_id, verdict)
+            stands = call.verdict == verdict
+            self._ledger.check(stands, "first decision wins", f"{verdict} of {approval_id}")
