@@ -18,12 +18,14 @@ from calfkit import (
     Interactive,
     Messaging,
     NodeFaultError,
+    Pricing,
     StatelessAgent,
     ToolCallEvent,
     ToolResultEvent,
+    Worker,
 )
 from calfkit.backends import AcpBackend, CodexBackend, ModelBackend
-from calfkit.events import Allow, Deny, Message, Usage
+from calfkit.events import Allow, Deny, Message, ToolCallSpec, Usage
 from calfkit.testing import MemoryMesh
 from harness import eventually, unique
 from harness.acp_agent import acp_command, has_ended
@@ -41,9 +43,9 @@ def provider():
 
 @pytest.fixture
 def coder(tmp_path):
-    def make(*turns, permission=None, **extras):
+    def make(*turns, name="coder", permission=None, **extras):
         backend = AcpBackend(acp_command(*turns), permission=permission or AllowAll(), cwd=tmp_path)
-        return BackendAgent("coder", backend=backend, description="Writes code.", **extras)
+        return BackendAgent(name, backend=backend, description="Writes code.", **extras)
 
     return make
 
@@ -73,6 +75,25 @@ async def test_runs_share_no_conversation_unless_the_caller_passes_one(coder):
         assert (one.output, two.output) == ("one", "two")
         three = await ask("three", message_history=one.message_history)
     assert three.output == "[user] one\n\n[you] one\n\n[user] three"
+
+
+async def test_coding_agent_is_told_of_earlier_tool_calls_and_instructions(coder):
+    earlier = [
+        Message("user", "Find order 7."),
+        Message("assistant", tool_calls=(ToolCallSpec("c1", "lookup", {"order": 7}),)),
+        Message("tool", "Shipped.", tool_call_id="c1"),
+    ]
+    async with MemoryMesh(coder(["{prompt}"])) as client:
+        result = await client.agent("coder").execute(
+            "Why?", message_history=earlier, temp_instructions="Be brief."
+        )
+    assert result.output.split("\n\n") == [
+        "[instructions] Be brief.",
+        "[user] Find order 7.",
+        '[you called lookup] {"order":7}',
+        "[result] Shipped.",
+        "[user] Why?",
+    ]
 
 
 async def test_model_backend_gets_the_conversation_as_messages(writer, provider):
@@ -189,6 +210,12 @@ async def test_death_of_the_coding_agent_is_a_fault_that_invites_no_retry(coder)
     assert ("Out of memory." in report.message, report.retryable) == (True, False)
 
 
+async def test_turn_that_stops_early_with_no_text_is_a_fault(coder):
+    async with MemoryMesh(coder([["respond", {"stopReason": "refusal"}]])) as client:
+        report = await fault_of(client.agent("coder").execute("Go"))
+    assert ("'refusal'" in report.message, report.retryable) == (True, False)
+
+
 async def test_missing_program_reaches_the_caller_with_its_install_command(tmp_path):
     backend = CodexBackend(permission=AllowAll(), env={"PATH": str(tmp_path)})
     async with MemoryMesh(BackendAgent("coder", backend=backend)) as client:
@@ -205,6 +232,60 @@ async def test_coding_agents_tokens_count_against_the_callers_budget(coder, prov
     assert len(provider.requests) == 1
 
 
+async def test_tokens_are_priced_and_a_spent_budget_starts_no_turn(provider):
+    provider.script = [call("handoff_to_agent", name="writer", message="Yours.")] * 2
+    provider.script.insert(1, "Written.")
+    pricing = Pricing(input_per_million=1e6, output_per_million=2e6)
+    writer = BackendAgent("writer", backend=ModelBackend(provider.client()), pricing=pricing)
+    lead = StatelessAgent(
+        "lead", model_client=provider.client(), peers=[Handoff("writer")], pricing=pricing
+    )
+    async with MemoryMesh(lead, writer) as client:
+        assert (await client.agent("lead").execute("Go")).usage == Usage(20, 10, 30, 40.0)
+        report = await fault_of(client.agent("lead").execute("Go", budget=Budget(max_cost_usd=20)))
+    assert (report.error_type, report.origin_node_id) == (FaultTypes.BUDGET_EXCEEDED, "writer")
+    assert len(provider.requests) == 3
+
+
+async def test_consult_approval_handoff_and_cancel_on_a_real_broker(
+    broker, coder, provider, tmp_path
+):
+    name, stuck = unique("coder"), unique("stuck")
+    provider.script = [
+        call("message_agent", name=name, message="Draft it."),
+        call("handoff_to_agent", name=name, message="Finish it."),
+    ]
+    peers = [Messaging(name), Handoff(name)]
+    nodes = [
+        lead := StatelessAgent(unique("lead"), model_client=provider.client(), peers=peers),
+        coder([["write", "a"], "{answer}", COUNTED], name=name, permission=Interactive()),
+        coder([["spawn"], ["hang"]], name=stuck),
+    ]
+
+    async def pending():
+        return [p for p in await client.approvals.list() if p.agent == name and p.id not in seen]
+
+    async with Client.connect(broker.address) as client, Worker(client, nodes):
+        assert (await client.mesh.get_agents())[name].description == "Writes code."
+        handle, seen = await client.agent(lead.node_id).start("Go"), set()
+        for decision in Deny("Not yet."), Allow():
+            [asked] = await eventually(pending, timeout=60)
+            assert not (tmp_path / "a").exists()
+            seen.add(asked.id)
+            await client.approvals.resolve(asked.id, decision)
+        result = await handle.result(timeout=60)
+        assert (result.emitter_node_id, result.output) == (name, "allow_once")
+        assert provider.requests[1].results == ["reject_once"]
+        assert result.usage == Usage(160, 70, 230)
+        assert (tmp_path / "a").exists()
+
+        handle = await client.agent(stuck).start("Go", progress=True)
+        pids = await anext(handle.text())
+        await handle.cancel()
+        assert (await fault_of(handle.result(timeout=60))).error_type == FaultTypes.RUN_CANCELLED
+        await eventually(lambda: all(map(has_ended, pids.split())))
+
+
 WORKER = """
 import asyncio, sys
 from calfkit import AllowAll, BackendAgent, Client, Worker
@@ -212,7 +293,8 @@ from calfkit.backends import AcpBackend
 
 async def main(address, name, folder, *command):
     backend = AcpBackend(command, permission=AllowAll(), cwd=folder)
-    await Worker(Client.connect(address), [BackendAgent(name, backend=backend)]).start()
+    nodes, quick = [BackendAgent(name, backend=backend)], {"session_timeout_ms": 3000}
+    await Worker(Client.connect(address), nodes, extra_subscribe_kwargs=quick).start()
     print("ready")
     await asyncio.Event().wait()
 
@@ -220,18 +302,19 @@ asyncio.run(main(*sys.argv[1:]))
 """
 
 
-async def test_turn_that_a_crash_cut_short_is_not_run_again(tansu_broker, processes, tmp_path):
+async def test_turn_that_a_crash_cut_short_is_not_run_again(broker, processes, tmp_path):
     name, written = unique("coder"), tmp_path / "a"
-    arguments = [tansu_broker.address, name, tmp_path, *acp_command([["write", "a"], ["hang"]])]
+    arguments = [broker.address, name, tmp_path, *acp_command([["write", "a"], ["hang"]])]
     first = await processes.start(WORKER, *arguments)
-    async with Client.connect(tansu_broker.address) as client:
+    async with Client.connect(broker.address) as client:
         handle = await client.agent(name).start("Go")
         await eventually(written.exists, timeout=60)
         first.kill()
         written.unlink()
         await processes.start(WORKER, *arguments)
         report = await fault_of(handle.result(timeout=90))
-    assert (report.error_type, written.exists()) == (FaultTypes.DELIVERY_INTERRUPTED, False)
+    assert (report.error_type, report.retryable) == (FaultTypes.DELIVERY_INTERRUPTED, False)
+    assert not written.exists()
 
 
 async def test_example_consults_its_coding_agent(provider, processes, tmp_path):

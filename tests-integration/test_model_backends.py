@@ -1,11 +1,23 @@
 """What model backends add to the contract: conversations, tools and options."""
 
 import pytest
+from pydantic_ai.models.fallback import FallbackModel
 
 from calfkit.backends import BackendTransportError, ModelBackend, OllamaBackend
 from calfkit.events import ErrorEvent, Message, ToolCall, ToolCallSpec, ToolSpec
 from calfkit_core.faults import FaultTypes
-from harness.provider import APIS, HANG, TOO_LONG, Call, Failure, Provider, Reply, call
+from harness.provider import (
+    API_KEY,
+    APIS,
+    BAD_KEY,
+    HANG,
+    TOO_LONG,
+    Call,
+    Failure,
+    Provider,
+    Reply,
+    call,
+)
 
 ADD = ToolSpec("add", "Add up.", {"type": "object", "properties": {"a": {"type": "integer"}}})
 HELLO = [Message("user", "Hello")]
@@ -76,6 +88,7 @@ async def test_call_with_broken_arguments_is_an_error_and_not_a_call(backend, pr
 @pytest.mark.parametrize(
     ("failure", "detail"),
     [
+        (Failure(408), {"retryable": True, "status_code": 408}),
         (Failure(429), {"retryable": True, "status_code": 429}),
         (Failure(503), {"retryable": True, "status_code": 503}),
         (
@@ -91,7 +104,16 @@ async def test_call_with_broken_arguments_is_an_error_and_not_a_call(backend, pr
 async def test_error_says_whether_to_try_again(backend, provider, failure, detail):
     provider.script = lambda request: failure
     error, _ = await chat(backend)
+    assert error.detail.pop("retry_after") == 0.001
     assert error.detail == detail
+
+
+async def test_failure_of_every_fallback_is_an_event_without_the_key(provider):
+    provider.script = lambda request: BAD_KEY
+    async with ModelBackend(FallbackModel(*map(provider.client, APIS))) as backend:
+        error, end = await chat(backend)
+    assert (len(provider.requests), error.detail["status_code"]) == (len(APIS), 401)
+    assert (API_KEY in error.message, end.stop_reason) == (False, "error")
 
 
 async def test_options_are_settings_for_one_turn(backend, provider):

@@ -12,7 +12,7 @@ import sys
 from calfkit import (
     BackendAgent,
     Messaging,
-    OpenAIModelClient,
+    OpenAIResponsesModelClient,
     StatelessAgent,
     ToolAllowlist,
     ToolResultEvent,
@@ -30,7 +30,7 @@ async def main(folder: str, question: str) -> None:
     support = StatelessAgent(
         "support",
         system_prompt="Answer in plain words. Ask the coder how the product really behaves.",
-        model_client=OpenAIModelClient("gpt-6.1-sol"),
+        model_client=OpenAIResponsesModelClient("gpt-6.1-sol"),
         peers=[Messaging("coder")],
     )
     async with MemoryMesh(support, coder) as client:

@@ -1,27 +1,25 @@
-"""Other people's programs, installed into the cache on first use. Nothing else is ever run."""
+"""Other people's programs, installed into temporary folders. Nothing else is ever run."""
 
 import os
 import shutil
 import subprocess
+import tempfile
 from pathlib import Path
 
 import pytest
 
-from harness.isolation import AMBIENT, CACHE
+from harness.isolation import AMBIENT
+from harness.on_request import unless_named
 from harness.provider import Provider
 
-HERE = Path(__file__).parent
-PROGRAMS = CACHE / "live"
-
-
-def pytest_ignore_collect(config):
-    # These download a few gigabytes, so they run only when they are named.
-    named = (Path(argument.partition("::")[0]).resolve() for argument in config.args)
-    return None if any(path.is_relative_to(HERE) for path in named) else True
+pytest_ignore_collect = unless_named(__file__)
 
 
 class Installer:
     """Each method returns the folder that holds what it was asked for."""
+
+    def __init__(self, root):
+        self._root = root
 
     def conda(self, package):
         create = ["micromamba", "create", "--yes", "--override-channels", "--channel=conda-forge"]
@@ -44,22 +42,20 @@ class Installer:
         )
 
     def _once(self, name, command_for, **variables):
-        folder = PROGRAMS / "".join(c if c.isalnum() else "-" for c in name).strip("-")
-        done = folder.with_suffix(".done")
-        if not done.exists():
+        folder = self._root / "".join(c if c.isalnum() else "-" for c in name).strip("-")
+        if not folder.exists():
             command, env = command_for(folder), AMBIENT | variables
             if not shutil.which(command[0], path=env["PATH"]):
                 pytest.fail(f"The live tests need `{command[0]}` to install {name}.")
-            shutil.rmtree(folder, ignore_errors=True)
-            PROGRAMS.mkdir(parents=True, exist_ok=True)
-            subprocess.run(command, cwd=PROGRAMS, env=env, check=True)
-            done.touch()
+            subprocess.run(command, cwd=self._root, env=env, check=True)
         return folder
 
 
 @pytest.fixture(scope="session")
 def install():
-    return Installer()
+    # pytest would keep its own temporary folders, and these hold gigabytes.
+    with tempfile.TemporaryDirectory(prefix="calfkit-live-") as root:
+        yield Installer(Path(root))
 
 
 @pytest.fixture(scope="session")

@@ -10,9 +10,10 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
+from calfkit import BackendAgent, Client, Interactive, Worker
 from calfkit.backends import AcpBackend, ClaudeCodeBackend, CodexBackend
 from calfkit.events import Allow, Deny, ToolCall, ToolResult
-from harness import eventually
+from harness import eventually, unique
 from harness.acp_agent import has_ended
 from harness.provider import API_KEY, Provider, call
 
@@ -155,6 +156,18 @@ async def test_denied_command_does_not_run_and_the_model_learns_why(agent, task,
     # This model is quick enough to answer once more before the interruption takes hold.
     assert (events[-1].text.split("\n\n")[-1], events[-1].stop_reason) == (DONE, "end_turn")
     assert any("Not on a Friday." in heard and "Make the file." in heard for heard in task.heard)
+
+
+async def test_person_approves_a_command_through_the_mesh(agent, task, tansu_broker, tmp_path):
+    node = BackendAgent(unique("coder"), backend=agent(Interactive()))
+    async with Client.connect(tansu_broker.address) as client, Worker(client, [node]):
+        handle = await client.agent(node.node_id).start("Make the file.")
+        [pending] = await eventually(client.approvals.list, timeout=120)
+        assert task.command in str(pending.request.detail)
+        assert not (tmp_path / "made.txt").exists()
+        await client.approvals.resolve(pending.id, Allow())
+        assert (await handle.result(timeout=120)).output == DONE
+    assert (tmp_path / "made.txt").read_text() == "made\n"
 
 
 async def test_cancelling_ends_the_agent_and_its_command(agent, task, tmp_path):

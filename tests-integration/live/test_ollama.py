@@ -89,16 +89,11 @@ async def test_answer_streams_through_the_mesh(ollama, tansu_broker, kind):
         node = StatelessAgent(name, model_client=model, system_prompt="Answer in one sentence.")
     else:
         node = BackendAgent(name, backend=OllamaBackend(MODEL, base_url=ollama, **BRIEF))
-    async with Client.connect(tansu_broker.address) as client:
-        worker = Worker(client, [node])
-        await worker.start()
-        try:
-            handle = await client.agent(name).start(QUESTION, progress=True)
-            pieces = [piece async for piece in handle.text()]
-            streamed = await handle.result()
-            whole = await client.agent(name).execute(QUESTION)
-        finally:
-            await worker.stop()
+    async with Client.connect(tansu_broker.address) as client, Worker(client, [node]):
+        handle = await client.agent(name).start(QUESTION, progress=True)
+        pieces = [piece async for piece in handle.text()]
+        streamed = await handle.result()
+        whole = await client.agent(name).execute(QUESTION)
     assert "".join(pieces) == streamed.output
     for result in (streamed, whole):
         assert "Paris" in result.output

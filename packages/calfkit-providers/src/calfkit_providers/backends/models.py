@@ -10,6 +10,7 @@ from typing import Any, Self, cast
 from pydantic_ai import exceptions
 from pydantic_ai.direct import model_request_stream
 from pydantic_ai.models import Model, ModelRequestParameters, infer_model
+from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.settings import ModelSettings
 from pydantic_ai.tools import ToolDefinition
 
@@ -39,8 +40,11 @@ from calfkit_providers.model_clients import (
 )
 
 _CALL_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
+_BROKEN_CONNECTIONS = (exceptions.ModelConnectionError, exceptions.ModelRequestTimeout)
 _PASSING_ERRORS = (
+    exceptions.ModelEmptyResponseError,
     exceptions.ModelRateLimitError,
+    exceptions.ModelTimeoutError,
     exceptions.ModelServerError,
     exceptions.ModelUnavailableError,
 )
@@ -102,16 +106,23 @@ class ModelBackend:
                     text.append(chunk.text)
                     yield chunk
                 ending = list(_closing_events(encode_message(stream.get())))
-        except (exceptions.ModelConnectionError, exceptions.ModelRequestTimeout) as error:
-            raise BackendTransportError(
-                f"{self!r} got no whole answer from {self._describe(self._model.base_url)}: "
-                f"{self._describe(error)} Check that the server is up, or raise timeout=."
-            ) from error
+        except exceptions.FallbackExceptionGroup as failures:
+            ending = [self._failure(failures.exceptions[-1]), TurnEnd("".join(text), "error")]
         except (exceptions.ModelAPIError, exceptions.UnexpectedModelBehavior) as error:
-            failure = ErrorEvent(self._describe(error), _detail(error))
-            ending = [failure, TurnEnd("".join(text), "error")]
+            ending = [self._failure(error), TurnEnd("".join(text), "error")]
         for event in ending:
             yield event
+
+    def _failure(self, error: Exception) -> ErrorEvent:
+        # pydantic-ai counts an HTTP 408 as a connection error, though the server did answer.
+        answered = isinstance(error, exceptions.ModelHTTPError)
+        if isinstance(error, _BROKEN_CONNECTIONS) and not answered:
+            server = self._describe(self._model.base_url or "its server")
+            raise BackendTransportError(
+                f"{self!r} got no whole answer from {server}: {self._describe(error)} "
+                "Check that the server is up, or raise timeout=."
+            ) from error
+        return ErrorEvent(self._describe(error), _detail(error))
 
     def _settings(self, options: dict[str, Any]) -> ModelSettings:
         if isinstance(self._model, ModelClient):
@@ -120,9 +131,7 @@ class ModelBackend:
 
     def _describe(self, value: object) -> str:
         """Some servers quote the key that they refuse."""
-        client = self._model.provider and self._model.provider.client
-        headers = (self._model.settings or {}).get("extra_headers", {})
-        keys = [getattr(client, "api_key", None), *headers.values()]
+        keys = _keys_of(self._model)
         secrets = [key for key in keys if isinstance(key, str) and len(key) >= _MIN_SECRET_CHARS]
         return redact(str(value), secrets)
 
@@ -152,6 +161,14 @@ class OllamaBackend(ModelBackend):
         self, name: str, *, base_url: str | None = None, api_key: str | None = None, **settings: Any
     ) -> None:
         super().__init__(OllamaModelClient(name, base_url=base_url, api_key=api_key, **settings))
+
+
+def _keys_of(model: Model) -> Iterator[object]:
+    if isinstance(model, FallbackModel):
+        for member in model.models:
+            yield from _keys_of(member)
+    yield getattr(model.provider and model.provider.client, "api_key", None)
+    yield from (model.settings or {}).get("extra_headers", {}).values()
 
 
 def _as_chat(request: BackendRequest) -> ChatRequest:
@@ -219,6 +236,8 @@ def _detail(error: Exception) -> dict[str, Any]:
     detail: dict[str, Any] = {"retryable": isinstance(error, _PASSING_ERRORS)}
     if isinstance(error, exceptions.ModelHTTPError):
         detail["status_code"] = error.status_code
+        if error.retry_after:
+            detail["retry_after"] = error.retry_after
     if isinstance(error, exceptions.ModelContextWindowExceededError):
         detail["error_type"] = FaultTypes.MODEL_CONTEXT_WINDOW_EXCEEDED
     return detail

@@ -1,6 +1,6 @@
 """A backend, such as a coding agent, as a node."""
 
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 from itertools import count
@@ -10,22 +10,28 @@ from calfkit_core import events, transcript
 from calfkit_core.budget import Budget, Pricing
 from calfkit_core.events import Allow, Backend, Deny, Message, PermissionRequest, StatefulBackend
 from calfkit_core.exceptions import BackendTransportError
-from calfkit_core.faults import ErrorReport, report_exception
+from calfkit_core.faults import ErrorReport, FaultTypes, report_exception
 from calfkit_core.history import History
 from calfkit_core.ids import derive_id
 from calfkit_core.parts import to_parts
 from calfkit_core.permissions import approvals_through
 from calfkit_core.run_events import ToolCallEvent, ToolResultEvent
-from calfkit_core.values import json_value
+from calfkit_core.values import json_text, json_value
 from calfkit_worker.nodes.context import Scope, SeamContext
 from calfkit_worker.nodes.conversant import Conversant, TriggerRecord
 from calfkit_worker.nodes.conversation import View
 from calfkit_worker.nodes.narrator import Narrator
 from calfkit_worker.nodes.node import Announce, Seams
 
+_SPEAKERS = {"user": "user", "assistant": "you", "system": "instructions", "tool": "result"}
+
 
 class BackendError(Exception):
-    """A backend reported an error, and gave no answer."""
+    """A backend's turn ended with no answer."""
+
+    def __init__(self, message: str, detail: dict[str, Any]) -> None:
+        super().__init__(message)
+        self.detail = detail
 
 
 class BackendAgent(Conversant):
@@ -75,8 +81,22 @@ class BackendAgent(Conversant):
             yield
 
     def _describe(self, error: BaseException) -> ErrorReport:
-        passing = isinstance(error, BackendError) and vars(error).get("retryable") is True
-        return report_exception(error).model_copy(update={"retryable": passing})
+        report = report_exception(error)
+        match error:
+            case BackendError(detail={"error_type": FaultTypes.MODEL_CONTEXT_WINDOW_EXCEEDED}):
+                return ErrorReport(
+                    error_type=FaultTypes.MODEL_CONTEXT_WINDOW_EXCEEDED,
+                    message="The conversation is too long. Trim it in a before_node seam.",
+                    causes=[report],
+                )
+            case BackendError(detail={"retryable": True}):
+                retryable = True
+            case BackendTransportError():
+                # A coding agent may have changed files before it died.
+                retryable = not isinstance(self._backend, StatefulBackend)
+            case _:
+                retryable = False
+        return report.model_copy(update={"retryable": retryable})
 
     async def _body(self, ctx: SeamContext) -> str:
         scope = ctx._scope
@@ -112,14 +132,21 @@ class BackendAgent(Conversant):
                 problem = event
             narrator.tell(event)
             _note_step(scope, event, names)
-        if problem and (end is None or not end.text or end.stop_reason == "error"):
-            error = BackendError(problem.message)
-            vars(error).update(problem.detail)
-            raise error
-        if end is None:
-            raise BackendTransportError("The backend's events ended without a TurnEnd.")
-        text: str = json_value(end.text)
+        text: str = json_value(_answer(end, problem))
         return text
+
+
+def _answer(end: events.TurnEnd | None, problem: events.ErrorEvent | None) -> str:
+    if problem and (end is None or not end.text or end.stop_reason == "error"):
+        raise BackendError(problem.message, problem.detail)
+    if end is None:
+        raise BackendTransportError("The backend's events ended without a TurnEnd.")
+    if end.stop_reason == "error" or not (end.text or end.stop_reason in (None, "end_turn")):
+        raise BackendError(
+            f"The backend stopped for the reason {end.stop_reason!r}, with no answer.",
+            {"stop_reason": end.stop_reason},
+        )
+    return end.text
 
 
 @asynccontextmanager
@@ -134,8 +161,14 @@ async def _started(backend: Backend) -> AsyncIterator[Backend]:
 def _as_text(messages: list[Message]) -> events.TextRequest:
     if len(messages) == 1:
         return events.TextRequest(messages[0].content)
-    labels = {"assistant": "[you] ", "system": "[instructions] ", "tool": "[result] "}
-    return events.TextRequest("\n\n".join(labels.get(m.role, "") + m.content for m in messages))
+    return events.TextRequest("\n\n".join(line for m in messages for line in _labelled(m)))
+
+
+def _labelled(message: Message) -> Iterator[str]:
+    if message.content:
+        yield f"[{_SPEAKERS[message.role]}] {message.content}"
+    for call in message.tool_calls:
+        yield f"[you called {call.name}] {json_text(call.args)}"
 
 
 def _note_step(scope: Scope, event: events.BackendEvent, names: dict[str, str]) -> None:
