@@ -1,0 +1,170 @@
+"""One connection to a server, from its handshake until it is of no more use."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import anyio
+import mcp
+from mcp.client import IncomingMessage
+from mcp.client.subscriptions import SubscriptionLost
+from mcp.types import CallToolResult, Implementation, Tool, ToolListChangedNotification
+
+from calfkit_core.version import __version__
+from calfkit_mcp.channels import Channel
+from calfkit_mcp.parameters import ServerParameters, StdioServerParameters
+from calfkit_mcp.redaction import Secrets
+
+MAX_PAGES = 1000
+_PROGRAM_START_SECONDS = 60.0
+_CHECK_INTERVAL = 30.0
+_SHORTEST_CHECK_INTERVAL = 0.1
+_RELISTEN_SECONDS = 1.0
+
+
+class Session:
+    """Listing the tools is also the check that the server is there: it works on every version.
+
+    `on_doubt` says that a check is due, and `on_tools` that one has passed.
+    """
+
+    def __init__(
+        self,
+        toolbox: str,
+        parameters: ServerParameters,
+        secrets: Secrets,
+        on_doubt: Callable[["Session"], None],
+        on_tools: Callable[["Session", list[Tool]], None],
+    ) -> None:
+        self.was_open = False
+        self.ended = asyncio.Event()
+        """It takes no more calls. Those in flight may still finish."""
+        self._parameters = parameters
+        self._secrets = secrets
+        self._on_doubt = on_doubt
+        self._on_tools = on_tools
+        self._channel = Channel(toolbox, secrets, self.doubt)
+        self._error: BaseException | None = None
+        self._check_due = asyncio.Event()
+        self._calls = 0
+        self._idle = asyncio.Event()
+        self._scope = anyio.CancelScope()
+        is_program = isinstance(parameters, StdioServerParameters)
+        self._start_seconds = _PROGRAM_START_SECONDS if is_program else parameters.timeout
+
+    @property
+    def problem(self) -> str:
+        """Why it ended."""
+        error = self._error
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        if isinstance(error, mcp.ConnectionClosedError):
+            error = error.__cause__ or error
+        if error is None or isinstance(error, TimeoutError):
+            reason = "It did not answer in time"
+        else:
+            reason = self._secrets.hide(str(error))[:500] or type(error).__name__
+        return " ".join(filter(str.isprintable, f"{reason.rstrip('.')}.".split()))
+
+    @property
+    def last_words(self) -> str:
+        return self._channel.last_words
+
+    async def run(self) -> None:
+        """The SDK holds cancel scopes, so this one task both opens and closes it."""
+        self._scope.deadline = anyio.current_time() + self._start_seconds
+        try:
+            with self._scope:
+                self._client = mcp.Client(
+                    self._channel.open(self._parameters),
+                    client_info=Implementation(name="calfkit", version=__version__),
+                    message_handler=self._on_message,
+                    cache=None,
+                    # Nobody is promised the output schema, and by then the tool has had its effect.
+                    validate_tool_results=False,
+                )
+                async with self._client, anyio.create_task_group() as tasks:
+                    tasks.start_soon(self._listen)
+                    await self._serve()
+        except Exception as error:
+            self._error = self._error or error
+        finally:
+            self.ended.set()
+
+    def close(self) -> None:
+        """Under a cancelled scope the SDK still ends the session, and bounds each of its waits."""
+        self._scope.cancel()
+
+    def doubt(self) -> None:
+        self._check_due.set()
+        self._on_doubt(self)
+
+    async def call(self, name: str, arguments: dict[str, Any]) -> CallToolResult:
+        self._calls += 1
+        self._idle.clear()
+        try:
+            return await self._client.call_tool(name, arguments)
+        finally:
+            self._calls -= 1
+            if not self._calls:
+                self._idle.set()
+
+    async def _serve(self) -> None:
+        try:
+            await self._keep_checking()
+        except Exception as error:
+            self._error = error
+        if self.was_open:  # Otherwise it ends once it is closed, when its last words are known.
+            self.ended.set()
+        if self._calls:
+            await self._idle.wait()
+        self.close()
+
+    async def _keep_checking(self) -> None:
+        while True:
+            self._check_due.clear()
+            # A server that does one thing at a time answers only after the call that it is in.
+            with anyio.fail_after(max(self._start_seconds, self._parameters.timeout)):
+                tools = await self._list_tools()
+            self._scope.deadline = float("inf")
+            self.was_open = True
+            self._on_tools(self, tools)
+            await asyncio.sleep(_SHORTEST_CHECK_INTERVAL)
+            with anyio.move_on_after(_CHECK_INTERVAL):
+                await self._check_due.wait()
+
+    async def _list_tools(self) -> list[Tool]:
+        if self._client.server_capabilities.tools is None:
+            raise ValueError("It offers no tools")
+        tools: list[Tool] = []
+        cursors: set[str] = set()
+        cursor = None
+        while len(cursors) < MAX_PAGES:
+            page = await self._client.list_tools(cursor=cursor)
+            tools += page.tools
+            if not (cursor := page.next_cursor):
+                return tools
+            if cursor in cursors:
+                raise ValueError("Its list of tools never ends: a page's cursor came twice")
+            cursors.add(cursor)
+        raise ValueError(f"Its list of tools is over the limit of {MAX_PAGES} pages")
+
+    async def _on_message(self, message: IncomingMessage) -> None:
+        if isinstance(message, ToolListChangedNotification):
+            self.doubt()
+
+    async def _listen(self) -> None:
+        """From the 2026 protocol on, a server tells of changes only if it is asked to."""
+        tools = self._client.server_capabilities.tools
+        while self._client.session.discover_result and tools and tools.list_changed:
+            pause = _CHECK_INTERVAL
+            with suppress(Exception):  # If it refuses, the regular checks still find changes.
+                async with self._client.listen(tools_list_changed=True) as changes:
+                    pause = _RELISTEN_SECONDS
+                    self.doubt()  # Nothing that was missed is replayed.
+                    with suppress(SubscriptionLost):
+                        async for _ in changes:
+                            self.doubt()
+                self.doubt()
+            await asyncio.sleep(pause)
