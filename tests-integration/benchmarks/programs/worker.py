@@ -1,0 +1,40 @@
+"""One Calfkit worker, which serves the agent or its tool. Its one argument is a JSON object."""
+
+import asyncio
+import json
+import sys
+import time
+
+from benchmarks.programs.work import FreeModel, fetch
+from calfkit import (
+    Budget,
+    Client,
+    Interactive,
+    OpenAIModelClient,
+    ProvisioningConfig,
+    StatelessAgent,
+    Worker,
+    agent_tool,
+)
+
+
+async def main(role, address, name, url=None, max_workers=64, parks=False, provisioning=None):
+    node = agent_tool(fetch, name=name)
+    if role == "agent":
+        node = StatelessAgent(
+            name,
+            model_client=OpenAIModelClient("gpt-4.1", base_url=url) if url else FreeModel(),
+            tools=[node],
+            budget=Budget(max_turns=1000),
+            permission=Interactive() if parks else None,
+        )
+    config = ProvisioningConfig(**provisioning or {})
+    async with Client.connect(address, provisioning=config) as client:
+        worker = Worker(client, [node], max_workers)
+        began = time.monotonic()
+        worker.after_startup(lambda ctx: print(f"{time.monotonic() - began} s until ready"))
+        await worker.run()
+
+
+if __name__ == "__main__":
+    asyncio.run(main(**json.loads(sys.argv[1])))

@@ -1,0 +1,44 @@
+"""The time from the model's writing a token to the caller's reading it, against one bare hop."""
+
+import time
+
+from aiokafka import AIOKafkaConsumer, TopicPartition
+
+from benchmarks.rig import keep_busy, percentiles
+from harness import unique
+
+GAP = 0.02
+
+
+async def bare_hop(rig, mesh, count=300):
+    topic = unique("hop")
+    await mesh.client._topics.require([topic])
+    async with AIOKafkaConsumer(
+        bootstrap_servers=rig.kafka.address, auto_offset_reset="earliest"
+    ) as consumer:
+        consumer.assign([TopicPartition(topic, 0)])
+        rig.spawn("sender", rig.kafka.address, topic, count, GAP)
+        sent = (float((await consumer.getone()).value) for _ in range(count))
+        return [time.monotonic() - at async for at in sent][count // 3 :]
+
+
+async def measure(rig):
+    first, later = [], []
+    async with rig.mesh(rig.kafka) as mesh:
+        await mesh.start("agent", url=rig.url)
+        await keep_busy(lambda: mesh.run("rounds=0"), 16, 5)
+        for number in range(60):
+            handle = await mesh.agent.start(f"tokens=10 gap={GAP}", progress=True)
+            took = [
+                time.monotonic() - float(token)
+                async for text in handle.text()
+                for token in text.split()
+            ]
+            if number >= 10:
+                first += took[:1]
+                later += took[1:]
+        hop = percentiles(await bare_hop(rig, mesh))
+    found = {"first_token": percentiles(first), "later_tokens": percentiles(later)}
+    for tokens in found.values():
+        tokens["hops"] = tokens["median_ms"] / hop["median_ms"]
+    return found | {"bare_hop": hop}
