@@ -1,10 +1,10 @@
 """Every exception that Calfkit raises on purpose."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import islice
 from typing import Any
 
-from calfkit_core.faults import RESERVED_PREFIX, ErrorReport, FaultTypes
+from calfkit_core.faults import MAX_ERROR_TYPE_CHARS, RESERVED_PREFIX, ErrorReport, FaultTypes
 from calfkit_core.values import json_value
 
 
@@ -40,9 +40,15 @@ class NodeFaultError(CalfkitError):
 
 
 def _mint(error_type: str, message: str, retryable: bool, details: dict[str, Any]) -> ErrorReport:
-    if not error_type.strip():
+    if not isinstance(error_type, str) or not error_type.strip():
         raise ValueError("A fault needs an error_type, such as 'billing.quota_exceeded'.")
-    details = json_value(details, "A fault's details")
+    if len(error_type) > MAX_ERROR_TYPE_CHARS:
+        raise ValueError(
+            f"An error_type has at most {MAX_ERROR_TYPE_CHARS} characters. Put prose in message=."
+        )
+    if not isinstance(details, Mapping):
+        raise ValueError(f"A fault's details are a dict, not {type(details).__name__}.")
+    details = json_value(dict(details), "A fault's details")
     for name in (error_type, *details):
         if name.startswith(RESERVED_PREFIX):
             raise ValueError(f"{name!r} has the reserved prefix {RESERVED_PREFIX!r}. Use your own.")
@@ -129,7 +135,7 @@ class LifecycleConfigError(CalfkitError):
 
 
 class RegistryConfigError(CalfkitError):
-    """A custom node's `@handler` methods are declared wrongly."""
+    """A node's seams, `@handler` methods or function are declared wrongly."""
 
 
 class SeamContractError(CalfkitError):

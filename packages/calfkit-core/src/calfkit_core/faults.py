@@ -2,24 +2,38 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from datetime import date, time, timedelta
+from decimal import Decimal
+from enum import Enum
 from itertools import islice
+from pathlib import PurePath
 from typing import Any, Final
+from uuid import UUID
 
 from pydantic import Field, field_validator
+from pydantic_core import to_json
 
 from calfkit_core.ids import new_id
-from calfkit_core.values import Frozen
+from calfkit_core.values import Frozen, check_message_depth
 
 RESERVED_PREFIX = "calf."
+MAX_ERROR_TYPE_CHARS = 200
 _MAX_TEXT_CHARS = 2000
 _MAX_CAUSE_DEPTH = 8
+_MAX_CAUSES = 64
 _MAX_ATTR_DEPTH = 6
 _MAX_ATTR_ITEMS = 1000
+_MAX_ATTR_CHARS = 32_000
 _REDACTED = "[redacted]"
 _SECRET_NAME = re.compile(
     r"header|authori[sz]ation|cookie|secret|passw|credential|api.?key|private.?key|token$", re.I
 )
-_SECRET_TEXT = re.compile(r"\bsk-[\w*-]{8,}|(?<=Bearer )[\w.~+/=-]{8,}|(?<=://)[^/\s@]{1,200}(?=@)")
+_SECRET_TEXT = re.compile(r"\bsk-[\w*-]{8,}|(?<=Bearer )[\w.~+/=-]{8,}|(?<=://)[^/\s]{1,200}(?=@)")
+_SECRET_PAIR = re.compile(
+    r"""((?:passw(?:or)?d|secret|token|api[_-]?key|authorization|[?&]key)(?:=|["']: ?))"""
+    r"""(?:"[^"]*"?|'[^']*'?|[^\s&;,"']+)""",
+    re.I,
+)
 
 
 class FaultTypes:
@@ -107,10 +121,18 @@ def with_details(report: ErrorReport, details: Mapping[str, Any]) -> ErrorReport
     return report.model_copy(update={"details": {**report.details, **details}})
 
 
+def caused_by(report: ErrorReport, cause: ErrorReport) -> ErrorReport:
+    """Keep the fault that `report` takes the place of, unless it holds that one already."""
+    if any(held.report_id == cause.report_id for held in report.walk()):
+        return report
+    return report.model_copy(update={"causes": [*report.causes, cause]})
+
+
 def stripped(report: ErrorReport) -> ErrorReport:
     """Keep what identifies a report that is too large to send."""
     update: dict[str, object] = {
-        "message": report.message[:200],
+        "error_type": _clamped(report.error_type, MAX_ERROR_TYPE_CHARS),
+        "message": _clamped(report.message, 200),
         "details": {FaultTypes.ELIDED: True},
         "causes": [],
         "exception": None,
@@ -119,11 +141,21 @@ def stripped(report: ErrorReport) -> ErrorReport:
     return report.model_copy(update=update)
 
 
+def sendable(report: ErrorReport) -> ErrorReport:
+    """Copy a report, which user code may have built or changed, into one that can be read back."""
+    try:
+        data = to_json(report, inf_nan_mode="strings")
+        check_message_depth(b"[%b]" % data)  # A reply is one level more.
+        return ErrorReport.model_validate_json(data)
+    except (ValueError, TypeError):
+        return stripped(report)
+
+
 def redact(text: str, secrets: Sequence[str] = ()) -> str:
-    """Hide the given secrets, and whatever looks like an API key or a URL's password."""
+    """Hide the given secrets, and whatever looks like an API key or a password."""
     for secret in secrets:
         text = text.replace(secret, _REDACTED)
-    return _SECRET_TEXT.sub(_REDACTED, text)
+    return _SECRET_PAIR.sub(rf"\1{_REDACTED}", _SECRET_TEXT.sub(_REDACTED, text))
 
 
 class _Describer:
@@ -131,20 +163,21 @@ class _Describer:
 
     def __init__(self, secrets: Sequence[str]) -> None:
         self._secrets = secrets
+        self._causes_left = _MAX_CAUSES
         self._items_left = _MAX_ATTR_ITEMS
+        self._chars_left = _MAX_ATTR_CHARS
 
     def report(self, error: BaseException, path: tuple[BaseException, ...]) -> ErrorReport:
+        attrs, causes = _contents(error)
+        if path and type(typed := attrs.get("report")) is ErrorReport:
+            return typed  # A `NodeFaultError` that was wrapped keeps its type, for `find()`.
         path = (*path, error)
-        causes = [error.__cause__] if error.__cause__ else []
-        if isinstance(error, BaseExceptionGroup):
-            causes += error.exceptions
-        attrs = {name: value for name, value in vars(error).items() if name != "message"}
         return ErrorReport(
             error_type=FaultTypes.EXCEPTION,
             message=self._text(error),
             exception=ExceptionInfo(
-                type=type(error).__name__,
-                module=type(error).__module__,
+                type=self._text(type(error).__name__),
+                module=self._text(type(error).__module__),
                 attrs=self._value(attrs, 0),
             ),
             causes=[
@@ -152,48 +185,77 @@ class _Describer:
                 for cause in causes
                 if len(path) < _MAX_CAUSE_DEPTH
                 and not any(cause is earlier for earlier in path)
-                and self._take()
+                and self._take_cause()
             ],
         )
 
-    def _take(self) -> bool:
+    def _take_cause(self) -> bool:
+        self._causes_left -= 1
+        return self._causes_left >= 0
+
+    def _take_item(self) -> bool:
         self._items_left -= 1
-        return self._items_left >= 0
+        return self._items_left >= 0 and self._chars_left > 0
 
     def _text(self, value: object) -> str:
         return _clamped(redact(_text_of(value)[: 2 * _MAX_TEXT_CHARS], self._secrets))
 
+    def _counted(self, value: object) -> str:
+        text = self._text(value)
+        self._chars_left -= len(text)
+        return text
+
     def _value(self, value: object, depth: int) -> Any:
+        try:
+            return self._copy(value, depth)
+        except Exception:  # A subclass of a built-in type can raise from any of its methods.
+            return self._counted(f"<{type(value).__name__}>")
+
+    def _copy(self, value: object, depth: int) -> Any:
         match value:
             case None | bool():
                 return value
-            case int() | float():
-                return value if abs(value) < 2**63 else self._text(value)
+            case int() if abs(value) < 2**63:
+                return int(value)
+            case float() if abs(value) < 2**63:
+                return float(value)
             case dict() if depth < _MAX_ATTR_DEPTH:
                 items = islice(value.items(), _MAX_ATTR_ITEMS)
-                named = ((self._text(key), item) for key, item in items if self._take())
+                named = ((self._counted(key), item) for key, item in items if self._take_item())
                 return {
                     name: _REDACTED if _SECRET_NAME.search(name) else self._value(item, depth + 1)
                     for name, item in named
                 }
             case list() | tuple() | set() | frozenset() if depth < _MAX_ATTR_DEPTH:
                 members = islice(value, _MAX_ATTR_ITEMS)
-                return [self._value(member, depth + 1) for member in members if self._take()]
-            case str() | bytes():
-                return self._text(value)
-            case _ if type(value).__module__ in ("datetime", "decimal", "pathlib", "uuid"):
-                return self._text(value)
+                return [self._value(member, depth + 1) for member in members if self._take_item()]
+            case bytes():
+                return self._counted(value[: 2 * _MAX_TEXT_CHARS])
+            case str() | int() | float() | Decimal() | Enum() | PurePath() | UUID():
+                return self._counted(value)
+            case date() | time() | timedelta():
+                return self._counted(value)
         # Any other object's repr could hold a connection string or a request's headers.
-        return f"<{type(value).__name__}>"
+        return self._counted(f"<{type(value).__name__}>")
+
+
+def _contents(error: BaseException) -> tuple[dict[str, Any], list[BaseException]]:
+    """Return an exception's attributes and causes, as far as its class lets them be read."""
+    try:
+        members = error.exceptions[:_MAX_CAUSES] if isinstance(error, BaseExceptionGroup) else ()
+        causes = [c for c in (error.__cause__, *members) if isinstance(c, BaseException)]
+        return {name: value for name, value in vars(error).items() if name != "message"}, causes
+    except Exception:
+        return {}, []
 
 
 def _text_of(value: object) -> str:
     try:
-        return str(value)
+        return str.__str__(str(value))  # The outer call drops a subclass of `str`.
     except Exception:
         return f"<unprintable {type(value).__name__}>"
 
 
-def _clamped(text: str) -> str:
-    text = text[: _MAX_TEXT_CHARS + 1].encode(errors="backslashreplace").decode()
-    return text if len(text) <= _MAX_TEXT_CHARS else text[: _MAX_TEXT_CHARS - 1] + "…"
+def _clamped(text: str, limit: int = _MAX_TEXT_CHARS) -> str:
+    text = text[: limit + 1].encode(errors="backslashreplace").decode()
+    return text if len(text) <= limit else text[: limit - 1] + "…"

@@ -92,10 +92,16 @@ def to_parts(value: Any, what: str = "The output") -> list[ContentPart]:
         return []
     if isinstance(value, _Part):
         value = [value]
-    if isinstance(value, list) and value and all(isinstance(item, _Part) for item in value):
-        return [type(part).model_validate(json_value(part, what)) for part in value]
+    if isinstance(value, list | tuple) and value and all(isinstance(i, _Part) for i in value):
+        return [_copy(part, what) for part in value]
     plain = json_value(value, what)
     return [TextPart(plain) if isinstance(value, str) else DataPart(plain)]
+
+
+def _copy(part: Any, what: str) -> Any:
+    if isinstance(part, DataPart):  # Its data may nest as deep as a plain output may.
+        return DataPart(json_value(part.data, what), metadata=json_value(part.metadata, what))
+    return type(part).model_validate(json_value(part, what))
 
 
 def value_of(parts: Sequence[ContentPart]) -> Any:

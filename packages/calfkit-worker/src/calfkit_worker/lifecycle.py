@@ -2,13 +2,14 @@
 
 import inspect
 from collections.abc import AsyncIterator, Callable, Mapping, MutableMapping
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from calfkit_core.exceptions import LifecycleConfigError
 from calfkit_core.logs import get_logger
+from calfkit_worker.user_code import accepts, is_failure
 
 if TYPE_CHECKING:
     from faststream.kafka import KafkaBroker
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
 logger = get_logger("worker")
 
 HookT = TypeVar("HookT", bound=Callable[..., Any])
+
+_FINISHED = object()
 
 
 @dataclass(frozen=True)
@@ -50,15 +53,20 @@ class ServingContext:
         return self._broker
 
 
+@dataclass(frozen=True)
+class _Resource:
+    key: str
+    setup: Callable[..., Any]
+
+
 class Lifecycle:
     """The decorators. Hooks may be sync or async, and run on the event loop in the order given."""
 
     def __init__(self) -> None:
-        self._hooks: dict[str, list[Callable[..., Any]]] = {}
-        self._resources: dict[str, Callable[..., Any]] = {}
+        self._hooks: dict[str, list[Callable[..., Any] | _Resource]] = {}
 
     def on_startup(self, hook: HookT) -> HookT:
-        """Run first of all, before resources are set up."""
+        """Run before the nodes serve. These hooks and resources start in the order declared."""
         return self._add_hook("on_startup", hook)
 
     def after_startup(self, hook: HookT) -> HookT:
@@ -81,9 +89,10 @@ class Lifecycle:
         def register(setup: HookT) -> HookT:
             if not (inspect.isasyncgenfunction(setup) or inspect.isgeneratorfunction(setup)):
                 raise LifecycleConfigError(f"Resource {key!r} must be a generator: yield it once.")
-            if key in self._resources:
+            steps = self._hooks.setdefault("on_startup", [])
+            if any(isinstance(step, _Resource) and step.key == key for step in steps):
                 raise LifecycleConfigError(f"Resource {key!r} is declared twice. Rename one.")
-            self._resources[key] = _checked(setup)
+            steps.append(_Resource(key, _checked(setup)))
             return setup
 
         return register
@@ -99,53 +108,66 @@ def has_serving_hooks(owner: Lifecycle) -> bool:
     return "after_startup" in owner._hooks or "on_shutdown" in owner._hooks
 
 
-@asynccontextmanager
-async def resources_of(
+def resources_of(
     owner: Lifecycle, resources: MutableMapping[str, Any]
-) -> AsyncIterator[None]:
+) -> AbstractAsyncContextManager[None]:
     """Fill `resources`, between `on_startup` and `after_shutdown`."""
-    outer = LifecycleContext(owner, resources)
-    async with _bracket(owner, "on_startup", "after_shutdown", outer), AsyncExitStack() as stack:
-        for key, setup in owner._resources.items():
-            opened = _opened(key, setup, ResourceSetupContext(owner, MappingProxyType(resources)))
-            resources[key] = await opened.__aenter__()
-            # Not as a `with`: an error thrown in at the yield would skip the code after it.
-            stack.push_async_callback(_quietly, key, opened.__aexit__, None, None, None)
-        yield
+    return _bracket(owner, "on_startup", "after_shutdown", LifecycleContext(owner, resources))
 
 
-@asynccontextmanager
-async def serving(
+def serving(
     owner: Lifecycle, resources: Mapping[str, Any], broker: "KafkaBroker | None"
-) -> AsyncIterator[None]:
+) -> AbstractAsyncContextManager[None]:
     ctx = ServingContext(owner, MappingProxyType(resources), broker)
-    async with _bracket(owner, "after_startup", "on_shutdown", ctx):
-        yield
+    return _bracket(owner, "after_startup", "on_shutdown", ctx)
 
 
 @asynccontextmanager
-async def _bracket(owner: Lifecycle, first: str, last: str, ctx: object) -> AsyncIterator[None]:
-    for hook in owner._hooks.get(first, ()):
-        await _call(hook, ctx)
+async def _bracket(owner: Lifecycle, first: str, last: str, ctx: Any) -> AsyncIterator[None]:
+    steps = owner._hooks.get(first, [])
+    # If the very first step fails, nothing was opened that the closing hooks could close.
+    begun = not steps
     try:
-        yield
+        async with AsyncExitStack() as stack:
+            for step in steps:
+                if isinstance(step, _Resource):
+                    ctx.resources[step.key] = await _open(step, ctx, stack)
+                else:
+                    await _call(step, ctx)
+                begun = True
+            yield
     finally:
-        for hook in owner._hooks.get(last, ()):
-            await _quietly(last, _call, hook, ctx)
+        for hook in owner._hooks.get(last, ()) if begun else ():
+            await _quietly(f"An {last} hook", _call, hook, ctx)
 
 
-@asynccontextmanager
-async def _opened(key: str, setup: Callable[..., Any], ctx: object) -> AsyncIterator[Any]:
-    async with AsyncExitStack() as stack:
-        try:
-            if inspect.isasyncgenfunction(setup):
-                value = await stack.enter_async_context(asynccontextmanager(setup)(ctx))
+async def _open(resource: _Resource, outer: LifecycleContext, stack: AsyncExitStack) -> Any:
+    key = resource.key
+    generator = resource.setup(ResourceSetupContext(outer.owner, MappingProxyType(outer.resources)))
+
+    async def advance() -> Any:
+        if inspect.isasyncgen(generator):
+            return await anext(generator, _FINISHED)
+        return next(generator, _FINISHED)
+
+    # An error is never thrown in at the yield, where it would skip the code after it.
+    async def finish() -> None:
+        if await advance() is not _FINISHED:
+            if inspect.isasyncgen(generator):
+                await generator.aclose()
             else:
-                value = stack.enter_context(contextmanager(setup)(ctx))
-        except Exception as error:
-            error.add_note(f"While setting up the resource {key!r}.")
-            raise
-        yield value
+                generator.close()
+            raise LifecycleConfigError(f"Resource {key!r} yielded twice. Yield it once.")
+
+    try:
+        value = await advance()
+    except Exception as error:
+        error.add_note(f"While setting up the resource {key!r}.")
+        raise
+    if value is _FINISHED:
+        raise LifecycleConfigError(f"Resource {key!r} ended without yielding. Yield it once.")
+    stack.push_async_callback(_quietly, f"The resource {key!r}", finish)
+    return value
 
 
 async def _call(hook: Callable[..., Any], ctx: object) -> None:
@@ -156,13 +178,13 @@ async def _call(hook: Callable[..., Any], ctx: object) -> None:
 async def _quietly(what: str, step: Callable[..., Any], *args: object) -> None:
     try:
         await step(*args)
-    except Exception:
-        logger.exception("%r failed during shutdown, which goes on.", what)
+    except BaseException as error:
+        if not is_failure(error):
+            raise
+        logger.exception("%s failed during shutdown, which goes on.", what)
 
 
 def _checked(hook: HookT) -> HookT:
-    try:
-        inspect.signature(hook).bind(None)
-    except TypeError:
-        raise LifecycleConfigError(f"{hook!r} must take one argument, its context.") from None
+    if not accepts(hook, 1):
+        raise LifecycleConfigError(f"{hook!r:.80} must take one argument, its context.")
     return hook

@@ -23,6 +23,17 @@ async def call_user(function: Callable[..., Any], /, *args: Any, **kwargs: Any) 
     return await result if inspect.isawaitable(result) else result
 
 
+def accepts(function: Callable[..., Any], count: int) -> bool:
+    """Whether `function` can be called with this many positional arguments."""
+    try:
+        inspect.signature(function).bind(*range(count))
+    except TypeError:
+        return False
+    except ValueError:  # Some built-in functions do not tell their signature.
+        pass
+    return True
+
+
 def is_failure(error: BaseException) -> bool:
     """Whether user code failed, rather than being told to stop.
 

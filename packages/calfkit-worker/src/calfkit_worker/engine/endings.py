@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from calfkit_core import limits
-from calfkit_core.faults import ErrorReport, FaultTypes, FrameRef
+from calfkit_core.faults import ErrorReport, FaultTypes, FrameRef, sendable
 from calfkit_core.wire import CallMessage
 from calfkit_worker.engine.frame import Frame
 from calfkit_worker.nodes.actions import Answer, Request
@@ -36,6 +36,16 @@ def timed_out(request: Request) -> ErrorReport:
     return ErrorReport(error_type=FaultTypes.DEADLINE_EXCEEDED, message=message)
 
 
+def state_too_large(request: Request) -> ErrorReport:
+    return ErrorReport(
+        error_type=FaultTypes.DELIVERY_FAILED,
+        message=(
+            f"The node on {request.topic!r} answered, but its state is too large for a message. "
+            "Call it with isolate_state=True, or raise max_message_bytes."
+        ),
+    )
+
+
 def interrupted() -> ErrorReport:
     return ErrorReport(
         error_type=FaultTypes.DELIVERY_INTERRUPTED,
@@ -61,7 +71,7 @@ def over_limit(frame: Frame, open_frames: int) -> ErrorReport | None:
     for what, count, limit in (
         ("nested calls", len(call.callers), limits.MAX_CALL_DEPTH),
         ("handoffs", call.handoffs or 0, limits.MAX_HANDOFFS),
-        ("steps in one frame", frame.steps, limits.MAX_STEPS_PER_FRAME),
+        ("steps in one frame", frame.steps + 1, limits.MAX_STEPS_PER_FRAME),
         ("open frames", 0 if frame.steps else open_frames + 1, limits.MAX_OPEN_FRAMES),
     ):
         if count > limit:
@@ -82,10 +92,15 @@ def escalation(batch: Mapping[str, Request], answers: Mapping[str, Answer]) -> E
         {"frame_id": i, "target_topic": request.topic, "tag": request.tag, "failed": i in failed}
         for i, request in (batch.items() if failed else ())
     ]
-    if len(batch) > 1 and any(cause.error_type == FaultTypes.DELIVERY_FAILED for cause in causes):
+    unsent = [
+        cause
+        for i, cause in failed.items()
+        if cause.error_type == FaultTypes.DELIVERY_FAILED and cause.details.get("frame_id") == i
+    ]
+    if unsent and len(batch) > 1:
         return ErrorReport(
             error_type=FaultTypes.FANOUT_ABORTED,
-            message=f"Not every call could be sent. {causes[0].message}",
+            message=f"Not every call could be sent. {unsent[0].message}",
             details={"reason": "dispatch_failed", FaultTypes.FANOUT_TOPOLOGY: topology},
             causes=causes,
         )
@@ -101,7 +116,8 @@ def escalation(batch: Mapping[str, Request], answers: Mapping[str, Answer]) -> E
 
 
 def stamped(report: ErrorReport, node: str, topic: str, call: CallMessage) -> ErrorReport:
-    """Say where a fault began, unless it is only passing through."""
+    """Say where a fault began, unless it is only passing through. Every fault comes by here."""
+    report = sendable(report)
     if report.origin_node_id is not None:
         return report
     chain = [*call.callers, FrameRef(frame_id=call.frame_id, target_topic=topic)]

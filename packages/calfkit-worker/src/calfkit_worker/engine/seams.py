@@ -1,15 +1,18 @@
 """Runs a node's body between its seams, and turns what comes out into calls or an ending."""
 
+import traceback
 from collections.abc import Sequence
+from types import GeneratorType
 from typing import Any
 
 from calfkit_core.exceptions import NodeFaultError, SeamContractError, fault
-from calfkit_core.faults import ErrorReport, FaultTypes, report_exception, with_details
+from calfkit_core.faults import ErrorReport, FaultTypes, caused_by, with_details
 from calfkit_core.limits import MAX_CALLS_PER_TURN
 from calfkit_core.logs import get_logger
 from calfkit_core.parts import to_parts
-from calfkit_core.state import State, copy_state
+from calfkit_core.state import copy_state
 from calfkit_core.values import json_value
+from calfkit_worker.engine.endings import stamped
 from calfkit_worker.engine.entries import Ending
 from calfkit_worker.nodes.actions import (
     Answer,
@@ -27,6 +30,8 @@ from calfkit_worker.user_code import call_user, is_failure
 
 logger = get_logger("worker")
 
+_LOGGED_FRAMES = 20
+
 
 async def run_node(node: BaseNodeDef, ctx: SeamContext) -> Batch | Ending:
     try:
@@ -40,22 +45,12 @@ async def run_node(node: BaseNodeDef, ctx: SeamContext) -> Batch | Ending:
     except BaseException as error:
         if not is_failure(error):
             raise
-        logger.debug("%r raised.", node.node_id, exc_info=True)
-        ctx.exception = error
-        value, report = await _recover(node._seams["on_node_error"], ctx, node._describe(error))
-        ctx.exception = None
-    if value is None:
-        return Ending(report=report)
-    try:
-        return await _conclude(node, ctx, value, from_seam=True)
-    except Exception as error:
-        second = error.report if isinstance(error, NodeFaultError) else node._describe(error)
-        return Ending(report=second.model_copy(update={"causes": [*second.causes, report]}))
+        return await _on_error(node, ctx, error)
 
 
 async def answer_fault(node: BaseNodeDef, ctx: SeamContext, report: ErrorReport) -> Answer:
     """Give `on_callee_error` its chance at a failed call."""
-    value, report = await _recover(node._seams["on_callee_error"], ctx, report)
+    value, report = await _recover(node, "on_callee_error", ctx, report)
     if value is None:
         return Answer(report=report)
     try:
@@ -63,8 +58,28 @@ async def answer_fault(node: BaseNodeDef, ctx: SeamContext, report: ErrorReport)
             raise ValueError("An action cannot stand in for a call's result. Return a value.")
         return Answer(parts=to_parts(value, "The substitute"), report=report)
     except ValueError as error:
-        failed = FaultTypes.SLOT_MATERIALIZATION_FAILED
-        return Answer(report=ErrorReport(error_type=failed, message=str(error), causes=[report]))
+        failed = ErrorReport(error_type=FaultTypes.SLOT_MATERIALIZATION_FAILED, message=str(error))
+        return Answer(report=_from_here(node, ctx, caused_by(failed, report)))
+
+
+async def _on_error(node: BaseNodeDef, ctx: SeamContext, error: BaseException) -> Batch | Ending:
+    described = _from_here(node, ctx, node._describe(error))
+    ctx.exception = error
+    value, report = await _recover(node, "on_node_error", ctx, described)
+    ctx.exception = None
+    if value is None:
+        _log(f"{node.node_id!r} failed", described, error)
+        return Ending(report=report)
+    try:
+        return await _conclude(node, ctx, value, from_seam=True)
+    except NodeFaultError as minted:
+        return Ending(report=caused_by(minted.report, report))
+    except BaseException as again:
+        if not is_failure(again):
+            raise
+        second = node._describe(again)
+        _log(f"{node.node_id!r} failed after on_node_error had recovered", second, again)
+        return Ending(report=caused_by(second, report))
 
 
 async def _first(seams: Sequence[Seam], *args: Any) -> Any:
@@ -75,30 +90,43 @@ async def _first(seams: Sequence[Seam], *args: Any) -> Any:
 
 
 async def _recover(
-    seams: Sequence[Seam], ctx: SeamContext, report: ErrorReport
+    node: BaseNodeDef, name: str, ctx: SeamContext, report: ErrorReport
 ) -> tuple[Any, ErrorReport]:
     """Return the first value that a seam gives, if any, and the fault as it then stands."""
-    errors = []
-    for seam in seams:
+    for seam in node._seams[name]:
         try:
             if (value := await call_user(seam, ctx, report)) is not None:
-                return value, report
+                return value, _from_here(node, ctx, report)
         except NodeFaultError as minted:
-            return None, minted.report
-        except Exception as error:
-            described = report_exception(error)
-            errors.append(f"{type(error).__name__}: {described.message}")
-            logger.warning(
-                "An error seam of %r raised, and so declined: %r", ctx.node_id, errors[-1]
-            )
-    return None, with_details(report, {FaultTypes.SEAM_ERRORS: errors}) if errors else report
+            return None, _from_here(node, ctx, caused_by(minted.report, report))
+        except BaseException as error:
+            if not is_failure(error):
+                raise
+            described = node._describe(error)
+            _log(f"An {name} seam of {node.node_id!r} raised, and so declined", described, error)
+            earlier = report.details.get(FaultTypes.SEAM_ERRORS, [])
+            errors = [*earlier, f"{type(error).__name__}: {described.message}"]
+            report = with_details(report, {FaultTypes.SEAM_ERRORS: errors})
+    return None, _from_here(node, ctx, report)
+
+
+def _from_here(node: BaseNodeDef, ctx: SeamContext, report: ErrorReport) -> ErrorReport:
+    return stamped(report, node.node_id, node._topics.input, ctx._scope.call)
+
+
+def _log(what: str, report: ErrorReport, error: BaseException) -> None:
+    # Not `exc_info`, which would print the message with the secrets that the report leaves out.
+    frames = "".join(traceback.format_tb(error.__traceback__, -_LOGGED_FRAMES)).rstrip()
+    logger.warning("%s: %s: %r\n%s", what, type(error).__name__, report.message, frames)
 
 
 async def _conclude(
     node: BaseNodeDef, ctx: SeamContext, result: Any, *, from_seam: bool
 ) -> Batch | Ending:
+    if isinstance(result, GeneratorType):  # Else a generator of calls would be sent as data.
+        result = await call_user(list, result)
     if isinstance(result, ReturnCall | TailCall):
-        ctx.state = _checked(result.state)
+        ctx.state = result.state
     match result:
         case TailCall():
             return Ending(handoff=result.target_topic)
@@ -119,15 +147,17 @@ async def _conclude(
     return Ending(parts=parts)
 
 
-def _batch(result: Batch | Call | list[Any], ctx: SeamContext) -> Batch:
-    calls = result.calls if isinstance(result, Batch) else result
-    calls = [calls] if isinstance(calls, Call) else calls
-    if len(calls) > MAX_CALLS_PER_TURN:
-        message = f"{len(calls)} calls at once is over the limit of {MAX_CALLS_PER_TURN}."
+def _batch(result: Batch | Call | Sequence[Any], ctx: SeamContext) -> Batch:
+    if isinstance(result, Call):
+        return Batch([(_request(result, ctx, alone=True), None)])
+    count = len(result.calls if isinstance(result, Batch) else result)
+    if count > MAX_CALLS_PER_TURN:
+        message = f"{count} calls at once is over the limit of {MAX_CALLS_PER_TURN}."
         raise fault(FaultTypes.FANOUT_ABORTED, message, reason="too_many_calls")
     if isinstance(result, Batch):
         return result
-    return Batch([(_request(call, ctx, alone=len(calls) == 1), None) for call in calls])
+    # Even a list of one, so that what becomes of the state does not hang on the data.
+    return Batch([(_request(call, ctx, alone=False), None) for call in result])
 
 
 def _request(call: object, ctx: SeamContext, *, alone: bool) -> Request:
@@ -139,13 +169,7 @@ def _request(call: object, ctx: SeamContext, *, alone: bool) -> Request:
         route=json_value(call.route),
         body=json_value(call.body, "A call's body"),
         tag=json_value(call.tag),
-        state=None if own else copy_state(_checked(call.state)),
+        state=None if own else copy_state(call.state),
         shares_state=own or None,
         takes_state=(alone and not call.isolate_state) or None,
     )
-
-
-def _checked(state: object) -> State:
-    if not isinstance(state, State):
-        raise TypeError(f"An action takes a State, such as ctx.state, not {type(state).__name__}.")
-    return state

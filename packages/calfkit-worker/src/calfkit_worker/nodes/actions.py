@@ -15,8 +15,8 @@ from calfkit_core.wire import ToolCallRef
 class Call:
     """Call the node on `target_topic`, then run again. Return a list of calls to fan out.
 
-    The state that a single callee ends with replaces this frame's, unless `isolate_state`.
-    `tag` comes back on the call's `CalleeResult`.
+    The state that the callee ends with replaces this frame's, unless `isolate_state` is set or
+    the call is in a list. `tag` comes back on the call's `CalleeResult`.
     """
 
     target_topic: str
@@ -29,6 +29,10 @@ class Call:
 
     def __post_init__(self) -> None:
         check_topic(self.target_topic)
+        _check_state(self.state)
+        for name in ("route", "tag"):
+            if not isinstance(value := getattr(self, name), str | None):
+                raise TypeError(f"A call's {name} is a string, not {type(value).__name__}.")
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,7 @@ class TailCall:
 
     def __post_init__(self) -> None:
         check_topic(self.target_topic)
+        _check_state(self.state)
 
 
 @dataclass(frozen=True)
@@ -48,6 +53,11 @@ class ReturnCall:
 
     state: State
     value: Any = None
+
+    def __post_init__(self) -> None:
+        _check_state(self.state)
+        if is_action(self.value):
+            raise TypeError("ReturnCall takes an output. Return an action by itself.")
 
 
 @dataclass(frozen=True)
@@ -91,6 +101,10 @@ class Batch:
 
 
 def is_action(value: object) -> bool:
-    if isinstance(value, list):
-        return any(isinstance(item, Call) for item in value)
-    return isinstance(value, Call | TailCall | ReturnCall | Next | Batch)
+    items = value if isinstance(value, list | tuple) else [value]
+    return any(isinstance(item, (Call, TailCall, ReturnCall, Next, Batch)) for item in items)
+
+
+def _check_state(state: object) -> None:
+    if not isinstance(state, State):
+        raise TypeError(f"An action takes a State, such as ctx.state, not {type(state).__name__}.")

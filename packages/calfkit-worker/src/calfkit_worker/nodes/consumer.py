@@ -15,7 +15,7 @@ from calfkit_core.wire import ReplyMessage
 from calfkit_worker.lifecycle import HookT
 from calfkit_worker.nodes.context import SeamContext
 from calfkit_worker.nodes.node import BaseNodeDef
-from calfkit_worker.user_code import call_user
+from calfkit_worker.user_code import accepts, call_user
 
 OutputT = TypeVar("OutputT", default=Any)
 
@@ -59,10 +59,14 @@ class ConsumerNode(BaseNodeDef, Generic[OutputT]):
         consume: ConsumerFn[OutputT],
         *,
         subscribe_topics: str | Iterable[str],
-        agent_output_type: Any = str,
+        agent_output_type: Any = Any,
         name: str | None = None,
     ) -> None:
-        super().__init__(consume.__name__ if name is None else name, subscribe_topics)
+        if not accepts(consume, 1):
+            raise RegistryConfigError(f"A consumer is a function of (ctx), not {consume!r:.80}.")
+        if name is None and not (name := getattr(consume, "__name__", "")).isidentifier():
+            raise ValueError("This consumer's function has no name. Give it one with name=.")
+        super().__init__(name, subscribe_topics)
         if not self.subscribe_topics:
             raise ValueError(f"The consumer {self.node_id!r} needs at least one topic.")
         adapter_for(agent_output_type)  # An unusable type fails here, not on the first message.
@@ -94,9 +98,12 @@ class ConsumerNode(BaseNodeDef, Generic[OutputT]):
 
 
 def consumer(
-    *, subscribe_topics: str | Iterable[str], agent_output_type: Any = str, name: str | None = None
+    *, subscribe_topics: str | Iterable[str], agent_output_type: Any = Any, name: str | None = None
 ) -> Callable[[ConsumerFn[OutputT]], ConsumerNode[OutputT]]:
-    """Turn a function of a `ConsumerContext` into a node, by default named as the function is."""
+    """Turn a function of a `ConsumerContext` into a node, by default named as the function is.
+
+    Without `agent_output_type`, `ctx.output` is the text or the JSON value that was sent.
+    """
     return lambda consume: ConsumerNode(
         consume, subscribe_topics=subscribe_topics, agent_output_type=agent_output_type, name=name
     )

@@ -121,6 +121,13 @@ class SeamContext:
     exception: BaseException | None = None
     _scope: Scope = field(repr=False)
 
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in _FIXED and name in vars(self):
+            raise AttributeError(f"ctx.{name} is read-only. Pass changes on in ctx.state.")
+        if name == "state" and not isinstance(value, State):
+            raise TypeError(f"ctx.state is a State, not {type(value).__name__}.")
+        super().__setattr__(name, value)
+
     @property
     def callee_result(self) -> CalleeResult | None:
         """The result, when exactly one call was made."""
@@ -130,3 +137,6 @@ class SeamContext:
     def idempotency_key(self) -> str:
         """The same on every delivery of the call that opened this frame."""
         return self._scope.call.frame_id
+
+
+_FIXED = SeamContext.__annotations__.keys() - {"state", "failing_call", "exception"}

@@ -1,6 +1,5 @@
 """Nodes that are neither agents nor tools."""
 
-import inspect
 import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar, Generic
@@ -16,7 +15,7 @@ from calfkit_worker.lifecycle import HookT
 from calfkit_worker.nodes.actions import Next
 from calfkit_worker.nodes.context import SeamContext
 from calfkit_worker.nodes.node import BaseNodeDef, Seams
-from calfkit_worker.user_code import call_user
+from calfkit_worker.user_code import accepts, call_user
 
 OutputT = TypeVar("OutputT", default=Any)
 
@@ -34,15 +33,15 @@ def handler(route: str, *, schema: Any = None) -> Callable[[HookT], HookT]:
         raise RegistryConfigError(
             f"{route!r:.80} is not a route. Use words joined by dots, with '*' only as the last."
         )
+    if schema is not None:
+        adapter_for(schema)  # An unusable type fails here, not on the first call.
 
     def mark(method: HookT) -> HookT:
         arguments = ["self", "ctx"] if schema is None else ["self", "ctx", "payload"]
-        try:
-            inspect.signature(method).bind(*arguments)
-        except TypeError:
+        if not accepts(method, len(arguments)):
             raise RegistryConfigError(
                 f"The handler of {route!r} must take ({', '.join(arguments)})."
-            ) from None
+            )
         setattr(method, _MARK, [*getattr(method, _MARK, ()), (route, schema)])
         return method
 
@@ -61,6 +60,12 @@ class NodeDef(BaseNodeDef, Generic[OutputT]):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
+        for name, member in vars(cls).items():
+            private = name.startswith("_") and not name.startswith("__")
+            if private and callable(member) and hasattr(NodeDef, name):
+                raise RegistryConfigError(
+                    f"{cls.__name__}.{name} would replace a part of NodeDef. Rename it."
+                )
         cls._routes = {}
         for parent in reversed(cls.__mro__):
             own: dict[str, tuple[str, Any]] = {}
@@ -71,7 +76,9 @@ class NodeDef(BaseNodeDef, Generic[OutputT]):
                             f"{parent.__name__} has two handlers for {route!r}. Remove one."
                         )
                     own[route] = name, schema
-            cls._routes |= own
+            # A method that is decorated anew gives up the routes that it inherited.
+            anew = {name for name, _ in own.values()}
+            cls._routes = {r: held for r, held in cls._routes.items() if held[0] not in anew} | own
 
     def __init__(
         self,

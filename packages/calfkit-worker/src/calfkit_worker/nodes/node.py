@@ -1,6 +1,5 @@
 """What every kind of node has, and what the engine asks of it."""
 
-import inspect
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager
 from typing import Any, ClassVar, TypeAlias
@@ -13,9 +12,10 @@ from calfkit_core.limits import check_node_name, check_topic
 from calfkit_core.parts import ContentPart
 from calfkit_core.permissions import PermissionPolicy
 from calfkit_core.rows import ToolBinding
-from calfkit_core.topics import NodeTopics, is_compacted
+from calfkit_core.topics import DEAD_LETTERS, TABLES, NodeTopics, is_compacted
 from calfkit_worker.lifecycle import HookT, Lifecycle
 from calfkit_worker.nodes.context import SeamContext
+from calfkit_worker.user_code import accepts
 
 Seam: TypeAlias = Callable[..., Any]
 Seams: TypeAlias = Seam | Sequence[Seam] | None
@@ -59,12 +59,7 @@ class BaseNodeDef(Lifecycle):
         self.publish_topic: str | None = publish_topic
         self._topics = NodeTopics.of(self._kind, node_id)
         self._seams: dict[str, list[Seam]] = {name: [] for name in _SEAM_ARGUMENTS}
-        published = [] if publish_topic is None else [check_topic(publish_topic)]
-        for topic in (*self._public_topics(), *published):
-            if is_compacted(topic) or topic == self._topics.returns:
-                raise ValueError(f"The topic {topic!r} is Calfkit's own. Choose another.")
-        if publish_topic in (*self.subscribe_topics, self._topics.input):
-            raise ValueError(f"{node_id!r} would read its own output on {publish_topic!r}.")
+        self._check_topics()
 
     @property
     def name(self) -> str:
@@ -88,6 +83,16 @@ class BaseNodeDef(Lifecycle):
     def on_callee_error(self, seam: HookT) -> HookT:
         """Run `seam(ctx, fault)` if a call fails. A value other than `None` is its result."""
         return self._add_seam("on_callee_error", seam)
+
+    def _check_topics(self) -> None:
+        taken = [t for t in self._public_topics() if is_compacted(t) or t == self._topics.returns]
+        if (published := self.publish_topic) is not None:
+            if check_topic(published) in (*self.subscribe_topics, self._topics.input):
+                raise ValueError(f"{self.node_id!r} would read its own output on {published!r}.")
+            if published in (*TABLES, DEAD_LETTERS) or NodeTopics.containing(published):
+                taken.append(published)
+        if taken:
+            raise ValueError(f"The topic {taken[0]!r} is Calfkit's own. Choose another.")
 
     def _add_seams(self, **given: Seams) -> None:
         for name, seams in given.items():
@@ -139,10 +144,8 @@ class BaseNodeDef(Lifecycle):
 
 def check_seam(name: str, seam: HookT) -> HookT:
     arguments = _SEAM_ARGUMENTS[name]
-    try:
-        inspect.signature(seam).bind(*arguments)
-    except TypeError:
+    if not accepts(seam, len(arguments)):
         raise RegistryConfigError(
-            f"{seam!r} cannot be an {name} seam. Write a function of ({', '.join(arguments)})."
-        ) from None
+            f"{name} takes a function of ({', '.join(arguments)}), and {seam!r:.80} is not one."
+        )
     return seam
