@@ -7,8 +7,12 @@ from pydantic import ValidationError
 from calfkit_client.transport import Record, TopicPartition, Transport, read_range
 from calfkit_core.faults import ErrorReport
 from calfkit_core.ids import new_id
+from calfkit_core.logs import get_logger
+from calfkit_core.parts import explain
 from calfkit_core.topics import DEAD_LETTERS
 from calfkit_core.values import Versioned
+
+logger = get_logger("client")
 
 DEAD_HEADER = "calf.dead"
 ORIGIN_HEADER = "calf.origin"
@@ -61,13 +65,20 @@ class DeadLetter:
     cause: Cause
     record: Record
 
+    @property
+    def is_replayable(self) -> bool:
+        return self.cause.replay_to is not None and self.cause.origin is not None
+
 
 async def read_dead_letters(transport: Transport) -> list[DeadLetter]:
     letters: list[DeadLetter] = []
 
     def collect(record: Record) -> None:
         if header := dict(record.headers).get(DEAD_HEADER):
-            letters.append(DeadLetter(Cause.model_validate_json(header), record))
+            try:
+                letters.append(DeadLetter(Cause.model_validate_json(header), record))
+            except ValidationError as error:
+                logger.warning("Cannot read dead letter %d: %r", record.offset, explain(error))
 
     await transport.start()
     if await transport.describe([DEAD_LETTERS]):

@@ -1,0 +1,68 @@
+"""`ck call`: one run, for a script."""
+
+import asyncio
+import sys
+
+from calfkit_cli.asking import approvals_of, note_approval, note_failure, require_online
+from calfkit_cli.connection import INBOX, command_line, connect, log_briefly
+from calfkit_cli.problems import Problem, UsageProblem, checking_input
+from calfkit_cli.terminal import note
+from calfkit_cli.text import inert
+from calfkit_client.client import Client
+from calfkit_core.exceptions import ClientTimeoutError, NodeFaultError
+from calfkit_core.ids import new_id
+from calfkit_core.limits import check_seconds
+
+
+def call(name: str, prompt: str, host: str | None, timeout: float | None) -> None:
+    log_briefly()
+    with checking_input():
+        check_seconds("--timeout", timeout)
+    client = connect(host, inbox=INBOX)
+    if prompt == "-":
+        prompt = _read_stdin(client._transport.max_message_bytes)
+    if not prompt.strip():
+        raise UsageProblem("The prompt is empty. Give one, or - to read it from stdin.")
+    run_id = new_id()
+    try:
+        print(inert(asyncio.run(_call(client, name.strip(), prompt, run_id, host, timeout))))
+    except NodeFaultError as error:
+        note_failure(error.report, run_id, host)
+        sys.exit(1)
+    except ClientTimeoutError:
+        trace, cancel = (command_line(host, verb, run_id) for verb in ("trace", "cancel"))
+        message = f"No answer in {timeout:g} s. The run goes on. See it with `{trace}`"
+        raise Problem(f"{message}, or stop it with `{cancel}`.") from None
+
+
+def _read_stdin(limit: int) -> str:
+    if len(data := sys.stdin.buffer.read(limit + 1)) > limit:
+        raise UsageProblem(f"The prompt is over the limit of {limit:,} bytes. Send less.")
+    try:
+        return data.decode("utf-8-sig").rstrip("\r\n")
+    except UnicodeDecodeError:
+        raise UsageProblem("The prompt is not UTF-8 text. Convert it to UTF-8.") from None
+
+
+async def _call(
+    client: Client, name: str, prompt: str, run_id: str, host: str | None, timeout: float | None
+) -> str:
+    async def tell_of_approvals() -> None:
+        async for approval in approvals_of(client, run_id):
+            note_approval(approval, host)
+
+    async with client:
+        await require_online(client, name)
+        telling = asyncio.create_task(tell_of_approvals())
+        try:
+            with checking_input():
+                handle = await client.agent(name).start(prompt, correlation_id=run_id)
+            if sys.stderr.isatty():
+                note(f"Run {run_id}")
+            return (await handle.result(timeout=timeout)).output
+        except asyncio.CancelledError:
+            await client.cancel(run_id)
+            note(f"Cancelled run {run_id}.")
+            raise
+        finally:
+            telling.cancel()

@@ -1,0 +1,198 @@
+"""`ck chat`: a conversation, one run for each message."""
+
+import asyncio
+import signal
+import sys
+from contextlib import suppress
+
+from aiokafka.errors import MessageSizeTooLargeError
+
+from calfkit_cli.asking import (
+    APPROVAL_POLL,
+    approvals_of,
+    note_approval,
+    note_failure,
+    request_text,
+    require_online,
+)
+from calfkit_cli.chat_screen import ChatScreen
+from calfkit_cli.connection import INBOX, command_line, connect, log_briefly
+from calfkit_cli.keyboard import Keyboard, Pipe
+from calfkit_cli.problems import Problem, UsageProblem, explain
+from calfkit_cli.terminal import note, say
+from calfkit_cli.text import one_line
+from calfkit_client.approvals import PendingApproval
+from calfkit_client.client import Client
+from calfkit_core.events import Allow, Deny
+from calfkit_core.exceptions import ApprovalNotPendingError, CalfkitError, NodeFaultError
+from calfkit_core.history import History
+from calfkit_core.ids import new_id
+
+
+def chat(name: str | None, host: str | None) -> None:
+    log_briefly()
+    if not asyncio.run(_Chat(connect(host, inbox=INBOX), host).run(name)):
+        sys.exit(1)
+
+
+class _Chat:
+    def __init__(self, client: Client, host: str | None) -> None:
+        self._client = client
+        self._host = host
+        self._input = Keyboard() if sys.stdin.isatty() and sys.stdout.isatty() else Pipe()
+        self._agent = ""
+        self._history = History()
+        self._last_run: str | None = None
+        self._screen = ChatScreen()
+        self._talking = asyncio.Lock()
+        self._interrupted = asyncio.Event()
+
+    async def run(self, name: str | None) -> bool:
+        """Return false if a script's message failed. A person is asked for another instead."""
+        interactive = isinstance(self._input, Keyboard)
+        async with self._client:
+            with suppress(EOFError):
+                self._agent = name.strip() if name else await self._choose()
+                await require_online(self._client, self._agent)
+                if interactive:
+                    keys = "Ctrl-C cancels a run, and Ctrl-D leaves."
+                    say((f"Chatting with {self._agent}. {keys}", "dim"))
+                    loop = asyncio.get_running_loop()
+                    loop.add_signal_handler(signal.SIGINT, self._interrupted.set)
+                while True:
+                    if not await self._exchange(await self._next_message()) and not interactive:
+                        return False
+        if interactive and self._last_run:
+            note(f"See the last run with: {command_line(self._host, 'trace', self._last_run)}")
+        return True
+
+    async def _choose(self) -> str:
+        agents = await self._client.mesh.get_agents()
+        names = sorted(agents)
+        if not names:
+            start = command_line(self._host, "dev", "run", "-d", "module:agent")
+            raise Problem(f"No agent is online. Start one with: {start}")
+        if len(names) == 1:
+            return names[0]
+        if not isinstance(self._input, Keyboard):
+            raise UsageProblem(f"Name one of the agents that are online: {', '.join(names)}.")
+        width = max(map(len, names))
+        for number, name in enumerate(names, 1):
+            about = one_line(agents[name].description or "", 70)
+            say(f"{number:>3}  ", (one_line(name).ljust(width), "bold"), (f"  {about}", "dim"))
+        choices = {str(n): name for n, name in enumerate(names, 1)} | {n.lower(): n for n in names}
+        while True:
+            try:
+                typed = await self._input.answer("Which agent? ")
+            except KeyboardInterrupt:
+                raise EOFError from None
+            if chosen := typed if typed in names else choices.get(typed.lower()):
+                return chosen
+            note(f"Type a name, or a number from 1 to {len(names)}.")
+
+    async def _next_message(self) -> str:
+        while True:
+            try:
+                if message := (await self._input.message()).strip():
+                    return message
+            except KeyboardInterrupt:
+                note("Press Ctrl-D to leave.")
+
+    async def _exchange(self, message: str) -> bool:
+        """Return whether it was answered. If not, the conversation stays as it was."""
+        run_id = self._last_run = new_id()
+        self._screen = ChatScreen()
+        self._interrupted.clear()
+        following = asyncio.create_task(self._follow(message, run_id))
+        interrupt = asyncio.create_task(self._interrupted.wait())
+        approving = asyncio.create_task(self._attend_to_approvals(run_id))
+        try:
+            try:
+                await asyncio.wait([following, interrupt], return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                answered = following.done()
+                for task in (tasks := (following, interrupt, approving)):
+                    task.cancel()
+                await asyncio.wait(tasks)
+                self._screen.end_line(force=not answered)
+                if not answered:
+                    await self._client.cancel(run_id)
+                    note("Cancelled.")
+            if answered:
+                following.result()
+            return answered
+        except NodeFaultError as error:
+            note_failure(error.report, run_id, self._host)
+        except (CalfkitError, MessageSizeTooLargeError) as error:
+            note(f"ck: {explain(error)}")
+        return False
+
+    async def _follow(self, message: str, run_id: str) -> None:
+        if hint := await self._client._directory.offline_hint(self._agent):
+            note(f"{hint} The message will wait for it.")
+        handle = await self._client.agent(self._agent).start(
+            message, correlation_id=run_id, message_history=self._history, progress=True
+        )
+        async for event in handle.stream():
+            async with self._talking:
+                self._screen.show(event)
+        result = await handle.result()
+        self._screen.finish(result.emitter_node_id or self._agent, result.output)
+        if result.state_elided:
+            note("The conversation has outgrown a message, so the next one starts it afresh.")
+        self._history = History() if result.state_elided else result.message_history
+        if result.emitter_node_kind == "agent" and result.emitter_node_id:
+            self._agent = result.emitter_node_id
+
+    async def _attend_to_approvals(self, run_id: str) -> None:
+        async for approval in approvals_of(self._client, run_id):
+            async with self._talking:
+                self._screen.end_line()
+                if isinstance(self._input, Keyboard):
+                    await self._settle(self._input, approval)
+                else:  # The next line of a pipe is a message, and must never pass for consent.
+                    note_approval(approval, self._host)
+
+    async def _settle(self, keyboard: Keyboard, approval: PendingApproval) -> None:
+        say((f"  {one_line(approval.agent)} asks to run {request_text(approval)}", "yellow"))
+        asking = asyncio.create_task(self._ask(keyboard))
+        watching = asyncio.create_task(self._until_settled(approval))
+        try:
+            await asyncio.wait([asking, watching], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            asking.cancel()
+            watching.cancel()
+            await asyncio.wait([asking, watching])
+        try:
+            if asking.cancelled():
+                raise ApprovalNotPendingError
+            if decision := asking.result():
+                await self._client.approvals.resolve(approval.id, decision)
+            else:
+                self._interrupted.set()
+        except ApprovalNotPendingError:
+            note("  That was settled elsewhere, or it timed out.")
+        except CalfkitError as error:
+            note(f"ck: {explain(error)}")
+            note_approval(approval, self._host)
+
+    async def _ask(self, keyboard: Keyboard) -> Allow | Deny | None:
+        """Return `None` for Ctrl-C."""
+        while True:
+            try:
+                answer = (await keyboard.answer("  Allow? [y/N] ")).lower()
+            except EOFError:
+                answer = "n"
+            except KeyboardInterrupt:
+                return None
+            if answer in ("y", "yes"):
+                return Allow()
+            if answer in ("", "n", "no"):
+                return Deny("The user did not allow it.")
+
+    async def _until_settled(self, approval: PendingApproval) -> None:
+        while True:
+            with suppress(CalfkitError, TimeoutError):
+                if approval.id not in (other.id for other in await self._client.approvals.list()):
+                    return
+            await asyncio.sleep(APPROVAL_POLL)

@@ -1,0 +1,95 @@
+"""The broker that a command talks to, and how."""
+
+import logging
+import os
+import shlex
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from calfkit_cli.problems import UsageProblem, checking_input, describe_user_error
+from calfkit_cli.targets import load
+from calfkit_cli.terminal import log_to_stderr
+from calfkit_client.urls import parse_servers
+
+if TYPE_CHECKING:
+    from calfkit_client.client import Client
+    from calfkit_client.kafka.transport import KafkaTransport
+
+INBOX = "calf.ck.inbox"
+"""Where the runs of `ck call` and `ck chat` report. It outlives them, so they can be traced."""
+
+_VARIABLE = "CALFKIT_CLIENT"
+
+
+def connect(
+    host: str | None,
+    *,
+    inbox: str | None = None,
+    app_dir: Path = Path(),
+    idempotent: bool = False,
+) -> "Client":
+    """Make a client with the settings of the one that `CALFKIT_CLIENT` names, if it names one."""
+    from calfkit_client.client import Client
+    from calfkit_client.kafka.transport import KafkaTransport
+
+    with checking_input():
+        model = _users_client(app_dir) or Client.connect(host)
+        options = kafka_of(model).options
+        if host is not None:
+            options = replace(options, servers=parse_servers(host))
+        if idempotent:
+            options = replace(options, shared={**options.shared, "enable_idempotence": True})
+        return Client(
+            KafkaTransport(options),
+            inbox_topic=inbox,
+            deps_factory=model._deps_factory,
+            provisioning=model._provisioning,
+        )
+
+
+def servers_of(host: str | None, app_dir: Path = Path()) -> tuple[str, ...]:
+    """Return the addresses that `connect` would use."""
+    if host is None and os.environ.get(_VARIABLE, "").strip():
+        return kafka_of(connect(None, app_dir=app_dir)).options.servers
+    with checking_input():
+        return parse_servers(host)
+
+
+def kafka_of(client: "Client") -> "KafkaTransport":
+    from calfkit_client.kafka.transport import KafkaTransport
+
+    if not isinstance(client._transport, KafkaTransport):
+        raise UsageProblem(f"{_VARIABLE} must name a client made with Client.connect().")
+    return client._transport
+
+
+def command_line(host: str | None, *words: str) -> str:
+    """Spell a command that can be pasted, and that reaches the same broker."""
+    return shlex.join(["ck", *words, *(["--host", host] if host else [])])
+
+
+def log_briefly() -> None:
+    """Leave out aiokafka's own account of failures, which come back as errors with advice."""
+    log_to_stderr("ck: %(message)s")
+    logging.getLogger("aiokafka").setLevel(logging.CRITICAL)
+
+
+def _users_client(app_dir: Path) -> "Client | None":
+    from calfkit_client.client import Client
+
+    if not (target := os.environ.get(_VARIABLE, "").strip()):
+        return None
+    try:
+        found = load(target, app_dir, Client)
+        found = found() if callable(found) else found
+    except UsageProblem as problem:
+        raise UsageProblem(f"{_VARIABLE}: {problem}") from problem
+    except Exception as error:
+        raise UsageProblem(f"{_VARIABLE}: {describe_user_error(error)}") from error
+    if not isinstance(found, Client):
+        raise UsageProblem(
+            f"{_VARIABLE} gives a {type(found).__name__}. Name a Client, or a function that "
+            "returns one."
+        )
+    return found

@@ -1,0 +1,205 @@
+"""`ck dev`: a local broker, and the workers on it."""
+
+import os
+import shutil
+import signal
+import socket
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from pathlib import Path
+
+from calfkit_cli import environment
+from calfkit_cli.broker import start_broker
+from calfkit_cli.connection import command_line, servers_of
+from calfkit_cli.dev_state import DevState, DevWorker
+from calfkit_cli.job import Job
+from calfkit_cli.problems import Problem, UsageProblem
+from calfkit_cli.processes import ProcessIdentity, python_command, spawn_detached
+from calfkit_cli.reloading import RELOAD, supervise
+from calfkit_cli.terminal import note, say, show_json, show_table
+
+_LOOPBACK = ("localhost", "127.0.0.1")
+_STOP_SECONDS = 35  # A worker gives its steps 25.
+
+
+class DevMesh:
+    def __init__(self, host: str | None, app_dir: Path) -> None:
+        self._host = host
+        self._servers = servers_of(host, app_dir)
+        self._address = ",".join(self._servers)
+        name, _, port = self._servers[0].rpartition(":")
+        self._local_port = int(port) if name in _LOOPBACK else None
+        self._state = DevState(f"127.0.0.1:{port}" if self._local_port else self._servers[0])
+
+    def ensure_broker(self) -> bool:
+        """Return whether it had to be started."""
+        with self._state.locked():
+            if self._state.broker() or self._is_reachable():
+                return False
+            if self._local_port is None:
+                raise Problem(
+                    f"No broker answers at {self._address}, and ck starts one only on localhost. "
+                    "Start that one, or use --host localhost:PORT."
+                )
+            self._state.broker_log.unlink(missing_ok=True)
+            broker = start_broker(self._local_port, log=self._state.broker_log, detached=True)
+            self._state.save_broker(broker.process)
+            for worker in self._state.running_workers():
+                if worker.status.nodes:  # Their topics went with the last broker.
+                    worker.process.signal(RELOAD)
+        note(f"Started a broker at {broker.address}. Stop it with: {self._ck('dev', 'down')}")
+        return True
+
+    def stop_broker(self) -> None:
+        with self._state.locked():
+            if broker := self._state.broker():
+                broker.stop(grace=2)
+                say(f"Stopped the broker at {self._address}.")
+            else:
+                say(f"No broker that ck dev started is running at {self._address}.")
+
+    def restart_broker(self) -> None:
+        if self._state.broker():
+            self.stop_broker()
+        if not self.ensure_broker():
+            raise Problem(
+                f"ck dev did not start the broker at {self._address}. Restart it yourself."
+            )
+
+    def show_broker(self, as_json: bool) -> bool:
+        """Return whether one is running."""
+        broker = self._broker_status()
+        if as_json:
+            show_json(broker)
+        elif broker["pid"]:
+            say(f"The broker at {self._address} is running, in process {broker['pid']}.")
+        elif broker["running"]:
+            say(f"A server that ck dev did not start answers at {self._address}.")
+        else:
+            start = self._ck("dev", "mesh", "start")
+            say(f"No broker is running at {self._address}. Start one with: {start}")
+        return bool(broker["running"])
+
+    def run(self, job: Job, *, detach: bool) -> None:
+        self.ensure_broker()
+        folder = self._state.folder_for(job)
+        job = replace(job, host=self._address, status_file=str(folder / "status.json"))
+        with self._state.locked():
+            worker = next((w for w in self._state.running_workers() if w.folder == folder), None)
+            if worker and not (detach and worker.job == job):
+                stop = self._ck("dev", "stop", worker.job.targets[0])
+                raise Problem(f"{worker.label} is running already. First stop it with: {stop}")
+            if worker is None:
+                shutil.rmtree(folder, ignore_errors=True)
+                folder.mkdir()
+                pid = _detach(job, folder / "log") if detach else os.getpid()
+                worker = DevWorker(folder, job, ProcessIdentity.of(pid))
+                worker.save()
+        if detach:
+            self._wait_until_serving(worker)
+        else:
+            supervise(job)
+
+    def stop_workers(self, names: list[str]) -> None:
+        chosen = self._named(self._state.running_workers(), names)
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(lambda worker: worker.process.stop(_STOP_SECONDS), chosen))
+        for worker in chosen:
+            say(f"Stopped {worker.label}.")
+        if not chosen:
+            say(f"No worker that ck dev started is running on {self._address}.")
+
+    def show_status(self, as_json: bool) -> None:
+        workers = [
+            {
+                "targets": worker.job.targets,
+                "state": (status := worker.status).state,
+                "pid": worker.process.pid,
+                "nodes": status.nodes,
+                "folder": worker.job.app_dir,
+            }
+            for worker in self._state.running_workers()
+        ]
+        if as_json:
+            return show_json({"broker": self._broker_status(), "workers": workers})
+        self.show_broker(as_json=False)
+        rows = [
+            {name: ", ".join(cell) if isinstance(cell, list) else cell for name, cell in w.items()}
+            for w in workers
+        ]
+        show_table(rows, empty=f"No workers. Start one with: {self._ck('dev', 'run', 'TARGET')}")
+        if any(worker["state"] == "failed" for worker in workers):
+            note(f"To see why a worker failed: {self._ck('dev', 'logs')}")
+        return None
+
+    def show_logs(self, names: list[str], follow: bool) -> None:
+        logged = [worker for worker in self._state.workers() if worker.log.exists()]
+        running = [worker for worker in logged if worker.process.is_running()]
+        chosen = self._named(logged, names) if names else running or logged
+        if not chosen:
+            raise Problem(f"No worker on {self._address} has a log. Start one with ck dev run -d.")
+        with ExitStack() as stack:
+            files = [stack.enter_context(w.log.open(errors="replace", newline="")) for w in chosen]
+            while True:
+                for worker, file in zip(chosen, files, strict=True):
+                    prefix = f"{worker.label} | " if len(chosen) > 1 else ""
+                    for line in file:
+                        say((prefix, "dim"), line.rstrip("\r\n"))
+                if not follow:
+                    return
+                time.sleep(0.2)
+
+    def _wait_until_serving(self, worker: DevWorker) -> None:
+        try:
+            while (status := worker.status).state != "serving":
+                if status.state == "failed":
+                    logs = self._ck("dev", "logs", worker.job.targets[0])
+                    raise Problem(f"{worker.label} failed after an edit. See why with: {logs}")
+                if not worker.process.is_running():
+                    note(worker.log.read_text(errors="replace").rstrip())
+                    sys.exit(_exit_status(worker.process.pid))
+                time.sleep(0.03)
+        except KeyboardInterrupt:
+            worker.process.signal(signal.SIGTERM)
+            raise
+        say(f"Serving {', '.join(status.nodes)} on {self._address}.")
+        note(f"Next: {self._ck('dev', 'chat')}, or {self._ck('dev', 'logs')}")
+
+    def _named(self, workers: list[DevWorker], names: list[str]) -> list[DevWorker]:
+        for name in names:
+            if not any(worker.answers_to(name) for worker in workers):
+                raise UsageProblem(
+                    f"No worker has a target or a node named {name!r}. "
+                    f"List them with: {self._ck('dev', 'status')}"
+                )
+        return [w for w in workers if not names or any(map(w.answers_to, names))]
+
+    def _broker_status(self) -> dict[str, object]:
+        ours = self._state.broker()
+        running = bool(ours) or self._is_reachable()
+        return {"address": self._address, "running": running, "pid": ours and ours.pid}
+
+    def _is_reachable(self) -> bool:
+        for server in self._servers:
+            name, _, port = server.rpartition(":")
+            with suppress(OSError), socket.create_connection((name.strip("[]"), int(port)), 3):
+                return True
+        return False
+
+    def _ck(self, *words: str) -> str:
+        return command_line(self._host, *words)
+
+
+def _detach(job: Job, log: Path) -> int:
+    command = python_command("calfkit_cli.reloading", job.encode())
+    with log.open("ab") as output:
+        return spawn_detached(command, env=environment.INHERITED, stdout=output, stderr=output).pid
+
+
+def _exit_status(pid: int) -> int:
+    with suppress(ChildProcessError):  # Another command started it.
+        return max(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), 1)
+    return 1

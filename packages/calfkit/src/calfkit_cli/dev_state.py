@@ -1,0 +1,80 @@
+"""What `ck dev` has started at one address, kept on disk for later commands to find."""
+
+import fcntl
+import hashlib
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from calfkit_cli.job import Job, Status, read_json, write_json
+from calfkit_cli.processes import ProcessIdentity
+
+
+@dataclass(frozen=True)
+class DevWorker:
+    """A `ck dev run`, past or present."""
+
+    folder: Path
+    job: Job
+    process: ProcessIdentity
+
+    @property
+    def label(self) -> str:
+        return " ".join(self.job.targets)
+
+    @property
+    def log(self) -> Path:
+        return self.folder / "log"
+
+    @property
+    def status(self) -> Status:
+        return Status.read(self.folder / "status.json")
+
+    def answers_to(self, name: str) -> bool:
+        return name in (self.label, *self.job.targets, *self.status.nodes)
+
+    def save(self) -> None:
+        record = {"job": asdict(self.job), "process": asdict(self.process)}
+        write_json(self.folder / "worker.json", record)
+
+
+class DevState:
+    def __init__(self, address: str) -> None:
+        root = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")
+        self.folder = root / "calfkit" / re.sub(r"[^\w.-]", "_", address)
+        self.broker_log = self.folder / "broker.log"
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keeps two commands from starting the same thing."""
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with (self.folder / "lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
+
+    def broker(self) -> ProcessIdentity | None:
+        """Return the broker that `ck dev` started, if that very process still runs."""
+        stored = read_json(self.folder / "broker.json")
+        process = ProcessIdentity(**stored) if stored else None
+        return process if process and process.is_running() else None
+
+    def save_broker(self, process: ProcessIdentity) -> None:
+        write_json(self.folder / "broker.json", asdict(process))
+
+    def folder_for(self, job: Job) -> Path:
+        key = repr((job.app_dir, sorted(job.targets))).encode()
+        return self.folder / f"worker-{hashlib.sha256(key).hexdigest()[:12]}"
+
+    def workers(self) -> list[DevWorker]:
+        found = [
+            DevWorker(path.parent, Job(**stored["job"]), ProcessIdentity(**stored["process"]))
+            for path in self.folder.glob("worker-*/worker.json")
+            if (stored := read_json(path))
+        ]
+        return sorted(found, key=lambda worker: worker.process.created)
+
+    def running_workers(self) -> list[DevWorker]:
+        return [worker for worker in self.workers() if worker.process.is_running()]

@@ -1,0 +1,41 @@
+"""Settings from a `.env` file."""
+
+import os
+from io import StringIO
+from pathlib import Path
+
+from calfkit_cli.problems import UsageProblem
+
+INHERITED = dict(os.environ)
+"""The environment before any file was read. A reloaded worker reads the file afresh over it."""
+
+DEFAULT_FILE = Path(".env")
+
+
+def load_env(named: Path | None = None) -> None:
+    """Set the file's variables, except those that are set already."""
+    path = named or DEFAULT_FILE
+    if named is None and (not path.exists() or path.is_dir()):  # Some name a virtualenv `.env`.
+        return
+    not_utf8 = UsageProblem(f"{path} is not UTF-8 text. Save it as UTF-8.")
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise not_utf8 from None
+    except OSError as error:
+        raise UsageProblem(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    if "\0" in text:
+        raise not_utf8
+
+    from dotenv import load_dotenv
+    from dotenv.parser import parse_stream
+
+    for binding in parse_stream(StringIO(text)):
+        # Skipping the line could send the command to the wrong broker. It may hold a secret.
+        if binding.error:
+            written = binding.original.string
+            line = binding.original.line + written[: -len(written.lstrip())].count("\n")
+            raise UsageProblem(
+                f"Cannot read line {line} of {path}. Write NAME=value, or start it with #."
+            )
+    load_dotenv(stream=StringIO(text))

@@ -1,0 +1,38 @@
+"""Where a chat's lines come from: a person at a terminal, or a pipe."""
+
+import asyncio
+import sys
+import threading
+from concurrent.futures import Future
+
+from prompt_toolkit import PromptSession
+
+
+class Keyboard:
+    """Ctrl-C raises `KeyboardInterrupt`, and Ctrl-D `EOFError`."""
+
+    def __init__(self) -> None:
+        self._messages: PromptSession[str] = PromptSession()
+
+    async def message(self) -> str:
+        return await self._messages.prompt_async([("bold", "you> ")], handle_sigint=False)
+
+    async def answer(self, question: str) -> str:
+        session: PromptSession[str] = PromptSession()
+        return (await session.prompt_async([("bold", question)], handle_sigint=False)).strip()
+
+
+class Pipe:
+    def __init__(self) -> None:
+        # Python cannot exit while another thread waits in a buffered read.
+        self._stdin = open(sys.stdin.fileno(), "rb", buffering=0, closefd=False)  # noqa: SIM115
+
+    async def message(self) -> str:
+        line: Future[bytes] = Future()
+        line.set_running_or_notify_cancel()
+        threading.Thread(
+            target=lambda: line.set_result(self._stdin.readline()), daemon=True
+        ).start()
+        if not (data := await asyncio.wrap_future(line)):
+            raise EOFError
+        return data.decode("utf-8-sig", errors="replace")

@@ -1,0 +1,195 @@
+"""The commands of `ck`. Each imports what it needs when it runs, which keeps `ck --help` quick."""
+
+import io
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from calfkit_cli import dev_commands, operator_commands
+from calfkit_cli.environment import load_env
+from calfkit_cli.options import (
+    AgentName,
+    AppDir,
+    EnvFile,
+    Host,
+    Json,
+    MaxWorkers,
+    RunId,
+    Targets,
+    group,
+)
+from calfkit_cli.problems import reported
+
+app = group("Run LLM agents and their tools as durable services over Kafka. Try `ck demo` first.")
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    with reported():
+        try:
+            app(prog_name="ck")
+        finally:
+            _flush_stdout()
+
+
+def _flush_stdout() -> None:
+    try:
+        sys.stdout.flush()
+    except OSError as error:
+        # Python would try again as it exits, and print the failure.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if not isinstance(error, BrokenPipeError):
+            raise
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print("ck", version("calfkit-core"))
+        raise typer.Exit
+
+
+@app.callback()
+def _top(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def demo(
+    prompt: Annotated[
+        str | None, typer.Argument(metavar="[PROMPT]", help="What to ask. It needs --model.")
+    ] = None,
+    model: Annotated[
+        str | None,
+        typer.Option(
+            metavar="PROVIDER:NAME", help="A real model, from openai, anthropic or ollama."
+        ),
+    ] = None,
+) -> None:
+    """Watch a run survive a crash. It needs no key, network or broker."""
+    if model is not None:
+        load_env()
+    from calfkit_cli.demo import demo
+
+    demo(prompt, model)
+
+
+@app.command()
+def run(
+    targets: Targets,
+    host: Host = None,
+    provision: Annotated[
+        bool, typer.Option("--provision", help="Create your own topics when they are missing.")
+    ] = False,
+    max_workers: MaxWorkers = 32,
+    reload: Annotated[
+        bool, typer.Option("--reload", help="Restart when a Python file or .env changes.")
+    ] = False,
+    app_dir: AppDir = Path(),
+    env_file: EnvFile = None,
+    group_id: Annotated[
+        str | None, typer.Option(metavar="GROUP", help="One consumer group for all the nodes.")
+    ] = None,
+    enable_idempotence: Annotated[
+        bool, typer.Option("--enable-idempotence", help="Use idempotent producers, with acks=all.")
+    ] = False,
+) -> None:
+    """Serve nodes until Ctrl-C or SIGTERM."""
+    from calfkit_cli.job import Job
+
+    job = Job(
+        targets=targets,
+        host=host,
+        app_dir=str(app_dir),
+        env_file=str(env_file) if env_file else None,
+        provision=provision,
+        max_workers=max_workers,
+        group_id=group_id,
+        idempotent=enable_idempotence,
+    )
+    if reload:
+        from calfkit_cli.reloading import supervise
+
+        supervise(job)
+    else:
+        from calfkit_cli.serving import serve
+
+        serve(job)
+
+
+@app.command()
+def chat(name: AgentName = None, host: Host = None) -> None:
+    """Talk to an agent. Ctrl-C cancels a run, and Ctrl-D leaves."""
+    load_env()
+    from calfkit_cli.chat import chat
+
+    chat(name, host)
+
+
+@app.command()
+def call(
+    name: Annotated[str, typer.Argument(metavar="NAME", help="The agent.")],
+    prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="What to ask, or - for stdin.")],
+    host: Host = None,
+    timeout: Annotated[
+        float | None,
+        typer.Option(metavar="SECONDS", help="Stop waiting after this long. The run goes on."),
+    ] = None,
+) -> None:
+    """Ask an agent once, and print its answer."""
+    load_env()
+    from calfkit_cli.call import call
+
+    call(name, prompt, host, timeout)
+
+
+@app.command()
+def ls(host: Host = None, as_json: Json = False) -> None:
+    """List the live nodes, with their replicas and lag."""
+    load_env()
+    from calfkit_cli.census import list_nodes
+
+    list_nodes(host, as_json)
+
+
+@app.command()
+def trace(
+    run_id: RunId,
+    inbox: Annotated[
+        str | None,
+        typer.Option(
+            metavar="TOPIC", help="Its client's inbox_topic. Default: that of ck call and ck chat."
+        ),
+    ] = None,
+    host: Host = None,
+    as_json: Json = False,
+) -> None:
+    """Draw a run as a tree, with its timings, usage and fault."""
+    load_env()
+    from calfkit_cli.trace import trace
+
+    trace(run_id, inbox, host, as_json)
+
+
+@app.command()
+def cancel(run_id: RunId, host: Host = None) -> None:
+    """Stop a run, wherever it has got to."""
+    load_env()
+    from calfkit_cli.operations import cancel
+
+    cancel(run_id, host)
+
+
+app.add_typer(dev_commands.dev, name="dev")
+app.add_typer(operator_commands.topics, name="topics")
+app.add_typer(operator_commands.approvals, name="approvals")
+app.add_typer(operator_commands.deadletters, name="deadletters")

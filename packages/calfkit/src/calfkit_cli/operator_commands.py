@@ -1,0 +1,98 @@
+"""The commands under `ck topics`, `ck approvals` and `ck deadletters`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from calfkit_cli.environment import load_env
+from calfkit_cli.options import AppDir, EnvFile, Host, Json, group
+
+topics = group("List the topics that nodes need, or create them.", lists_by_default=True)
+approvals = group("List and settle the calls that wait for a person.", lists_by_default=True)
+deadletters = group("List and replay the records that no node handled.", lists_by_default=True)
+
+_Targets = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[TARGET]...", help="Nodes, as for ck run. Default: none."),
+]
+_ApprovalId = Annotated[str, typer.Argument(metavar="ID", help="An id from `ck approvals`.")]
+
+
+@topics.command("list")
+def list_topics(
+    targets: _Targets = None,
+    app_dir: AppDir = Path(),
+    env_file: EnvFile = None,
+    as_json: Json = False,
+) -> None:
+    """List topics with the settings that they need. It contacts no broker."""
+    load_env(env_file)
+    from calfkit_cli import operations
+
+    operations.list_topics(targets or [], app_dir, as_json)
+
+
+@topics.command()
+def provision(
+    targets: _Targets = None, host: Host = None, app_dir: AppDir = Path(), env_file: EnvFile = None
+) -> None:
+    """Create those of the topics that are missing."""
+    load_env(env_file)
+    from calfkit_cli import operations
+
+    operations.provision(targets or [], app_dir, host)
+
+
+@approvals.command("list")
+def list_approvals(host: Host = None, as_json: Json = False) -> None:
+    """List the calls that wait, oldest first."""
+    load_env()
+    from calfkit_cli import operations
+
+    operations.list_approvals(host, as_json)
+
+
+@approvals.command()
+def allow(approval_id: _ApprovalId, host: Host = None) -> None:
+    """Let a call run."""
+    load_env()
+    from calfkit_cli import operations
+
+    operations.allow(approval_id, host)
+
+
+@approvals.command()
+def deny(
+    approval_id: _ApprovalId,
+    reason: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="What the model is told.")
+    ] = None,
+    host: Host = None,
+) -> None:
+    """Refuse a call."""
+    load_env()
+    from calfkit_cli import operations
+
+    operations.deny(approval_id, reason, host)
+
+
+@deadletters.command("list")
+def list_dead_letters(host: Host = None, as_json: Json = False) -> None:
+    """List dead letters, oldest first."""
+    load_env()
+    from calfkit_cli import operations
+
+    operations.list_dead_letters(host, as_json)
+
+
+@deadletters.command()
+def replay(
+    ids: Annotated[list[int], typer.Argument(metavar="ID...", help="Ids from `ck deadletters`.")],
+    host: Host = None,
+) -> None:
+    """Give records to their nodes again."""
+    load_env()
+    from calfkit_cli import operations
+
+    operations.replay_dead_letters(ids, host)

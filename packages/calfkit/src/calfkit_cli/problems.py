@@ -1,0 +1,95 @@
+"""Expected errors, each told in one line with the next step."""
+
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from calfkit_cli.text import one_line
+
+# The libraries advise a programmer. These are the same steps for someone at a shell.
+_IN_SHELL_TERMS = {
+    "or to Client.connect()": "or with --host",
+    "check security=": "set CALFKIT_CLIENT",
+    "mechanism in security=": "mechanism of CALFKIT_CLIENT",
+    "go in security=": "go in CALFKIT_CLIENT",
+    "connect with provisioning=ProvisioningConfig(enabled=True)": "add --provision",
+    "with Worker(group_id=...)": "with --group-id",
+}
+_LIBRARY_FOLDERS = ("site-packages", "dist-packages", "calfkit_")
+
+
+class Problem(Exception):
+    """Ends the command."""
+
+    status = 1
+
+
+class UsageProblem(Problem):
+    """The command cannot work as it was typed."""
+
+    status = 2
+
+
+@contextmanager
+def checking_input() -> Iterator[None]:
+    """Treat a library's `ValueError` as a complaint about what was typed."""
+    try:
+        yield
+    except ValueError as error:
+        raise UsageProblem(str(error)) from error
+
+
+@contextmanager
+def reported() -> Iterator[None]:
+    """Turn an expected error into a line on stderr and an exit status."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except Exception as error:
+        if (message := explain(error)) is None:
+            raise
+        print(f"ck: {message}", file=sys.stderr)
+        sys.exit(error.status if isinstance(error, Problem) else 1)
+
+
+def explain(error: Exception) -> str | None:
+    """Say what went wrong, unless it is a bug."""
+    if isinstance(error, Problem):
+        message = str(error)
+    else:
+        from aiokafka.errors import KafkaError
+
+        from calfkit_core.exceptions import CalfkitError
+
+        if isinstance(error, CalfkitError | KafkaError):
+            message = str(error)
+        elif isinstance(error, TimeoutError):
+            message = "The broker did not answer. Check that it is up, and what this user may read."
+        elif isinstance(error, OSError):
+            message = str(error)
+        else:
+            return None
+    for theirs, ours in _IN_SHELL_TERMS.items():
+        message = message.replace(theirs, ours)
+    return one_line(message)
+
+
+def describe_user_error(error: BaseException) -> str:
+    """Name an exception from the user's code, with the last line of theirs that it came through."""
+    from calfkit_core.faults import redact
+
+    if isinstance(error, SyntaxError) and error.filename:
+        return f"{error.filename}, line {error.lineno}: {type(error).__name__}: {error.msg}"
+    own = [f for f in traceback.extract_tb(error.__traceback__) if _is_users(f.filename)]
+    where = f"{own[-1].filename}, line {own[-1].lineno}: " if own else ""
+    return f"{where}{type(error).__name__}: {redact(str(error))}"
+
+
+def _is_users(filename: str) -> bool:
+    path = Path(filename)
+    in_library = any(part.startswith(_LIBRARY_FOLDERS) for part in path.parent.parts)
+    in_python = path.is_relative_to(Path(traceback.__file__).parent)
+    return path.is_absolute() and not (in_library or in_python)

@@ -1,0 +1,131 @@
+"""`--reload`: keeps a worker in a child process, and replaces it after each edit."""
+
+import importlib.util
+import logging
+import os
+import signal
+import sys
+import tempfile
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal
+
+import watchfiles
+
+from calfkit_cli import environment, targets
+from calfkit_cli.job import Job, Status
+from calfkit_cli.problems import reported
+from calfkit_cli.processes import python_command, spawn_owned
+from calfkit_cli.terminal import LOG_LAYOUT, log_to_stderr
+
+logger = logging.getLogger("calfkit.ck")
+
+RELOAD = signal.SIGUSR1
+"""Has the effect of an edit."""
+
+_TICK_MS = 200
+
+
+def supervise(job: Job) -> None:
+    """Return when told to stop. If the first start fails, exit as it did."""
+    log_to_stderr(LOG_LAYOUT)
+    logger.setLevel(logging.INFO)
+    with tempfile.TemporaryDirectory(prefix="ck-") as scratch:
+        status_file = Path(job.status_file or f"{scratch}/status")
+        _Supervisor(replace(job, status_file=str(status_file)), status_file).run()
+
+
+class _Supervisor:
+    def __init__(self, job: Job, status_file: Path) -> None:
+        self._job = job
+        self._status_file = status_file
+        self._env_file = Path(job.env_file or environment.DEFAULT_FILE).resolve()
+        self._stopping = self._told_to_reload = False
+        self._start()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, self._on_stop)
+        signal.signal(RELOAD, self._on_reload)
+
+    def run(self) -> None:
+        try:
+            for changes in watchfiles.watch(
+                *self._folders(),
+                watch_filter=self._matters,
+                rust_timeout=_TICK_MS,
+                yield_on_timeout=True,
+                ignore_permission_denied=True,
+            ):
+                if self._stopping:
+                    break
+                if changes or self._told_to_reload:
+                    self._reload(sorted({path for _, path in changes}))
+                elif self._child.poll() is not None:
+                    self._on_exit()
+        finally:
+            self._stop()
+
+    def _folders(self) -> list[Path]:
+        app_dir = Path(self._job.app_dir).resolve()
+        sources = (targets.split(target)[0] for target in self._job.targets)
+        files = (targets.file_of(s, app_dir) for s in sources if targets.is_path(s))
+        folders = {app_dir, *(file.parent for file in files)}
+        if not any(map(self._env_file.is_relative_to, folders)):
+            folders.add(self._env_file.parent)
+        # With none, the child is about to say which path is wrong.
+        return [folder for folder in folders if folder.is_dir()] or [self._status_file.parent]
+
+    def _matters(self, change: watchfiles.Change, path: str) -> bool:
+        return Path(path) == self._env_file or watchfiles.PythonFilter()(change, path)
+
+    def _start(self) -> None:
+        self._report("starting")
+        command = python_command("calfkit_cli.serving", self._job.encode())
+        self._child = spawn_owned(command, env=environment.INHERITED)
+
+    def _stop(self) -> None:
+        if not self._stopping:
+            self._child.terminate()
+        self._child.wait()
+        if self._child.stdin:
+            self._child.stdin.close()
+
+    def _reload(self, paths: list[str]) -> None:
+        self._told_to_reload = False
+        cause = ", ".join(map(os.path.relpath, paths[:3])) or "The broker"
+        logger.info("%s changed. Reloading.", cause)
+        self._report("starting")
+        self._stop()
+        _forget_bytecode(paths)
+        if not self._stopping:
+            self._start()
+
+    def _on_exit(self) -> None:
+        status = Status.read(self._status_file)
+        if not status.nodes:
+            sys.exit(max(self._child.returncode, 1))
+        if status.state != "failed":
+            logger.error("The worker has stopped. It will start again after the next edit.")
+            self._report("failed")
+
+    def _report(self, state: Literal["starting", "failed"]) -> None:
+        replace(Status.read(self._status_file), state=state).write(self._status_file)
+
+    def _on_stop(self, *_: object) -> None:
+        self._stopping = True
+        self._child.terminate()  # As for `ck run`, a second signal skips the wait for steps.
+
+    def _on_reload(self, *_: object) -> None:
+        self._told_to_reload = True
+
+
+def _forget_bytecode(paths: Iterable[str]) -> None:
+    """Python trusts it after an edit that keeps a file's size and second."""
+    for path in paths:
+        if path.endswith(".py"):
+            Path(importlib.util.cache_from_source(path)).unlink(missing_ok=True)
+
+
+if __name__ == "__main__":
+    with reported():
+        supervise(Job.decode(sys.argv[1]))

@@ -1,0 +1,75 @@
+"""`ck run`: one worker, in this process."""
+
+import asyncio
+import logging
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+from calfkit_cli.connection import connect, kafka_of
+from calfkit_cli.environment import load_env
+from calfkit_cli.job import Job, Status
+from calfkit_cli.problems import Problem, checking_input, describe_user_error, explain, reported
+from calfkit_cli.targets import load_nodes
+from calfkit_cli.terminal import LOG_LAYOUT, log_to_stderr
+from calfkit_client.client import Client
+from calfkit_client.provisioner import topics_for_nodes
+from calfkit_client.provisioning import ProvisioningConfig
+from calfkit_core.topics import AGENTS
+from calfkit_worker.nodes.node import BaseNodeDef
+from calfkit_worker.worker import Worker
+
+logger = logging.getLogger("calfkit.ck")
+
+
+def serve(job: Job) -> None:
+    load_env(Path(job.env_file) if job.env_file else None)
+    nodes = load_nodes(job.targets, Path(job.app_dir))
+    if not logging.root.handlers:  # The application may have set logging up as it was imported.
+        log_to_stderr(LOG_LAYOUT)
+    logger.setLevel(logging.INFO)
+    asyncio.run(_serve(job, nodes))
+
+
+async def _serve(job: Job, nodes: list[BaseNodeDef]) -> None:
+    async with connect(job.host, app_dir=Path(job.app_dir), idempotent=job.idempotent) as client:
+        if job.provision:
+            client._provisioning = await _provisioning(client, nodes)
+        with checking_input():
+            worker = Worker(client, nodes, job.max_workers, job.group_id)
+        announcing = asyncio.create_task(_announce(job, client, worker, nodes))
+        try:
+            await worker.run()
+        except Exception as error:
+            # A hook's own OSError is not the broker's, and needs its line to be understood.
+            known = None if _is_builtin(error) else explain(error)
+            raise Problem(known or f"The worker failed. {describe_user_error(error)}") from error
+        finally:
+            announcing.cancel()
+
+
+def _is_builtin(error: Exception) -> bool:
+    return type(error).__module__ == "builtins"
+
+
+async def _provisioning(client: Client, nodes: list[BaseNodeDef]) -> ProvisioningConfig:
+    if client._provisioning:
+        return replace(client._provisioning, enabled=True)
+    # A bare config means one replica. With none, topics are replicated as the cluster allows.
+    await client._transport.start()
+    await client._topics.require(topics_for_nodes(nodes))
+    found = await client._transport.describe([AGENTS])
+    return ProvisioningConfig(enabled=True, replication_factor=found[AGENTS].replicas)
+
+
+async def _announce(job: Job, client: Client, worker: Worker, nodes: list[BaseNodeDef]) -> None:
+    await worker._serving.wait()
+    names = [node.name for node in nodes]
+    logger.info("Serving %s on %s.", ", ".join(names), ",".join(kafka_of(client).options.servers))
+    if job.status_file:
+        Status("serving", names).write(Path(job.status_file))
+
+
+if __name__ == "__main__":
+    with reported():
+        serve(Job.decode(sys.argv[1]))

@@ -1,0 +1,54 @@
+"""How a run's steps and faults read."""
+
+import json
+from collections.abc import Iterator
+
+from calfkit_cli.text import one_line
+from calfkit_core.events import Usage
+from calfkit_core.faults import ErrorReport
+from calfkit_core.parts import text_of
+from calfkit_core.run_events import ToolResultEvent
+
+PREVIEW_CHARS = 160
+OUTCOME_STYLES = {"success": "green", "failed": "red", "denied": "yellow"}
+
+
+def call_text(name: str, args: object, limit: int | None = PREVIEW_CHARS) -> str:
+    if isinstance(args, dict):
+        args = ", ".join(
+            f"{key if key.isidentifier() else _json(key)}={_json(value)}"
+            for key, value in args.items()
+        )
+    return f"{one_line(name)}({one_line(str(args or ''), limit)})"
+
+
+def result_text(event: ToolResultEvent) -> str:
+    text = one_line(text_of(event.parts), PREVIEW_CHARS)
+    return text if event.outcome == "success" else f"{event.outcome}: {text}"
+
+
+def fault_text(report: ErrorReport) -> str:
+    origin = f" in {report.origin_node_id}" if report.origin_node_id else ""
+    words = [report.error_type + origin, report.exception and report.exception.type, report.message]
+    return one_line(": ".join(word for word in words if word))
+
+
+def fault_lines(report: ErrorReport, depth: int = 0) -> Iterator[str]:
+    """The fault, and under it each of its causes."""
+    yield "  " * depth + ("caused by " if depth else "") + fault_text(report)
+    for cause in report.causes:
+        yield from fault_lines(cause, depth + 1)
+
+
+def usage_text(usage: Usage) -> str:
+    figures = [
+        f"{usage.input_tokens or 0:,} tokens in, {usage.output_tokens or 0:,} out"
+        if usage.total_tokens
+        else "",
+        f"${usage.cost_usd:.4f}" if usage.cost_usd is not None else "",
+    ]
+    return ", ".join(filter(None, figures))
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
