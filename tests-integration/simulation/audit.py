@@ -47,9 +47,9 @@ def _loose_ends(world, callers):
         if partition.topic in (topics.CANCELLATIONS, topics.APPROVALS):
             for key in _live(log):
                 yield "tables end empty", f"{key} in {partition.topic}"
-        elif partition.topic.endswith((".input", ".return")):
-            if committed.get(partition, 0) != log.end:
-                yield "every input is finished", partition
+        is_inlet = partition.topic.endswith((".input", ".return"))
+        if is_inlet and committed.get(partition, 0) != log.end:
+            yield "every input is finished", partition
 
 
 def _live(log):
@@ -58,7 +58,7 @@ def _live(log):
 
 
 async def _restore(world, node, partition):
-    """Take the partition as a new worker would. It must find nothing to do, and leave only marks."""
+    """Take the partition as a new worker would: it must find no work, and leave only marks."""
 
     async def first_offset(inlet):
         return 0
@@ -72,6 +72,6 @@ async def _restore(world, node, partition):
     for inlet, tracker in journal.offsets.items():
         end = broker.logs[getattr(node._topics, inlet), partition.partition].end
         check(tracker.resume_at == end, "every input is finished", f"{inlet} of {partition}")
-    values = [key for key in _live(broker.logs[partition]) if key.split(b".")[3:4] == [b"0"]]
-    spare = len(values) - len(journal.closed)
-    check(spare <= 2, "journals stay small", f"{spare} values besides marks in {partition}")
+    values = {key.rsplit(b".", 2)[0] for key in _live(broker.logs[partition])}
+    spare = len(values) - len(journal.closed) - len(["claim", "seal", "progress"])
+    check(spare == 0, "journals stay small", f"{spare} values besides marks in {partition}")

@@ -19,7 +19,7 @@ def handoff_of(node, call):
 
 
 class Journals:
-    """A value counts here only if it lands before anyone else claims its partition."""
+    """A value counts here if it lands before the next claim, or else once a seal takes it over."""
 
     def __init__(self, ledger):
         self.outputs = set()
@@ -30,6 +30,7 @@ class Journals:
         self._epochs = {}
         """The latest epoch under which each host has written to each partition."""
         self._chunks = defaultdict(dict)
+        self._late = defaultdict(dict)
         self._calls = {}
         self._closed = set()
         self._facts = {}
@@ -67,23 +68,31 @@ class Journals:
             return
         epoch, *name, chunk, chunks = map(int, key.split(b"."))
         self._epochs[host, partition] = max(epoch, self._epochs.get((host, partition), 0))
-        if epoch != self._claims[partition]:
-            seen["stale write"] += 1
-            return
-        for call_id in self._in_append.pop((partition, key), ()):
+        is_late = epoch != self._claims[partition]
+        seen["stale write"] += is_late
+        for call_id in () if is_late else self._in_append.pop((partition, key), ()):
             self._facts.setdefault(call_id, (partition, epoch))
         pieces = self._chunks[partition, epoch, *name]
-        if chunk not in pieces:
-            pieces[chunk] = value
-            if len(pieces) == chunks:
-                seen["chunked value"] += chunks > 1
-                self._on_value((partition, epoch), json.loads(b"".join(pieces.values())))
+        if chunk in pieces:
+            return
+        pieces[chunk] = value
+        if len(pieces) == chunks:
+            seen["chunked value"] += chunks > 1
+            record = json.loads(b"".join(pieces.values()))
+            if is_late:
+                self._late[partition][epoch, *name] = record
+            else:
+                self._on_value((partition, epoch), record)
 
     def _on_value(self, where, record):
-        if record.get("kind") == "closed":
+        if record["kind"] == "seal":
+            for (epoch, *name), late in sorted(self._late[where[0]].items()):
+                if late["kind"] != "seal" and name <= record["last"].get(str(epoch), []):
+                    self._on_value(where, self._late[where[0]].pop((epoch, *name)))
+        elif record["kind"] == "closed":
             self._closed.add(record["frame_id"])
             self.open_frames.discard(record["frame_id"])
-        elif record.get("kind") == "entry":
+        elif record["kind"] == "entry":
             self._on_entry(where, record)
 
     def _on_entry(self, where, entry):

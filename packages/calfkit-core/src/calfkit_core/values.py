@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, field_validator
 from pydantic_core import from_json, to_json
 
 from calfkit_core.limits import MAX_JSON_DEPTH, MAX_MESSAGE_DEPTH
@@ -19,6 +19,13 @@ class Versioned(Frozen):
     """The top level of something that is stored in Kafka."""
 
     v: Literal[1] = 1
+
+    @field_validator("v", mode="before")
+    @classmethod
+    def _refuse_newer(cls, version: object) -> object:
+        if isinstance(version, int) and version > 1:
+            raise ValueError(f"format version {version} needs a newer Calfkit, as this one reads 1")
+        return version
 
     def encode(self) -> bytes:
         return to_json(self, exclude_none=True)

@@ -103,4 +103,13 @@ class Progress(Versioned):
     returns: Position
 
 
+class Seal(Versioned):
+    """An owner's first value: what it took over. Anything else from an older epoch is stale."""
+
+    kind: Literal["seal"] = "seal"
+    last: dict[int, tuple[int, int]] = Field(
+        description="For each epoch, the append and the place of its last value that counts."
+    )
+
+
 JournalRecord: TypeAlias = Annotated[Entry | Closed | Progress, Field(discriminator="kind")]

@@ -101,10 +101,13 @@ class Attempt:
                     with self._tenure.alarms.interruptible(frame.call.correlation_id, limit):
                         await self._begin()
                         if (stop := self._reason_to_stop(message)) is None:
-                            return await self._take(message)
+                            decided = await self._take(message)
+                            if not limit.timeout.expired():  # User code can swallow a cancel.
+                                return decided
             except TimeoutError:
                 if not limit.timeout.expired():
                     raise
+            if stop is None:
                 run = frame.call.correlation_id
                 stop = endings.cancelled(run) if limit.cancelled else endings.past_deadline()
         step = self._step()

@@ -1,27 +1,47 @@
 """One partition of a compacted topic, as a set of values that only one process can change.
 
-A new owner appends a claim, whose offset is its epoch. Replay ignores a record of an older epoch
-that comes after a claim. A writer knows which offset it must get next, so it finds out from its
-own append that someone else has written, and looks before it treats that append as done.
+A new owner appends a claim, whose offset is its epoch. A writer knows which offset it must get
+next, so it finds out from its own append that someone else has written, and looks before it treats
+that append as done.
 
-Compaction is safe because no key is written twice: a stale record never replaces a valid one. A
-tombstone cannot be fenced, so one is written only after whatever makes it right is confirmed.
+An owner's first value is a seal, which says how much of each older epoch it took over. Replay goes
+by the newest seal, and so ignores whatever a stale owner added. It never goes by a record's place:
+a producer's retry can land at any time, and compaction then keeps only that copy.
+
+No key is given two values, so a stale record never replaces a valid one. A tombstone cannot be
+fenced, so one is written only after whatever makes it right is confirmed.
 """
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
-from typing import TypeAlias
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from pydantic import ValidationError
 
 from calfkit_client.transport import Record, TopicPartition, Transport, read_range
+from calfkit_core.exceptions import TopicConfigError
 from calfkit_core.ids import new_id
+from calfkit_core.parts import adapter_for, explain
 from calfkit_worker.config import FanoutConfig
+from calfkit_worker.engine.entries import Seal
 from calfkit_worker.runtime.patience import Patience
 
 Keys: TypeAlias = list[bytes]
-"""The records that hold one value. A key is `<epoch>.<append>.<value>.<chunk>.<chunks>`."""
+"""The records that hold one value. A key is `<epoch>.<append>.<place>.<chunk>.<chunks>`."""
 
 _CLAIM = b"claim."
+_KEY = re.compile(rb"(\d+)\.(\d+)\.(\d+)\.(\d+)\.(\d+)")
 _CHUNK_BYTES = 512 * 1024
+
+
+class _Name(NamedTuple):
+    epoch: int
+    append: int
+    place: int
+
+
+_Values: TypeAlias = dict[_Name, tuple[Keys, bytes]]
 
 
 class FencedError(Exception):
@@ -59,26 +79,32 @@ class FencedLog:
         return bool(self._garbage)
 
     async def claim(self, group: str) -> list[tuple[Keys, bytes]]:
-        """Become the one writer, and return every value. Some may be there twice."""
+        """Become the one writer, and return every value. It holds from the next `append` on."""
         claim = [(_CLAIM + new_id().encode(), group.encode())]
-        [self._epoch] = await self._patiently(
-            lambda: self._transport.append(self._partition, claim)
-        )
-        self._expected = self._epoch + 1
-        replay = _Replay()
-        if self._epoch:
-            await self._read(range(self._epoch + 1), replay.see, self._config.catchup_timeout)
-        replay.claims.pop(claim[0][0], None)
-        values, fragments = replay.values()
-        for place, (keys, value) in enumerate(values):
-            # A producer's retry of its last append may yet land, under the same keys, after the
-            # claim. Compaction would then keep only that copy, which replay ignores.
-            if replay.is_in_a_last_append(keys[0]):
-                values[place] = self.add(value), value
-                self._superseded += keys
-        # A claim goes last, since it is what marks the stale records before it as stale.
-        self._superseded += [*fragments, *replay.stale, *replay.claims]
-        return values
+        found: dict[bytes, bytes] = {}
+
+        def see(record: Record) -> None:
+            key = record.key or b""
+            if record.value is None:
+                found.pop(key, None)
+            elif key != claim[0][0]:
+                if self._expected:
+                    _yield_to_claim(record)
+                found[key] = record.value
+
+        # Until a claim directly follows what was read, compaction may have moved a value past it.
+        while (offset := (await self._write(claim))[0]) != self._expected:
+            unread = range(self._expected, offset + 1)
+            await self._read(unread, see, self._config.catchup_timeout)
+            self._expected = offset + 1
+        self._epoch, self._expected = offset, offset + 1
+
+        values = _sealed(_assembled(found), self._epoch)
+        last = {name.epoch: (name.append, name.place) for name in values}
+        self.add(Seal(last=last).encode())
+        kept = {key for keys, _ in values.values() for key in keys}
+        self.supersede(key for key in found if key not in kept)
+        return list(values.values())
 
     def add(self, value: bytes) -> Keys:
         """Put a value in the next append."""
@@ -104,24 +130,25 @@ class FencedLog:
         self._added, self._superseded, self._garbage = [], [], []
         self._appends += 1
         if records:
-            offsets = await self._patiently(
-                lambda: self._transport.append(self._partition, records)
-            )
+            offsets = await self._write(records)
             await self._check(offsets)
             self._expected = offsets[-1] + 1
         self._garbage += superseded
 
-    async def _check(self, offsets: list[int]) -> None:
+    async def _write(self, records: Sequence[tuple[bytes, bytes | None]]) -> list[int]:
+        offsets = await self._patiently(lambda: self._transport.append(self._partition, records))
         if offsets[0] < self._expected:
             raise FencedError()  # The log was cut short, and may have lost the claim.
+        return offsets
+
+    async def _check(self, offsets: list[int]) -> None:
         span = range(self._expected, offsets[-1] + 1)
         if len(span) == len(offsets):
             return
         unexplained = set(span).difference(offsets)
 
         def see(record: Record) -> None:
-            if record.key and record.key.startswith(_CLAIM) and record.value is not None:
-                raise FencedError(record.value.decode(errors="replace"))
+            _yield_to_claim(record)
             unexplained.discard(record.offset)
 
         await self._read(span, see, self._config.barrier_timeout)
@@ -135,49 +162,45 @@ class FencedLog:
         )
 
 
-@dataclass
-class _Replay:
-    """Sorts the records of a log into valid ones, stale ones and claims."""
-
-    valid: dict[bytes, bytes] = field(default_factory=dict)
-    stale: dict[bytes, None] = field(default_factory=dict)
-    claims: dict[bytes, None] = field(default_factory=dict)
-    _epoch: int = 0
-    _last_appends: dict[int, int] = field(default_factory=dict)
-
-    def see(self, record: Record) -> None:
-        key = record.key or b""
-        if record.value is None:
-            for kept in (self.valid, self.stale, self.claims):
-                kept.pop(key, None)
-        elif key.startswith(_CLAIM):
-            self.claims[key], self._epoch = None, record.offset
-        elif (numbers := _numbers(key)) and numbers[0] >= self._epoch:
-            self.valid[key] = record.value
-            epoch, append = numbers[:2]
-            self._last_appends[epoch] = max(append, self._last_appends.get(epoch, 0))
-        elif key not in self.valid:
-            self.stale[key] = None
-
-    def values(self) -> tuple[list[tuple[Keys, bytes]], Keys]:
-        """Return the values that have all their chunks, and the keys of those that have not."""
-        chunks: dict[bytes, Keys] = {}
-        for key in self.valid:
-            chunks.setdefault(key.rsplit(b".", 2)[0], []).append(key)
-        whole, fragments = [], []
-        for keys in chunks.values():
-            if len(keys) == _numbers(keys[0])[4]:
-                keys.sort(key=_numbers)
-                whole.append((keys, b"".join(self.valid[key] for key in keys)))
-            else:
-                fragments += keys
-        return whole, fragments
-
-    def is_in_a_last_append(self, key: bytes) -> bool:
-        epoch, append = _numbers(key)[:2]
-        return self._last_appends[epoch] == append
+def decode(keys: Keys, value: bytes, kind: Any) -> Any:
+    try:
+        return adapter_for(kind).validate_json(value)
+    except ValidationError as error:
+        raise TopicConfigError(
+            f"The journal record {keys[0].decode()} cannot be read ({explain(error)}). If a newer "
+            "Calfkit wrote it, upgrade this worker."
+        ) from None
 
 
-def _numbers(key: bytes) -> list[int]:
-    fields = key.split(b".")
-    return list(map(int, fields)) if len(fields) == 5 and all(map(bytes.isdigit, fields)) else []
+def _yield_to_claim(record: Record) -> None:
+    if record.key and record.key.startswith(_CLAIM) and record.value is not None:
+        raise FencedError(record.value.decode(errors="replace"))
+
+
+def _assembled(records: dict[bytes, bytes]) -> _Values:
+    """Return the values that have all their chunks, in the order in which they were added."""
+    chunks: dict[tuple[int, ...], dict[int, bytes]] = defaultdict(dict)
+    for key in records:
+        if numbers := _KEY.fullmatch(key):
+            *name, number, count = map(int, numbers.groups())
+            chunks[*name, count][number] = key
+    values = {}
+    for (*name, count), by_number in sorted(chunks.items()):
+        if len(keys := [by_number[number] for number in sorted(by_number)]) == count:
+            values[_Name(*name)] = keys, b"".join(records[key] for key in keys)
+    return values
+
+
+def _sealed(values: _Values, epoch: int) -> _Values:
+    """Return those that the newest owner before this epoch took over or wrote, less the seals."""
+    seals = {name for name in values if name[1:] == (0, 0)}
+    newest = max((name for name in seals if name.epoch < epoch), default=None)
+    if newest is None:
+        return {}
+    last = decode(*values[newest], Seal).last
+    return {
+        name: value
+        for name, value in values.items()
+        if name not in seals
+        and (name.epoch == newest.epoch or name[1:] <= last.get(name.epoch, (0, 0)))
+    }

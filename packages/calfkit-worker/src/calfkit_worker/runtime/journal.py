@@ -6,10 +6,6 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import NamedTuple
 
-from pydantic import ValidationError
-
-from calfkit_core.exceptions import TopicConfigError
-from calfkit_core.parts import adapter_for, explain
 from calfkit_worker.engine.entries import (
     Closed,
     Entry,
@@ -19,7 +15,7 @@ from calfkit_worker.engine.entries import (
     Progress,
 )
 from calfkit_worker.engine.frame import Frame
-from calfkit_worker.runtime.fenced_log import FencedLog, Keys
+from calfkit_worker.runtime.fenced_log import FencedLog, Keys, decode
 from calfkit_worker.runtime.offsets import OffsetTracker
 
 INLETS: tuple[Inlet, Inlet] = ("input", "returns")
@@ -75,7 +71,7 @@ class Journal:
         marks: list[tuple[Closed, Keys]] = []
         progress: Progress | None = None
         for count, (keys, value) in enumerate(await self._log.claim(group)):
-            match _decode(keys, value):
+            match decode(keys, value, JournalRecord):
                 case Entry() as entry:
                     entries[entry.frame_id][entry.step] = entry
                     self._keys[entry.frame_id] += keys
@@ -188,14 +184,3 @@ class Journal:
             if mark.run and self.ended_runs.get(mark.run) == frame_id:
                 del self.ended_runs[mark.run]
             self._log.expire(mark.keys)
-
-
-def _decode(keys: Keys, value: bytes) -> Entry | Closed | Progress:
-    try:
-        record: Entry | Closed | Progress = adapter_for(JournalRecord).validate_json(value)
-    except ValidationError as error:
-        raise TopicConfigError(
-            f"The journal record {keys[0].decode()} cannot be read ({explain(error)}). If a newer "
-            "Calfkit wrote it, upgrade this worker."
-        ) from None
-    return record
