@@ -15,6 +15,8 @@ from calfkit_core.ids import new_id
 from calfkit_core.rows import ApprovalRow, ApprovalsRow, Cancellation, DecisionRow
 from calfkit_core.wire import Decision
 
+_MAX_DECISION_CHARS = 10_000
+
 
 @dataclass(frozen=True, slots=True)
 class PendingApproval:
@@ -48,6 +50,19 @@ class ApprovalTable(Table[ApprovalRow | DecisionRow]):
         keys = self.decision_keys.get(approval_id)
         row = self.rows[keys[0]] if keys else None
         return row.decision if isinstance(row, DecisionRow) else None
+
+    async def put(self, key: str, row: ApprovalRow | DecisionRow | None) -> None:
+        """Write a row. A request that does not fit in a message is denied: nobody could read it."""
+        from aiokafka.errors import MessageSizeTooLargeError  # It is slow to import.
+
+        try:
+            await super().put(key, row)
+        except MessageSizeTooLargeError:
+            if not isinstance(row, ApprovalRow):
+                raise
+            unlisted = {"request": PermissionRequest(key, ""), "expires": 0}
+            await super().put(key, row.model_copy(update=unlisted))
+            await self.propose(key, Deny("Its arguments are too large to show for approval."))
 
     async def propose(self, approval_id: str, verdict: Allow | Deny) -> bool:
         """Add a decision. Return whether it found the request there, and no decision before it."""
@@ -90,8 +105,7 @@ class Approvals:
 
     async def resolve(self, approval_id: str, decision: Allow | Deny) -> None:
         """Settle an approval. Raises `ApprovalNotPendingError` unless this decision is first."""
-        if not isinstance(decision, Allow | Deny):
-            raise TypeError(f"A decision is Allow() or Deny(), not {decision!r:.80}.")
+        _check_decision(decision)
         await self._sync()
         row = self._table.request(approval_id.strip().lower())
         if not (row and self._is_open(row) and await self._table.propose(row.request.id, decision)):
@@ -118,3 +132,13 @@ class Approvals:
             and row.correlation_id not in self._cancellations.rows
             and not self._table.has_expired(row)
         )
+
+
+def _check_decision(decision: object) -> None:
+    """Refuse what no reader could act on, since writing it would look like success."""
+    match decision:
+        case Allow(str() | None as text, bool()) | Deny(str() | None as text):
+            if len(text or "") > _MAX_DECISION_CHARS:
+                raise ValueError(f"Shorten the decision to {_MAX_DECISION_CHARS} characters.")
+        case _:
+            raise TypeError(f"A decision is Allow() or Deny('why'), not {decision!r:.80}.")

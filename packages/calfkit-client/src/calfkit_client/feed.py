@@ -2,22 +2,32 @@
 
 import asyncio
 from collections.abc import AsyncIterator
+from weakref import WeakSet
 
 from calfkit_core.exceptions import ClientClosedError
-from calfkit_core.faults import ErrorReport
+from calfkit_core.faults import ErrorReport, FaultTypes
 from calfkit_core.run_events import StepEvent
 from calfkit_core.wire import EventMessage, ReplyMessage, WireMessage
 
 
 class Feed:
-    """A run's step events and its reply. The first reply stands; a repeat of it is dropped."""
+    """A run's step events and its reply. The first reply stands; a repeat of it is dropped.
 
-    def __init__(self, correlation_id: str) -> None:
+    Runs can share a correlation id, so it follows one `start_id`: if none is given, the first seen.
+    """
+
+    def __init__(
+        self, correlation_id: str, start_id: str | None, namesakes: "WeakSet[Feed]"
+    ) -> None:
         self.correlation_id = correlation_id
+        self.start_id = start_id
         self.reply: ReplyMessage | None = None
         self.held: list[tuple[int, WireMessage]] | None = None
         """While earlier records are being read, those that arrive live wait here."""
         self.expiry: asyncio.TimerHandle | None = None
+        self._joined = False
+        self._namesakes = namesakes  # The inbox holds this set only for as long as a feed does.
+        namesakes.add(self)
         self._events: list[StepEvent] = []
         self._offsets: set[int] = set()
         self._error: Exception | None = None
@@ -27,16 +37,34 @@ class Feed:
     def ended(self) -> bool:
         return self.reply is not None or self._error is not None
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._offsets
+
+    def join(self, start_id: str | None) -> None:
+        """Follow an earlier start of the run, whose deadline is the one that counts."""
+        self.start_id, self._joined = start_id, True
+        self._stop_clock()
+
+    def expire_after(self, seconds: float) -> None:
+        if not (self.ended or self._joined):
+            message = "No worker reported on the run by its deadline."
+            self.expiry = asyncio.get_running_loop().call_later(
+                seconds, self.fail, FaultTypes.DEADLINE_EXCEEDED, message
+            )
+
     def add(self, offset: int, message: WireMessage) -> None:
         if self.ended or offset in self._offsets:
+            return
+        self.start_id = self.start_id or message.start_id
+        if message.start_id not in (None, self.start_id):
             return
         self._offsets.add(offset)
         if isinstance(message, EventMessage):
             self._events.append(message.event)
         elif isinstance(message, ReplyMessage):
             self.reply = message
-            if self.expiry:
-                self.expiry.cancel()
+            self._stop_clock()
         self._changed.set()
 
     def fail(self, error_type: str, message: str) -> None:
@@ -46,6 +74,7 @@ class Feed:
 
     def abort(self, error: Exception | None = None) -> None:
         self._error = error or ClientClosedError(self.correlation_id)
+        self._stop_clock()
         self._changed.set()
 
     async def wait(self) -> ReplyMessage:
@@ -62,6 +91,10 @@ class Feed:
                 position += 1
             else:
                 await self._next_change()
+
+    def _stop_clock(self) -> None:
+        if self.expiry:
+            self.expiry.cancel()
 
     async def _next_change(self) -> None:
         if self._error:

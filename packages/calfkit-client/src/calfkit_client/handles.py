@@ -36,8 +36,9 @@ class InvocationHandle(Generic[OutputT]):
             async with asyncio.timeout(timeout):
                 reply = await self._feed.wait()
         except TimeoutError:
-            hint = await self._client._directory.offline_hint(self._agent) if self._agent else ""
-            raise ClientTimeoutError(self.correlation_id, timeout or 0, hint) from None
+            raise ClientTimeoutError(
+                self.correlation_id, timeout or 0, await self._hint()
+            ) from None
         return InvocationResult(reply, self._output_type)
 
     async def stream(self) -> AsyncIterator[RunEvent | ProgressEvent]:
@@ -62,3 +63,13 @@ class InvocationHandle(Generic[OutputT]):
         """Ask every worker to stop this run. If it has not ended, it ends as `RUN_CANCELLED`."""
         if self._feed.reply is None:
             await self._client.cancel(self.correlation_id)
+
+    async def _hint(self) -> str:
+        if self._agent:
+            return await self._client._directory.offline_hint(self._agent)
+        if self._feed.start_id is None and self._feed.is_empty:
+            return (
+                f"The inbox {self._client._inbox.topic!r} has nothing of it so far. Check the id, "
+                "and that the client which started it had the same inbox_topic."
+            )
+        return ""

@@ -18,7 +18,7 @@ from calfkit_client.transport import (
     read_range,
 )
 from calfkit_core import wire
-from calfkit_core.exceptions import CalfkitError, ClientClosedError
+from calfkit_core.exceptions import CalfkitError, ClientClosedError, MissingTopicsError
 from calfkit_core.faults import FaultTypes
 from calfkit_core.ids import new_id
 from calfkit_core.logs import get_logger
@@ -40,8 +40,8 @@ class Inbox:
         self._transport = transport
         self._topics = topics
         # Weak, so that a run whose handle was dropped costs nothing here.
-        self._feeds: WeakValueDictionary[bytes, Feed] = WeakValueDictionary()
-        self._replies_seen: dict[tuple[str, str | None], None] = {}
+        self._feeds: WeakValueDictionary[bytes, WeakSet[Feed]] = WeakValueDictionary()
+        self._replies_seen: dict[tuple[str | None, ...], None] = {}
         self._replays: set[asyncio.Task[None]] = set()
         self._reader: Reader | None = None
         self._opening = asyncio.Lock()
@@ -66,7 +66,7 @@ class Inbox:
     async def close(self) -> None:
         async with self._opening:
             self._closed = True
-            for feed in list(self._feeds.values()):
+            for feed in [feed for feeds in self._feeds.values() for feed in feeds]:
                 feed.abort()
             for stream in list(self.streams):
                 stream._close()
@@ -80,12 +80,9 @@ class Inbox:
                 with suppress(CalfkitError, TimeoutError):
                     await asyncio.wait_for(self._transport.delete(self.topic), 3)
 
-    def feed(self, correlation_id: str) -> Feed:
-        key = correlation_id.encode()
-        feed = self._feeds.get(key)
-        if feed is None or feed.ended:
-            feed = self._feeds[key] = Feed(correlation_id)
-        return feed
+    def feed(self, correlation_id: str, start_id: str | None = None) -> Feed:
+        namesakes = self._feeds.setdefault(correlation_id.encode(), WeakSet())
+        return Feed(correlation_id, start_id, namesakes)
 
     def replay(self, feed: Feed, topic: str) -> None:
         """Fill a feed with what `topic` holds for its run already."""
@@ -96,23 +93,12 @@ class Inbox:
             task.add_done_callback(self._replays.discard)
 
     async def _replay(self, feed: Feed, topic: str) -> None:
-        key = feed.correlation_id.encode()
-
-        def on_record(record: Record) -> None:
-            if record.key == key and (message := _decode(record)):
-                feed.add(record.offset, message)
-
-        position = 0
         try:
-            while partitions := await self._partitions(topic):
-                partition = partitions[partition_of(key, len(partitions))]
-                stored = await self._transport.offsets(partition)
-                unread = range(max(position, stored.start), stored.stop)
-                await read_range(self._transport, partition, unread, on_record)
-                if feed.ended or topic == self.topic:
-                    return
-                position = stored.stop
+            position = await self._read_into(feed, topic, 0)
+            while topic != self.topic and not feed.ended:
                 await asyncio.sleep(0.5)  # Nothing else here reads another client's inbox.
+                position = await self._read_into(feed, topic, position)
+        except MissingTopicsError:
             feed.fail(
                 FaultTypes.RUN_DUPLICATE,
                 f"Run {feed.correlation_id!r} was started before, by a client whose inbox is "
@@ -125,23 +111,52 @@ class Inbox:
             for offset, message in held:
                 feed.add(offset, message)
 
+    async def _read_into(self, feed: Feed, topic: str, position: int) -> int:
+        """Give a feed its run's records from `position` on, and return where they ended."""
+        key = feed.correlation_id.encode()
+        found: list[tuple[int, WireMessage]] = []
+
+        def on_record(record: Record) -> None:
+            message = _decode(record) if record.key == key else None
+            if isinstance(message, EventMessage | ReplyMessage):
+                found.append((record.offset, message))
+
+        if not (partitions := await self._partitions(topic)):
+            raise MissingTopicsError([topic])
+        partition = partitions[partition_of(key, len(partitions))]
+        stored = await self._transport.offsets(partition)
+        unread = range(max(position, stored.start), stored.stop)
+        await read_range(self._transport, partition, unread, on_record)
+        starts = dict.fromkeys(message.start_id for _, message in found if message.start_id)
+        feed.start_id = feed.start_id or next(reversed(starts), None)
+        for offset, message in found:
+            feed.add(offset, message)
+        return stored.stop
+
     async def _partitions(self, topic: str) -> list[TopicPartition]:
         found = (await self._transport.describe([topic])).get(topic)
         return [TopicPartition(topic, number) for number in range(found.partitions if found else 0)]
 
     def _on_records(self, _: TopicPartition, records: Sequence[Record]) -> None:
         for record in records:
-            feed = self._feeds.get(record.key or b"")
-            if not (feed or self.streams) or not (message := _decode(record)):
+            feeds = list(self._feeds.get(record.key or b"", ()))
+            if not (feeds or self.streams) or not (message := _decode(record)):
                 continue
-            if feed and isinstance(message, DuplicateMessage):
-                self.replay(feed, message.inbox)
-            elif feed and feed.held is not None:
-                feed.held.append((record.offset, message))
-            elif feed:
-                feed.add(record.offset, message)
+            for feed in feeds:
+                self._deliver(feed, record.offset, message)
             if self.streams:
                 self._broadcast(message)
+
+    def _deliver(self, feed: Feed, offset: int, message: WireMessage) -> None:
+        if isinstance(message, DuplicateMessage):
+            # A worker that restarts may take a start for a duplicate of itself.
+            if message.start_id == feed.start_id != message.first_start_id:
+                feed.join(message.first_start_id)
+                self.replay(feed, message.inbox)
+        elif feed.held is not None:
+            feed.held.append((offset, message))
+        else:
+            feed.add(offset, message)
 
     def _broadcast(self, message: WireMessage) -> None:
         if isinstance(message, EventMessage):
@@ -149,7 +164,7 @@ class Inbox:
                 stream._offer(message.event)
         elif isinstance(message, ReplyMessage):
             # A worker that restarts may send a reply again.
-            identity = message.correlation_id, message.call_id
+            identity = message.correlation_id, message.start_id, message.call_id
             if identity in self._replies_seen:
                 return
             self._replies_seen[identity] = None

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from calfkit_core.events import Usage
 from calfkit_core.limits import DEFAULT_MAX_TURNS
@@ -24,8 +24,8 @@ class Budget:
             cap = getattr(self, name)
             if cap is None and name != "max_turns":
                 continue
-            if not (isinstance(cap, kind) and 0 <= cap < math.inf):
-                raise ValueError(f"Budget({name}={cap!r}) is not valid. Use a count of 0 or more.")
+            if not _is_amount(cap, kind):
+                raise ValueError(f"Budget({name}={cap!r}) is not valid. Use a number of 0 or more.")
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,8 +36,8 @@ class Pricing:
     output_per_million: float
 
     def __post_init__(self) -> None:
-        if not (0 <= self.input_per_million < math.inf and 0 <= self.output_per_million < math.inf):
-            raise ValueError(f"{self!r} is not valid. Use prices of 0 or more.")
+        if not (_is_amount(self.input_per_million) and _is_amount(self.output_per_million)):
+            raise ValueError(f"{self!r} is not valid. Use numbers of 0 or more.")
 
 
 class Spend(Frozen):
@@ -68,12 +68,16 @@ def tighter(a: Budget | None, b: Budget | None) -> Budget | None:
     )
 
 
-def share(budget: Budget, spent: Spend, branches: int) -> Budget:
-    """Divide what is left between parallel branches, so that together they stay within it."""
+def share(budget: Budget, spent: Spend, branches: int, place: int = 0) -> Budget:
+    """Give the branch at `place` its part of what is left. The parts add up to no more."""
+
+    def part(left: int) -> int:
+        return max(left - place + branches - 1, 0) // branches
+
     tokens, cost = budget.max_tokens, budget.max_cost_usd
     return Budget(
-        math.ceil(max(budget.max_turns - spent.turns, 0) / branches),
-        None if tokens is None else math.ceil(max(tokens - _tokens(spent), 0) / branches),
+        part(budget.max_turns - spent.turns),
+        None if tokens is None else part(tokens - _tokens(spent)),
         None if cost is None else max(cost - (spent.usage.cost_usd or 0), 0) / branches,
     )
 
@@ -90,7 +94,12 @@ def exhausted(budget: Budget, spent: Spend) -> str | None:
 
 
 def _tokens(spent: Spend) -> int:
-    return spent.usage.total_tokens or 0
+    usage = spent.usage  # A backend may report the total or its two parts, and not both.
+    return max(usage.total_tokens or 0, (usage.input_tokens or 0) + (usage.output_tokens or 0))
+
+
+def _is_amount(value: Any, kind: Any = int | float) -> bool:
+    return isinstance(value, kind) and not isinstance(value, bool) and 0 <= value < math.inf
 
 
 def _lower(a: _Cap | None, b: _Cap | None) -> _Cap | None:

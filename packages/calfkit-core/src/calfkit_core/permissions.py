@@ -1,5 +1,6 @@
 """Policies that decide whether a tool may run."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -43,6 +44,9 @@ class ToolAllowlist:
 
     def __init__(self, tools: Iterable[str], fallback: PermissionPolicy | None = None) -> None:
         self._tools = frozenset([tools] if isinstance(tools, str) else tools)
+        for name in self._tools:
+            if not isinstance(name, str):
+                raise TypeError(f"ToolAllowlist takes the names of tools, not {name!r:.80}.")
         self._fallback = DenyAll() if fallback is None else check_policy(fallback)
 
     async def decide(self, request: PermissionRequest) -> Allow | Deny:
@@ -88,7 +92,9 @@ async def decide(policy: PermissionPolicy, request: PermissionRequest) -> Allow 
     """Ask `policy`. Anything but an explicit `Allow` denies."""
     try:
         decision: object = await policy.decide(request)
-    except Exception as error:
+    except (Exception, SystemExit, asyncio.CancelledError) as error:
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise
         logger.exception("The permission policy raised on %r, which denies it.", request.tool)
         return Deny(f"The permission policy failed with {type(error).__name__}.")
     if isinstance(decision, Allow | Deny):

@@ -5,7 +5,7 @@ runs again from its start, and `Interactive` gives that decision at once.
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
+from typing import Any
 
 from calfkit_core.events import Allow, Deny, PermissionRequest
 from calfkit_core.ids import derive_id
@@ -19,9 +19,6 @@ from calfkit_worker.engine.entries import Parked
 class _MustWait(BaseException):
     """Not an `Exception`, so that it passes through a policy's own handlers."""
 
-    def __init__(self, parked: Parked) -> None:
-        self.parked = parked
-
 
 async def clear(
     policy: PermissionPolicy | None,
@@ -32,28 +29,35 @@ async def clear(
 ) -> Allow | Deny | Parked:
     unread = list(decisions)
     approval_id = derive_id(call_id, "approval", len(decisions))
+    parked: list[Parked] = []
+
+    def facts() -> dict[str, Any]:
+        return {"args": json_value(call.args), "tool_call_id": call.tool_call_id}
 
     async def ask(request: PermissionRequest, timeout: float | None) -> Allow | Deny:
         if unread:
             return unread.pop(0).verdict
-        shown = json_value(replace(request, id=approval_id), "A permission request")
-        raise _MustWait(
+        # A policy may add to what the person sees, but the call is shown as it will be made.
+        shown = PermissionRequest(approval_id, call.name, request.options, request.detail | facts())
+        stored = json_value(shown, "A permission request")
+        parked.append(
             Parked(
-                request=adapter_for(PermissionRequest).validate_python(shown),
+                request=adapter_for(PermissionRequest).validate_python(stored),
                 expires=timeout and now + timeout,
                 decisions=list(decisions),
             )
         )
+        raise _MustWait
 
     verdict: Allow | Deny = Allow()
     if policy is not None:
-        detail = {"args": json_value(call.args), "tool_call_id": call.tool_call_id}
         try:
             with approvals_through(ask):
-                verdict = await decide(
-                    policy, PermissionRequest(approval_id, call.name, (), detail)
-                )
-        except _MustWait as wait:
-            return wait.parked
+                request = PermissionRequest(approval_id, call.name, (), facts())
+                verdict = await decide(policy, request)
+        except* _MustWait:
+            pass
+    if parked:  # Even if the policy caught the exception, and went on to allow the call.
+        return parked[0]
     # A person's refusal stands even if the policy has changed since, and no longer asks.
     return next((decision.deny for decision in unread if decision.deny), verdict)

@@ -65,6 +65,11 @@ class Conversant(BaseNodeDef):
             )
         if prompt_from is not None and not self._public_topics():
             raise ValueError(f"{name!r} has prompt_from=, but no subscribe_topics to read.")
+        for what, value, kind in ("budget", budget, Budget), ("pricing", pricing, Pricing):
+            if not isinstance(value, kind | None):
+                raise TypeError(f"{what}= takes a {kind.__name__}(...), not {value!r:.80}.")
+        if not (prompt_from is None or callable(prompt_from)):
+            raise TypeError(f"prompt_from= takes a function of a record, not {prompt_from!r:.80}.")
         self._budget = budget
         self._pricing = pricing
         self._prompt_from = prompt_from
@@ -97,12 +102,15 @@ class Conversant(BaseNodeDef):
         budget = self._budget_for(scope.budget)
         self._check_priced(budget)
         if cap := exhausted(budget, scope.spent):
+            limit = getattr(budget, cap)
+            what = (
+                "The run has used its" if scope.call.is_root else "This consult has used its share,"
+            )
             raise fault(
                 FaultTypes.BUDGET_EXCEEDED,
-                f"The run has used up its {cap}, after {scope.spent.turns} model turns here. "
-                "Raise it with budget=Budget(...).",
+                f"{what} {cap}={limit:.10g}. Raise it with budget=Budget(...).",
                 cap=cap,
-                limit=getattr(budget, cap),
+                limit=limit,
             )
         scope.memo["turn"] = scope.memo.get("turn", 0) + 1
         scope.spent += Spend(turns=1)

@@ -1,13 +1,15 @@
 """Checks that an agent's answer must pass."""
 
+import inspect
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from calfkit_core.events import GateEvent
+from calfkit_core.events import GateEvent, TurnEnd
 from calfkit_core.exceptions import fault
 from calfkit_core.faults import FaultTypes
 from calfkit_core.limits import check_count
+from calfkit_core.run_events import DISCARDED
 from calfkit_core.values import json_value
 from calfkit_worker.nodes.context import SeamContext
 from calfkit_worker.user_code import call_user
@@ -23,6 +25,8 @@ class GateResult:
     feedback: str | None = None
 
     def __post_init__(self) -> None:
+        if self.passed not in (True, False):  # A forgotten `await`, or "no", would be true.
+            raise TypeError(f"GateResult's passed is True or False, not {self.passed!r:.40}.")
         reasons = [self.reasons] if isinstance(self.reasons, str) else self.reasons
         object.__setattr__(self, "reasons", tuple(map(str, reasons)))
 
@@ -37,8 +41,12 @@ class QualityGate:
 
     def __post_init__(self) -> None:
         check_count("max_attempts", self.max_attempts)
-        if not callable(self.evaluate):
-            raise TypeError(f"The gate {self.name!r} needs a function of (ctx, output).")
+        if not (isinstance(self.name, str) and self.name.strip()):
+            raise ValueError(f"A gate needs a name, not {self.name!r:.80}.")
+        try:
+            inspect.signature(self.evaluate).bind("ctx", "output")
+        except TypeError:
+            raise TypeError(f"The gate {self.name!r} needs a function of (ctx, output).") from None
 
 
 async def objection(gates: Sequence[QualityGate], ctx: SeamContext, output: Any) -> str | None:
@@ -59,6 +67,7 @@ async def objection(gates: Sequence[QualityGate], ctx: SeamContext, output: Any)
         why = result.feedback or "; ".join(result.reasons) or "It gave no reason."
         if attempt >= gate.max_attempts:
             scope.progress(GateEvent(gate.name, "escalated", *verdict))
+            scope.progress(TurnEnd(stop_reason=DISCARDED), held=True)
             raise fault(
                 FaultTypes.GATE_ESCALATED,
                 f"The answer failed the gate {gate.name!r} {attempt} times. {why}",

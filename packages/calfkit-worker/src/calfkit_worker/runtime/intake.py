@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass
 
+from pydantic_core import to_jsonable_python
+
 from calfkit_client.deadletters import ORIGIN_HEADER, REPLAY_HEADER, Origin
 from calfkit_client.transport import Record
 from calfkit_core import wire
 from calfkit_core.faults import ErrorReport, FaultTypes
 from calfkit_core.ids import derive_id
-from calfkit_core.parts import text_of
+from calfkit_core.parts import text_of, value_of
 from calfkit_core.values import check_message_depth
 from calfkit_core.wire import Address, CallMessage, ReplyMessage, SignalMessage, WireMessage
 from calfkit_worker.engine.entries import Inlet, Source
@@ -128,6 +130,9 @@ def _triggered(node: BaseNodeDef, record: Record) -> CallMessage:
 def _chained(node: BaseNodeDef, reply: ReplyMessage, record: Record) -> CallMessage:
     """Another node's published output starts a run here, with its conversation if it has one."""
     converses = node._kind == "agent" and reply.state is not None and reply.state.message_history
+    body = (
+        text_of(reply.parts) if node._kind == "agent" else to_jsonable_python(value_of(reply.parts))
+    )
     return CallMessage(
         correlation_id=reply.correlation_id,
         frame_id=derive_id(node.node_id, _reply_id(reply, record)),
@@ -135,7 +140,7 @@ def _chained(node: BaseNodeDef, reply: ReplyMessage, record: Record) -> CallMess
         emitter_node_id=reply.emitter_node_id,
         emitter_node_kind=reply.emitter_node_kind,
         handoffs=(reply.handoffs or 0) + 1,  # So that a ring of agents comes to an end.
-        body=None if converses and reply.emitter_node_kind == "agent" else text_of(reply.parts),
+        body=None if converses and reply.emitter_node_kind == "agent" else body,
         deps=reply.deps or {},
         state=reply.state,
         wants_state=True,

@@ -26,7 +26,9 @@ class PartitionSurroundings:
 
     def emit(self, call: CallMessage, event: StepEvent) -> None:
         if call.inbox:
-            message = EventMessage(correlation_id=call.correlation_id, event=event)
+            message = EventMessage(
+                correlation_id=call.correlation_id, start_id=call.start_id, event=event
+            )
             self._services.outbox.notify(self._node.node_id, call.inbox, message)
 
     def emit_request(self, call: CallMessage, request: PermissionRequest) -> None:
