@@ -1,0 +1,124 @@
+"""Each way to install, followed by a real run. `$REPO` is the repository's URL."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from calfkit import Client, StatelessAgent, Tools, Worker, agent_tool
+from harness.provider import Provider, call
+from harness.tansu import TansuBroker
+
+pytestmark = pytest.mark.timeout(1200)
+PROGRAMS = Path(__file__).parent / "programs"
+
+# pip knows nothing of the workspace, so it is told where each of our packages is.
+WHOLE = {
+    "uv-clone": 'uv pip install ".[mesh]"',
+    "pip-clone": "pip install . packages/calfkit-*",
+    "uv-git": 'uv pip install "calfkit[mesh] @ git+$REPO"',
+    "uv-project": 'uv add "calfkit[mesh] @ git+$REPO"',
+    "pip-git": 'pip install "git+$REPO" '
+    '"git+$REPO#subdirectory=packages/calfkit-"{core,client,worker,providers,mcp,mesh}',
+    "uv-wheels": 'uv pip install --no-config --find-links dist "$(echo dist/calfkit-*.whl)[mesh]"',
+    "pip-wheels": 'pip install --find-links dist "$(echo dist/calfkit-*.whl)[mesh]"',
+}
+CLIENT = {
+    "uv-git": 'uv pip install "calfkit-client @ git+$REPO#subdirectory=packages/calfkit-client"',
+    "pip-clone": "pip install packages/calfkit-{core,client}",
+    "uv-wheels": "uv pip install --no-config dist/calfkit_{core,client}-*.whl",
+}
+HEAVY = {"pydantic-ai-slim", "faststream", "openai", "anthropic", "mcp"}
+
+
+@pytest.fixture
+def install(environment, dist):
+    def install(line):
+        if line.startswith("uv add"):
+            environment.shell("uv init --bare --name shop")
+        environment.shell(line, in_clone="$REPO" not in line)
+        return environment
+
+    return install
+
+
+@pytest.fixture
+def provider():
+    def script(request):
+        return f"It is {request.results[-1]}." if request.results else call("add", a=2, b=3)
+
+    with Provider(script) as provider:
+        yield provider
+
+
+@pytest.fixture
+def mesh(tmp_path_factory):
+    with TansuBroker(tmp_path_factory.mktemp("tansu")) as broker:
+        yield {"CALFKIT_MESH_URL": broker.address}
+
+
+async def output_of(process):
+    assert await process.wait(timeout=300) == 0, process.output
+    return process.output
+
+
+@pytest.mark.parametrize("way", WHOLE)
+async def test_whole_install_runs_the_demo_and_an_agent(install, way, processes, provider, mesh):
+    installed = install(WHOLE[way])
+    assert "agent-client-protocol" not in installed.distributions()
+    await output_of(processes.spawn(installed.bin / "ck", "demo"))
+    program = processes.spawn(installed.python, PROGRAMS / "whole.py", env=provider.env | mesh)
+    assert await output_of(program) == "It is 5.\n"
+
+
+@pytest.mark.parametrize("way", CLIENT)
+async def test_client_alone_is_small_and_calls_an_agent(install, way, processes, provider, mesh):
+    installed = install(CLIENT[way])
+    size = installed.size()
+    print(f"calfkit-client by {way}: {size / 1e6:.1f} MB, {sorted(installed.distributions())}")
+    assert size < 20e6
+    assert not HEAVY & installed.distributions()
+
+    @agent_tool
+    def add(a: int, b: int) -> int:
+        """Add two numbers."""
+        return a + b
+
+    maths = StatelessAgent("maths", model_client=provider.client(), tools=[add])
+    async with Client.connect(mesh["CALFKIT_MESH_URL"]) as client, Worker(client, [maths, add]):
+        caller = processes.spawn(installed.python, PROGRAMS / "caller.py", env=mesh)
+        assert await output_of(caller) == "It is 5.\nIt is 5.\n"
+    assert "What is 2 + 3?" in provider.requests[-1].text
+    assert "Again?" in provider.requests[-1].text
+
+
+async def test_name_whose_package_is_absent_says_what_to_install(install, processes):
+    python = install(CLIENT["uv-wheels"]).python
+    for statement, missing in {
+        "from calfkit import Worker": "calfkit-worker",
+        "from calfkit.testing import MemoryMesh": "calfkit-worker",
+        "from calfkit import OpenAIModelClient": "calfkit-providers",
+        "from calfkit.mcp import MCPToolboxNode": "calfkit-mcp",
+    }.items():
+        program = processes.spawn(python, "-c", statement)
+        assert await program.wait() == 1
+        assert f"Install {missing!r}" in program.output.splitlines()[-1]
+
+
+async def test_worker_alone_serves_a_tool(install, processes, provider, mesh):
+    installed = install("pip install dist/calfkit_{core,client,worker}-*.whl")
+    assert not {"openai", "anthropic", "mcp"} & installed.distributions()
+    await processes.spawn(installed.python, PROGRAMS / "tool_host.py", env=mesh).wait_for("ready")
+    maths = StatelessAgent("maths", model_client=provider.client(), tools=[Tools("add")])
+    async with Client.connect(mesh["CALFKIT_MESH_URL"]) as client, Worker(client, [maths]):
+        result = await client.agent("maths").execute("What is 2 + 3?", timeout=120)
+    assert result.output == f"It is 5, by {installed.python}."
+
+
+@pytest.mark.parametrize(
+    "checker", ["mypy --strict --python-executable", "pyright --warnings --pythonpath"]
+)
+def test_users_program_type_checks_against_the_wheels(install, checker):
+    installed = install("uv pip install --no-config dist/*.whl")
+    shutil.copy(PROGRAMS / "typed.py", installed.folder)
+    installed.shell(f"{checker} {installed.python} typed.py")
