@@ -14,7 +14,7 @@ nox.options.error_on_missing_interpreters = True
 
 TESTS = Path("tests-integration")
 MANIFESTS = [Path("pyproject.toml"), *sorted(Path("packages").glob("*/pyproject.toml"))]
-UNIT = ["-o", "testpaths=packages/*/tests"]
+UNIT_PATHS = "packages/*/tests docs/examples"
 INTEGRATION = [
     *("-o", f"testpaths={TESTS}"),
     *("--numprocesses=2", "--dist=loadgroup"),
@@ -48,8 +48,8 @@ def types(session: nox.Session) -> None:
 
 @nox.session(python=False)
 def unit(session: nox.Session) -> None:
-    """Each package's own tests."""
-    run(session, "pytest", *UNIT, *session.posargs)
+    """Each package's own tests, and those of the examples."""
+    run(session, "pytest", "-o", f"testpaths={UNIT_PATHS}", *session.posargs)
 
 
 @nox.session(python=False)
@@ -104,7 +104,7 @@ def run_lane(session: nox.Session, *resolution: str) -> None:
     with chosen.open("w") as pins:
         session.run("uv", "pip", "freeze", "--quiet", "--exclude-editable", stdout=pins)
     session.install("--group=dev", f"--constraint={chosen}")
-    tests = ["-o", f"testpaths=packages/*/tests {TESTS}"]
+    tests = ["-o", f"testpaths={UNIT_PATHS} {TESTS}"]
     session.run("pytest", *INTEGRATION, *tests, *session.posargs)
 
 
