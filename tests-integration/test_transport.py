@@ -262,6 +262,24 @@ async def test_owner_can_commit_before_its_partitions_move(opened, transport):
     assert await second.membership.committed(moved) == 5
 
 
+@pytest.mark.xdist_group("kafka")
+async def test_commits_during_a_rebalance_do_not_cost_a_member_its_place(opened, kafka_broker):
+    transport = await opened.connect(kafka_broker.address, session_timeout_ms=100_000)
+    group, topic = unique("group"), await new_topic(transport, 3)
+    members = [await opened.join(transport, group, [topic])]
+    first = members[0].membership
+
+    async def keep_committing():
+        while True:
+            await first.commit({TopicPartition(topic, 0): 0})
+            await asyncio.sleep(0)
+
+    opened.callback(asyncio.create_task(keep_committing()).cancel)
+    async with asyncio.timeout(50):  # A member that lost its place would hold the group for 60 s.
+        members += [await opened.join(transport, group, [topic]) for _ in range(2)]
+        await eventually(lambda: [len(member.partitions) for member in members] == [1, 1, 1], 50)
+
+
 async def test_error_of_the_first_assignment_is_raised_by_join(transport, log):
     class Refusing:
         async def before_rebalance(self):

@@ -6,7 +6,7 @@ import aiokafka
 import pytest
 
 from calfkit_client.transport import KTableReaderTuning, TopicPartition
-from harness import eventually
+from harness import eventually, unique
 from harness.transports import new_topic, values
 
 pytestmark = pytest.mark.xdist_group("tansu")
@@ -69,3 +69,14 @@ async def test_idle_reader_fetches_rarely_and_quickens_again(opened, transport, 
     await eventually(lambda: waits and waits[-1] >= 400)
     await transport.append(log, [(b"key", b"wake")])
     await eventually(lambda: seen and waits[-1] < 100)
+
+
+async def test_group_whose_members_left_together_can_be_joined_again(opened, transport):
+    group, topic = unique("group"), await new_topic(transport, 2)
+    leader = await opened.join(transport, group, [topic])
+    follower = await opened.join(transport, group, [topic])
+    await eventually(lambda: len(leader.partitions) == 1)
+    await follower.membership.leave()
+    await leader.membership.leave()
+    async with asyncio.timeout(60):
+        assert len((await opened.join(transport, group, [topic])).partitions) == 2

@@ -1,14 +1,15 @@
-"""The Kafka transport when its broker is absent, frozen, restarted or strict."""
+"""The Kafka transport when its broker is absent, frozen or restarted."""
 
 import asyncio
 import socket
 from contextlib import suppress
 
 import pytest
-from faststream.security import SASLScram512
+from aiokafka.client import AIOKafkaClient
+from aiokafka.errors import MessageSizeTooLargeError
 
-from calfkit_client.transport import KTableReaderTuning, TopicInfo, TopicPartition, TopicSpec
-from calfkit_core.exceptions import MeshUnavailableError, MissingTopicsError
+from calfkit_client.transport import KTableReaderTuning, TopicPartition
+from calfkit_core.exceptions import MeshUnavailableError
 from harness import eventually, unique
 from harness.names import free_port
 from harness.transports import new_topic, values
@@ -74,57 +75,34 @@ async def test_everything_fails_clearly_in_an_outage_and_works_after_it(
 
 
 @pytest.mark.xdist_group("kafka")
-async def test_cluster_serves_through_the_loss_and_return_of_a_broker(opened, kafka_cluster):
-    transport = await opened.connect(kafka_cluster.address, enable_idempotence=True)
-    topic = await new_topic(transport, 3)
-    partitions = [TopicPartition(topic, number) for number in range(3)]
-    _, seen = opened.read(transport, *partitions)
-
-    async def write_everywhere(offset):
-        for partition in partitions:
-            assert await transport.append(partition, [(b"key", b"value")]) == [offset]
-            assert await transport.describe([topic]) == {topic: TopicInfo(3, 3)}
-
-    await write_everywhere(0)
-    kafka_cluster.brokers[0].kill()
-    await write_everywhere(1)
-    await kafka_cluster.brokers[0].start()
-    await write_everywhere(2)
-    await eventually(lambda: len(seen) == 9)
+async def test_idempotent_producer_writes_again_after_the_broker_refused_a_record(
+    opened, kafka_broker
+):
+    transport = await opened.connect(kafka_broker.address, enable_idempotence=True)
+    log = TopicPartition(await new_topic(transport, configs={"max.message.bytes": "1000"}), 0)
+    await transport.send(log.topic, b"key", b"before")
+    with pytest.raises(MessageSizeTooLargeError):
+        await transport.send(log.topic, b"key", bytes(2000))
+    await transport.send(log.topic, b"key", b"after")
+    assert await transport.append(log, [(b"key", b"later")]) == [2]
 
 
-@pytest.mark.xdist_group("kafka")
-class TestScramOverTls:
-    @pytest.fixture
-    def log_in(self, opened, secure_broker):
-        def connect(username, password=secure_broker.password):
-            security = SASLScram512(username, password, ssl_context=secure_broker.ssl_context())
-            return opened.connect(secure_broker.address, security=security)
+async def test_reader_and_member_outlive_an_error_inside_aiokafka(opened, broker, monkeypatch):
+    transport = await opened.connect(broker.address, request_timeout_ms=1500)
+    log = TopicPartition(await new_topic(transport), 0)
+    _, seen = opened.read(transport, log)
+    member = await opened.join(transport, unique("group"), [log.topic])
+    send, unbroken = AIOKafkaClient.send, {"FetchRequest", "HeartbeatRequest"}
 
-        return connect
+    async def break_each_once(client, node, request, **options):
+        if (kind := type(request).__name__) in unbroken:
+            unbroken.remove(kind)
+            raise KeyError(node)  # As when two requests time out on one connection.
+        return await send(client, node, request, **options)
 
-    async def test_every_kind_of_connection_logs_in(self, opened, secure_broker, log_in):
-        transport = await log_in(secure_broker.username)
-        log, rows = TopicPartition(await new_topic(transport), 0), {}
-        await transport.send(log.topic, b"key", b"value")
-        _, seen = opened.read(transport, log)
-        await (await transport.watch(log.topic, rows.__setitem__, KTableReaderTuning(), 30)).close()
-        assert rows == {"key": b"value"}
-        assert (await opened.join(transport, unique("group"), [log.topic])).partitions == [log]
-        await eventually(lambda: values(seen) == [b"value"])
-
-    async def test_wrong_password_is_the_stated_reason(self, secure_broker, log_in, caplog):
-        with pytest.raises(MeshUnavailableError, match="authentication failed") as raised:
-            await log_in(secure_broker.username, "wrong-horse")
-        assert "wrong-horse" not in f"{raised.value}{caplog.text}"
-
-    async def test_user_without_rights_is_told_what_was_denied(self, opened, secure_broker, log_in):
-        topic = await new_topic(await log_in(secure_broker.username))
-        guest = await log_in(secure_broker.guest)
-        wanted = TopicSpec(unique("denied"), 1, None, {})
-        assert (await guest.create([wanted], 30_000)).unauthorized == [wanted.name]
-        assert await guest.configs(topic) is None
-        with pytest.raises(MissingTopicsError, match=topic):
-            await guest.send(topic, b"key", b"value")
-        with pytest.raises((MeshUnavailableError, MissingTopicsError), match="may not"):
-            await opened.join(guest, unique("group"), [topic])
+    rebalances = member.rebalances
+    monkeypatch.setattr(AIOKafkaClient, "send", break_each_once)
+    await eventually(lambda: not unbroken)
+    await transport.send(log.topic, b"key", b"value")
+    await eventually(lambda: values(seen) == [b"value"])
+    await eventually(lambda: member.rebalances > rebalances and member.partitions == [log], 60)

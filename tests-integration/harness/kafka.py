@@ -6,6 +6,9 @@ import ssl
 import subprocess
 import time
 
+from aiokafka.client import AIOKafkaClient
+from aiokafka.protocol.admin import CreateAclsRequest
+
 from harness.isolation import clean_environment
 from harness.jars import kafka_classpath
 from harness.names import free_port
@@ -23,6 +26,16 @@ _JVM = [
     "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn",
     "-Dorg.slf4j.simpleLogger.log.kafka.server.KafkaRaftServer=info",
 ]
+_RESOURCES = {"topic": 2, "group": 3}
+_OPERATIONS = {
+    "Read": 3,
+    "Write": 4,
+    "Create": 5,
+    "Delete": 6,
+    "Describe": 8,
+    "DescribeConfigs": 10,
+}
+_LITERAL, _PREFIXED, _ALLOW = 3, 4, 3
 _SETTINGS = {
     "process.roles": "broker,controller",
     "controller.listener.names": "CONTROLLER",
@@ -165,11 +178,11 @@ class KafkaCluster:
 class SecureKafkaBroker(KafkaBroker):
     """`address` takes SCRAM-SHA-256 and -512 over TLS, and `admin_address` takes anyone.
 
-    `username` may do anything. `guest`, with the same password, may do only what ACLs allow.
+    `username` may do anything. The `guests`, with the same password, may do what `allow` grants.
     """
 
     username = "calf"
-    guest = "guest"
+    guests = ("guest", "agent", "tool", "caller")
     password = "correct-horse"
 
     def __init__(self, folder, settings=None):
@@ -191,7 +204,7 @@ class SecureKafkaBroker(KafkaBroker):
             self.settings[f"listener.name.secure.{mechanism.lower()}.sasl.jaas.config"] = (
                 "org.apache.kafka.common.security.scram.ScramLoginModule required;"
             )
-            for user in (self.username, self.guest):
+            for user in (self.username, *self.guests):
                 credential = f"{mechanism}=[name={user},password={self.password}]"
                 self._format_options += ["--add-scram", credential]
         self.settings |= settings or {}
@@ -199,6 +212,20 @@ class SecureKafkaBroker(KafkaBroker):
     def ssl_context(self):
         """A client's context that trusts this broker's certificate."""
         return ssl.create_default_context(cafile=self.certificate)
+
+    async def allow(self, user, grants):
+        """Grant each `(operation, "topic" or "group", name)`. A name ending in * is a prefix."""
+        client = AIOKafkaClient(bootstrap_servers=self.admin_address)
+        await client.bootstrap()
+        try:
+            for operation, kind, name in grants:
+                pattern = _PREFIXED if name.endswith("*") else _LITERAL
+                resource = _RESOURCES[kind], name.rstrip("*"), pattern
+                right = f"User:{user}", "*", _OPERATIONS[operation], _ALLOW
+                response = await client.send(1, CreateAclsRequest(*resource, *right))
+                assert response.creation_responses[0][0] == 0, response
+        finally:
+            await client.close()
 
     def format(self):
         super().format()

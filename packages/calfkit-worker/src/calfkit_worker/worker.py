@@ -5,13 +5,14 @@ import signal
 import threading
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
+from contextvars import ContextVar
 from typing import Any, Self
 
 from calfkit_client.client import Client
 from calfkit_core.exceptions import LifecycleConfigError
 from calfkit_core.ids import new_id
 from calfkit_core.limits import check_count
-from calfkit_core.logs import get_logger
+from calfkit_core.logs import current_run, get_logger
 from calfkit_worker.config import ControlPlaneConfig, FanoutConfig
 from calfkit_worker.lifecycle import Lifecycle
 from calfkit_worker.nodes.node import BaseNodeDef
@@ -19,6 +20,8 @@ from calfkit_worker.nodes.selectors import Toolbox, Toolboxes, Tools
 from calfkit_worker.runtime.assembly import Plan, running
 
 logger = get_logger("worker")
+
+_host: ContextVar["Worker | None"] = ContextVar("calfkit_worker", default=None)
 
 
 class Worker(Lifecycle):
@@ -108,10 +111,15 @@ class Worker(Lifecycle):
             self._task.result()
 
     async def stop(self) -> None:
-        """Let running steps finish, for up to 25 s, and close. Other replicas take what is left."""
+        """Let running steps finish, for up to 25 s, and close. Other replicas take what is left.
+
+        Even with the broker down this returns within 35 s, plus the time that your hooks take.
+        """
         if self._task:
             self._ask_to_stop()
-            if asyncio.current_task() is not self._task:  # A hook cannot wait for itself.
+            # The stop waits for this worker's own steps and hooks, so they cannot wait for it.
+            in_step = _host.get() is self and current_run.get() is not None
+            if not in_step and asyncio.current_task() is not self._task:
                 await asyncio.wait([self._task])
 
     async def run(self) -> None:
@@ -137,6 +145,8 @@ class Worker(Lifecycle):
         await self.stop()
 
     async def _serve(self) -> None:
+        _host.set(self)
+        current_run.set(None)  # A step of another worker may have started this one.
         async with running(self._plan, self, self._nodes):
             logger.info("Serving %s.", ", ".join(node.node_id for node in self._nodes))
             self._serving.set()

@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import ssl
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -65,6 +66,9 @@ async def explain_failure_to_connect(options: KafkaOptions) -> MeshUnavailableEr
     except (errors.SaslAuthenticationFailed, errors.UnsupportedSaslMechanismError) as error:
         reason = f"authentication failed ({error})"
         advice = "Check the username, password and mechanism in security=."
+    except ssl.SSLCertVerificationError as error:
+        reason = f"its certificate is not trusted ({error.verify_message})"
+        advice = "Give security= an ssl_context that trusts its issuer, and use the name on it."
     except (errors.KafkaError, OSError) as error:
         reason = str(error) or "no answer"
     return MeshUnavailableError(

@@ -8,11 +8,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from aiokafka.errors import GroupCoordinatorNotAvailableError, NotLeaderForPartitionError
+from aiokafka.errors import (
+    GroupCoordinatorNotAvailableError,
+    NotLeaderForPartitionError,
+    UnknownTopicOrPartitionError,
+)
 
 _REPEAT_AFTER = 30.0
 _ROUTINE = {
     "Heartbeat failed for group %s because it is rebalancing",
+    "Marking the coordinator dead (node %s)for group %s.",
+    # A commit only serves those who watch lag, and the member rejoins by itself.
+    "OffsetCommit failed for group %s due to group error (%s), will rejoin",
     # This one comes back to the caller as an error, with advice.
     'Unable connect to "%s:%s": %s',
 }
@@ -35,11 +42,13 @@ def _needs_attention(record: logging.LogRecord) -> bool:
     if record.levelno < logging.WARNING or not _ours.get():
         return True
     # A new cluster has no coordinator, and a new topic no leader, for a moment. Both are retried.
-    electing = any(
-        arg is NotLeaderForPartitionError or isinstance(arg, GroupCoordinatorNotAvailableError)
+    # A topic that is gone, such as a closed client's inbox, is reported to the caller.
+    expected = any(
+        arg in (NotLeaderForPartitionError, UnknownTopicOrPartitionError)
+        or isinstance(arg, GroupCoordinatorNotAvailableError)
         for arg in record.args or ()
     )
-    if electing or str(record.msg) in _ROUTINE:
+    if expected or str(record.msg) in _ROUTINE:
         return False
     line = record.name, record.lineno
     if record.created - _last_logged.get(line, 0) < _REPEAT_AFTER:

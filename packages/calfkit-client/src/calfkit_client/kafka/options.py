@@ -1,5 +1,6 @@
 """Checks a user's connection options, and deals them out to aiokafka's three clients."""
 
+import copy
 import difflib
 import inspect
 from collections.abc import Mapping
@@ -74,6 +75,8 @@ class KafkaOptions:
         shared = check_options(given, "Client.connect()", AIOKafkaProducer, AIOKafkaConsumer)
         if security is not None:
             shared |= _security_options(security)
+            security = copy.copy(security)
+            security.ssl_context = shared["ssl_context"]  # FastStream supplies no default one.
         return cls(servers, max_message_bytes, PROFILES.get(profile), security, shared)
 
     @property

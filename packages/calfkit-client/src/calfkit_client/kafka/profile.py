@@ -15,6 +15,8 @@ class BrokerProfile:
     """The broker's "latest" offset is just past the first record of its last batch."""
     shows_gaps: bool = False
     """A fetch may return a batch while the one before it is still being written (see `Gaps`)."""
+    loses_leaders: bool = False
+    """A group may wait for ever for a leader that has left (see `unseat_lost_leader`)."""
 
 
 PROFILES = {
@@ -31,6 +33,7 @@ PROFILES = {
         table_fetch_wait_ms=100,
         end_offset_lags=True,
         shows_gaps=True,
+        loses_leaders=True,
     ),
 }
 

@@ -2,13 +2,13 @@
 
 import asyncio
 import time
-from typing import Any
 
 import aiokafka
 
 from calfkit_client.kafka.closing import close_quickly
 from calfkit_client.kafka.gaps import Gaps
 from calfkit_client.kafka.noise import hushed
+from calfkit_client.kafka.options import KafkaOptions
 from calfkit_client.kafka.profile import BrokerProfile
 from calfkit_client.transport import KTableReaderTuning, OnRecords, TopicPartition
 from calfkit_core.logs import get_logger
@@ -29,16 +29,19 @@ class KafkaReader:
 
     def __init__(
         self,
-        options: dict[str, Any],
+        connection: KafkaOptions,
         profile: BrokerProfile,
         tuning: KTableReaderTuning,
         on_records: OnRecords,
     ) -> None:
+        options = connection.consumer()
         chosen = tuning.fetch_max_wait_ms or options.get("fetch_max_wait_ms")
         self._options = options | {"auto_offset_reset": "earliest", "enable_auto_commit": False}
         self._busy_wait: int = chosen or profile.fetch_wait_ms
         self._idle_wait = profile.idle_fetch_wait_ms
         self._poll_ms = tuning.poll_timeout_ms or 500
+        self._patience = connection.patience
+        self._asked_at = 0.0
         self._on_records = on_records
         self._positions: dict[TopicPartition, int] = {}
         self._shows_gaps = profile.shows_gaps
@@ -69,6 +72,7 @@ class KafkaReader:
 
     def resume(self, partition: TopicPartition) -> None:
         self._paused.discard(partition)
+        self._asked_at = time.time()
         if self._consumer and not self._reassignment and partition in self._positions:
             self._consumer.resume(aiokafka.TopicPartition(*partition))
 
@@ -86,6 +90,7 @@ class KafkaReader:
             self._reassignment.cancel()
             self._reassignment = None
         if self._consumer:
+            self._asked_at = time.time()
             self._consumer.assign([aiokafka.TopicPartition(*p) for p in self._positions])
             for partition, offset in self._positions.items():
                 self._consumer.seek(aiokafka.TopicPartition(*partition), offset)
@@ -104,7 +109,8 @@ class KafkaReader:
                 self._assign()
                 while wait == self._wait():
                     await self._poll(consumer, wait)
-                    warned = False
+                    if not self._reassignment and self._is_answered(consumer, wait):
+                        warned = False
             except Exception as error:
                 topics = sorted({partition.topic for partition in self._positions})
                 log = logger.debug if warned else logger.warning
@@ -115,6 +121,19 @@ class KafkaReader:
             finally:
                 self._consumer = None
                 await close_quickly(consumer.stop())
+
+    def _is_answered(self, consumer: aiokafka.AIOKafkaConsumer, wait: int) -> bool:
+        """Raise if no fetch has been answered for too long.
+
+        aiokafka does not say when its fetching task has died, and never goes back to the
+        bootstrap servers when every broker that it knew has gone.
+        """
+        active = [aiokafka.TopicPartition(*p) for p in self._positions if p not in self._paused]
+        answered = max((consumer.last_poll_timestamp(p) or 0 for p in active), default=0) / 1000
+        silence = time.time() - max(answered, self._asked_at)
+        if active and silence > self._patience + wait / 1000:
+            raise TimeoutError(f"no fetch was answered for {silence:.0f} s")
+        return answered > 0
 
     def _wait(self) -> int:
         if self._idle_wait and time.monotonic() - self._last_record > _IDLE_AFTER:

@@ -1,4 +1,4 @@
-"""One producer and one admin client, and the readers, groups and tables made from their options."""
+"""One writer and one admin client, and the readers, groups and tables made from their options."""
 
 import asyncio
 import time
@@ -6,7 +6,6 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
-from weakref import WeakValueDictionary
 
 import aiokafka
 from aiokafka import errors
@@ -22,6 +21,7 @@ from calfkit_client.kafka.profile import PROFILES, profile_for
 from calfkit_client.kafka.reader import KafkaReader
 from calfkit_client.kafka.reader_watch import ReaderWatch
 from calfkit_client.kafka.watch import KafkaWatch
+from calfkit_client.kafka.writer import KafkaWriter
 from calfkit_client.transport import (
     GroupListener,
     Headers,
@@ -34,37 +34,29 @@ from calfkit_client.transport import (
     TopicPartition,
     TopicSpec,
     Watch,
-    partition_of,
 )
 from calfkit_client.urls import parse_servers
-from calfkit_core.exceptions import MeshUnavailableError, MissingTopicsError, TopicConfigError
+from calfkit_core.exceptions import MeshUnavailableError, TopicConfigError
 
 _CONNECT_TIMEOUT = 8.0
-_METADATA_LAG = 1.0
+_LOOKS = 20
 _UNAUTHORIZED = (errors.TopicAuthorizationFailedError, errors.ClusterAuthorizationFailedError)
 
 
 async def _from_any_broker(ask: Callable[[], Awaitable[Any]]) -> Any:
     """The admin client asks one broker, at random, and a cluster still lists one that just died."""
-    give_up = time.monotonic() + _METADATA_LAG
-    while True:
+    for _ in range(_LOOKS):
         try:
             return await ask()
-        except errors.NodeNotReadyError:
-            if time.monotonic() > give_up:
-                raise
+        except (errors.NodeNotReadyError, errors.KafkaConnectionError):
             await asyncio.sleep(0.05)
+    return await ask()
 
 
 class KafkaTransport:
-    """`Transport` on Kafka.
+    """`Transport` on Kafka."""
 
-    The producer is only ever given topics that it already knows. It then refreshes by listing all
-    topics rather than asking for some by name, which would bring a deleted inbox back to life on
-    a broker that creates topics when asked.
-    """
-
-    _producer: aiokafka.AIOKafkaProducer
+    _writer: KafkaWriter
     _admin: AIOKafkaAdminClient
     _offsets: aiokafka.AIOKafkaConsumer
 
@@ -73,7 +65,6 @@ class KafkaTransport:
         self._profile = PROFILES["kafka"]
         self._started = False
         self._starting = asyncio.Lock()
-        self._turns: WeakValueDictionary[TopicPartition, asyncio.Lock] = WeakValueDictionary()
 
     @property
     def max_message_bytes(self) -> int:
@@ -113,14 +104,14 @@ class KafkaTransport:
                     await self._connect()
 
     async def _connect(self) -> None:
-        self._producer = aiokafka.AIOKafkaProducer(**self.options.producer())
+        self._writer = KafkaWriter(self.options)
         self._admin = AIOKafkaAdminClient(**self.options.admin())
         self._offsets = aiokafka.AIOKafkaConsumer(**self.options.admin(), consumer_timeout_ms=10**4)
         try:
             async with asyncio.timeout(_CONNECT_TIMEOUT):
                 await self._admin.start()
                 await self._offsets.start()
-                await self._producer.start()
+                await self._writer.start()
                 cluster = await _from_any_broker(self._admin.describe_cluster)
         except BaseException as error:
             await self._disconnect()
@@ -136,7 +127,7 @@ class KafkaTransport:
             await self._disconnect()
 
     async def _disconnect(self) -> None:
-        closing = self._producer.stop(), self._admin.close(), self._offsets.stop()
+        closing = self._writer.close(), self._admin.close(), self._offsets.stop()
         await asyncio.gather(*map(close_quickly, closing))
 
     async def send(
@@ -148,64 +139,12 @@ class KafkaTransport:
         partition: int | None = None,
         headers: Headers = (),
     ) -> None:
-        with translated(self.options, topic):
-            count = await self._partition_count(topic, partition)
-            if partition is None:
-                partition = partition_of(key, count)
-            sent = await self._producer.send(topic, value, key, partition, headers=list(headers))
-            await self._acknowledged(topic, sent)
+        await self._writer.send(topic, key, value, partition, headers)
 
     async def append(
         self, partition: TopicPartition, records: Sequence[tuple[bytes, bytes | None]]
     ) -> list[int]:
-        topic, number = partition
-        offsets: list[int] = []
-        with translated(self.options, topic):
-            # A batch lands whole or not at all, and the next is sent only once it has.
-            while len(offsets) < len(records):
-                batch = self._producer.create_batch()
-                for key, value in records[len(offsets) :]:
-                    if batch.append(key=key, value=value, timestamp=None) is None:
-                        break
-                if batch.size() > self.max_message_bytes:
-                    raise errors.MessageSizeTooLargeError(f"It is {batch.size()} bytes.")
-                count = batch.record_count()
-                # Batches that queue inside aiokafka wake one another, and each waking is charged
-                # the whole wait so far, so a few hundred of them time out within a second.
-                turn = self._turns.setdefault(partition, asyncio.Lock())
-                async with asyncio.timeout(self.options.patience), turn:
-                    await self._partition_count(topic, number)
-                    sent = await self._producer.send_batch(batch, topic, partition=number)
-                first = (await self._acknowledged(topic, sent)).offset
-                offsets += range(first, first + count)
-        return offsets
-
-    async def _acknowledged(self, topic: str, sent: "asyncio.Future[Any]") -> Any:
-        sent.add_done_callback(lambda done: done.cancelled() or done.exception())
-        await asyncio.wait([sent], timeout=0.5)
-        if not sent.done():
-            async with asyncio.timeout(self.options.patience):  # Idempotent writes never expire.
-                while not sent.done():
-                    await self._partition_count(topic, None)  # It may have been deleted meanwhile.
-                    await asyncio.wait([sent], timeout=0.5)
-        return sent.result()
-
-    async def _partition_count(self, topic: str, needed: int | None) -> int:
-        client = self._producer.client
-        give_up = None
-        while len(known := client.cluster.partitions_for_topic(topic) or ()) <= (needed or 0):
-            if give_up is None:
-                give_up = time.monotonic() + _METADATA_LAG
-            elif time.monotonic() > give_up:
-                raise MissingTopicsError([topic])
-            else:
-                await asyncio.sleep(0.1)
-            await self._refresh()
-        return len(known)
-
-    async def _refresh(self) -> None:
-        if not await self._producer.client.force_metadata_update():
-            raise errors.KafkaConnectionError("no broker gave its topics")
+        return await self._writer.append(partition, records)
 
     async def describe(self, topics: Sequence[str]) -> dict[str, TopicInfo]:
         with translated(self.options):
@@ -220,9 +159,14 @@ class KafkaTransport:
     async def configs(self, topic: str) -> Mapping[str, str] | None:
         # Asking for particular keys makes Tansu drop the connection, so ask for all.
         resource = ConfigResource(ConfigResourceType.TOPIC, topic)
+        ask = partial(self._admin.describe_configs, [resource])
         with translated(self.options, topic):
-            [response] = await _from_any_broker(lambda: self._admin.describe_configs([resource]))
-        code, _, _, _, entries = response.resources[0]
+            for _ in range(_LOOKS):
+                [response] = await _from_any_broker(ask)
+                code, _, _, _, entries = response.resources[0]
+                if code != errors.UnknownTopicOrPartitionError.errno:
+                    break
+                await asyncio.sleep(0.1)  # Not every broker has heard of a new topic yet.
         return None if code else {entry[0]: entry[1] for entry in entries}
 
     async def create(self, topics: Sequence[TopicSpec], timeout_ms: int) -> ProvisionReport:
@@ -270,7 +214,7 @@ class KafkaTransport:
     async def offsets(self, partition: TopicPartition) -> range:
         asked = aiokafka.TopicPartition(*partition)
         with translated(self.options, partition.topic):
-            await self._partition_count(*partition)
+            await self._writer.expect(partition)
             first = (await self._offsets.beginning_offsets([asked]))[asked]
         end = await self._latest_offset(partition)
         if self._profile.end_offset_lags and end > first:
@@ -297,7 +241,7 @@ class KafkaTransport:
         self, on_records: OnRecords, tuning: KTableReaderTuning | None = None
     ) -> KafkaReader:
         tuning = tuning or KTableReaderTuning()
-        return KafkaReader(self.options.consumer(), self._profile, tuning, on_records)
+        return KafkaReader(self.options, self._profile, tuning, on_records)
 
     async def join(
         self, group: str, topics: Sequence[str], listener: GroupListener

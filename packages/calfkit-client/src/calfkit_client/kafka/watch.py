@@ -46,6 +46,7 @@ class KafkaWatch:
         self._latest_offset = latest_offset
         self._on_row = on_row
         self._read_to = 0  # The table has read at least this far: each row is one offset or more.
+        self._is_stalled = False
         self._news = asyncio.Event()
         self._syncing = asyncio.Lock()
         self._supervisor: asyncio.Task[None] | None = None
@@ -67,9 +68,11 @@ class KafkaWatch:
                     await self._news.wait()
         if self._read_to < latest:
             async with self._syncing:
-                if self._read_to < latest and not await self._table.barrier(self._timeout):
-                    raise table_behind(self._table.topic, self._timeout)
-                self._read_to = max(self._read_to, latest)
+                if self._read_to < latest:
+                    if self._is_stalled or not await self._table.barrier(self._timeout):
+                        self._is_stalled = True
+                        raise table_behind(self._table.topic, self._timeout)
+                    self._read_to = max(self._read_to, latest)
 
     async def close(self) -> None:
         if self._supervisor:
@@ -92,15 +95,17 @@ class KafkaWatch:
             raise table_behind(self._table.topic, self._timeout)
 
     async def _replace_when_dead(self) -> None:
-        # A ktables reader that meets an error stays frozen for good.
+        # A ktables reader that meets an error stays frozen for good, and it cannot tell when
+        # aiokafka has stopped fetching for it.
         while True:
             await asyncio.sleep(2)
-            if self._table.failure:
+            if self._table.failure or self._is_stalled:
+                self._is_stalled = True
+                await close_quickly(self._table.stop())
                 table = self._new_table()
                 try:
                     await self._catch_up(table)
                 except Exception as error:
                     logger.warning("Cannot read %r, and will keep trying: %r", table.topic, error)
                     continue
-                dead, self._table = self._table, table
-                await close_quickly(dead.stop())
+                self._table, self._is_stalled = table, False

@@ -1,14 +1,16 @@
 """Brings a worker's parts up in order, and takes them down in reverse."""
 
 import asyncio
+import inspect
 from collections import ChainMap
-from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
+from calfkit_client.kafka.closing import close_quickly
 from calfkit_client.kafka.transport import KafkaTransport
 from calfkit_client.provisioning import ProvisioningConfig, Topics
 from calfkit_client.transport import Transport
@@ -141,15 +143,11 @@ async def _broker(transport: KafkaTransport) -> AsyncIterator["KafkaBroker"]:
     from faststream.kafka import KafkaBroker  # It is slow to import, and few workers need it.
 
     options = transport.options
-    settings: Mapping[str, Any] = {
-        name: value
-        for name, value in options.producer().items()
-        if name in ("acks", "enable_idempotence", "max_request_size", "sasl_oauth_token_provider")
-    }
-    broker = KafkaBroker(list(options.servers), security=options.security, logger=None, **settings)
+    accepted = inspect.signature(KafkaBroker).parameters
+    settings = {name: value for name, value in options.producer().items() if name in accepted}
+    broker = KafkaBroker(security=options.security, logger=None, **settings)
     try:
         await broker.start()
         yield broker
     finally:
-        with suppress(TimeoutError):
-            await asyncio.wait_for(broker.stop(), 3)
+        await close_quickly(broker.stop())

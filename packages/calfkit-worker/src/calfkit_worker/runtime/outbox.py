@@ -10,7 +10,7 @@ from calfkit_client.transport import Headers, Record, Transport
 from calfkit_core import topics as names
 from calfkit_core import wire
 from calfkit_core.exceptions import MissingTopicsError, TopicConfigError
-from calfkit_core.faults import ErrorReport, FaultTypes, stripped
+from calfkit_core.faults import ErrorReport, FaultTypes, stripped, with_details
 from calfkit_core.logs import get_logger
 from calfkit_core.wire import Address, CallMessage, Envelope, ReplyMessage
 from calfkit_worker.runtime.patience import Patience, Tasks
@@ -41,6 +41,7 @@ class Outbox:
             await self.send(Address(topic=topic), call)
         except REFUSED as error:
             report = _undeliverable(node, f"The call to {topic!r}", error)
+            report = with_details(report, {"frame_id": call.frame_id, "target_topic": topic})
             fault = wire.reply_to(call, report=report, emitter_node_id=node, spent=call.spent)
             await self.reply(node, call.reply_to, fault)
 
