@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from calfkit_mesh import ProcessIdentity
+from calfkit_cli.processes import ProcessIdentity
 from harness import eventually
 from harness.isolation import AMBIENT
 from harness.processes import Processes

@@ -1,6 +1,5 @@
 """Starting runs on one agent."""
 
-import asyncio
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, TypedDict, Unpack
@@ -10,7 +9,6 @@ from calfkit_client.results import InvocationResult, OutputT
 from calfkit_core import transcript
 from calfkit_core.budget import Budget
 from calfkit_core.exceptions import MissingTopicsError
-from calfkit_core.faults import FaultTypes
 from calfkit_core.history import History, HistoryItem
 from calfkit_core.ids import derive_id, new_id
 from calfkit_core.limits import check_correlation_id, check_seconds
@@ -78,15 +76,11 @@ class AgentGateway(Generic[OutputT]):
     async def start(self, prompt: str, **options: Unpack[RunOptions]) -> InvocationHandle[OutputT]:
         """Start a run, and return once the broker holds it."""
         call = self._call(prompt, options)
-        feed = self._client._inbox.feed(call.correlation_id)
+        feed = self._client._inbox.feed(call.correlation_id, call.start_id)
         await self._dispatch(call)
         if call.deadline is not None:
             # The agent reports a missed deadline itself, unless it is down.
-            seconds = call.deadline - self._client._transport.now() + _DEADLINE_GRACE
-            message = "No worker reported on the run by its deadline."
-            feed.expiry = asyncio.get_running_loop().call_later(
-                seconds, feed.fail, FaultTypes.DEADLINE_EXCEEDED, message
-            )
+            feed.expire_after(call.deadline - self._client._transport.now() + _DEADLINE_GRACE)
         return InvocationHandle(self._client, feed, self._output_type, self._name)
 
     def _call(self, prompt: str, options: RunOptions) -> CallMessage:
@@ -105,6 +99,7 @@ class AgentGateway(Generic[OutputT]):
         return CallMessage(
             correlation_id=correlation_id,
             frame_id=derive_id("run", correlation_id),
+            start_id=new_id(),
             reply_to=Address(topic=inbox),
             emitter_node_kind="client",
             deps=json_value({**ambient, **(options.get("deps") or {})}, "deps"),
