@@ -36,14 +36,12 @@ class Channel:
         self._secrets = secrets
         self._on_doubt = on_doubt
         self._stderr: deque[str] = deque(maxlen=_LINES_KEPT)
-        self._refusal = ""
+        self.refusal = ""
+        """A sentence on the last HTTP status, if that was an error."""
 
     @property
     def last_words(self) -> str:
-        """A sentence on what the server last said outside the protocol, if anything."""
-        if self._stderr:
-            return f"Its stderr ended with {list(self._stderr)}."
-        return self._refusal
+        return f"Its stderr ended with {list(self._stderr)}." if self._stderr else ""
 
     def open(self, parameters: ServerParameters) -> Transport:
         if isinstance(parameters, StdioServerParameters):
@@ -107,8 +105,8 @@ class Channel:
 
         async def on_response(response: httpx2.Response) -> None:
             if response.request.method == "POST":
-                status = f"It answered HTTP {response.status_code}."
-                self._refusal = status if response.is_error else ""
+                status = f"Its last answer was HTTP {response.status_code}."
+                self.refusal = status if response.is_error else ""
 
         async with (
             httpx2.AsyncClient(

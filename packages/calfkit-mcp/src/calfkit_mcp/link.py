@@ -88,13 +88,13 @@ class Link:
                 if session := await self._ready():
                     result = await session.call(name, arguments)
         except Exception as error:
-            if session:
-                session.doubt()
+            if session is None:
+                raise CallFailedError(self._unsent("It was not ready in time.")) from None
+            session.doubt()
             if isinstance(error, mcp.MCPError) and error.code == mcp.types.INVALID_PARAMS:
                 text = mcp.types.TextContent(text=error.message)
                 return CallToolResult(content=[text], is_error=True)
-            report = self._describe(name, error) if session else self._unsent("It is not ready.")
-            raise CallFailedError(report) from None
+            raise CallFailedError(self._describe(session, name, error)) from None
         if session is None:
             raise CallFailedError(self._unsent(self._problem))
         # If the call changed the list of tools, the model's next turn should have the new one.
@@ -147,8 +147,8 @@ class Link:
     def _listed(self, session: Session, tools: list[Tool]) -> None:
         if session is not self._session:
             logger.info("%s is connected, with %d tools.", self._server, len(tools))
-        self._session = session
         self._settle(tools)
+        self._session = session
 
     def _settle(self, tools: list[Tool] | None) -> None:
         self._offer(tools)
@@ -158,14 +158,14 @@ class Link:
     def _offer(self, tools: list[Tool] | None) -> None:
         self._cancel_withdrawal()
         if tools != self._tools:
-            self._tools = tools
             self._on_tools(tools)
+            self._tools = tools
 
     def _cancel_withdrawal(self) -> None:
         if self._withdrawal:
             self._withdrawal.cancel()
 
-    def _describe(self, name: str, error: Exception) -> ErrorReport:
+    def _describe(self, session: Session, name: str, error: Exception) -> ErrorReport:
         unsure = "The call may or may not have taken effect."
         match error:
             case TimeoutError():
@@ -181,7 +181,8 @@ class Link:
                 return ErrorReport(error_type=FaultTypes.DELIVERY_INTERRUPTED, message=message)
         report = report_exception(error, self.secrets.values)
         details = {"code": error.code} if isinstance(error, mcp.MCPError) else {}
-        return report.model_copy(update={"details": details})
+        message = f"{report.message} {session.channel.refusal}".strip()
+        return report.model_copy(update={"message": message, "details": details})
 
     def _unsent(self, reason: str) -> ErrorReport:
         message = f"{self._server} did not get the call. {reason}"
@@ -190,4 +191,4 @@ class Link:
 
 def _account(session: Session) -> str:
     """For the operator. A fault, which models and clients see, leaves out the last words."""
-    return f"{session.problem} {session.last_words}".strip()
+    return f"{session.problem} {session.channel.last_words}".strip()

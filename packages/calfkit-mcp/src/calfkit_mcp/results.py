@@ -58,6 +58,10 @@ def _media_type(given: str | None) -> str:
 
 def _with_data(parts: list[ContentPart], data: Any) -> list[ContentPart]:
     """Servers are meant to repeat structured content as text. The model should get it once."""
+    written = json_text(data)
+    files = [part.data for part in parts if isinstance(part, FilePart) and part.data]
+    if any(base64.b64encode(file).decode() in written for file in files):
+        return parts  # As base64 in a prompt, a file costs much and shows nothing.
     rest = [part for part in parts if not _says(part, data)]
     if len(rest) == len(parts) and isinstance(data, dict) and len(data) == 1:
         # Structured content had to be an object, so servers wrap any other value in one.
@@ -66,7 +70,7 @@ def _with_data(parts: list[ContentPart], data: Any) -> list[ContentPart]:
             return parts
         if key == "result":
             data = value
-    return [*rest, DataPart(data)]
+    return rest if data is None else [*rest, DataPart(data)]
 
 
 def _all_say(parts: list[ContentPart], values: Any) -> bool:
@@ -75,8 +79,6 @@ def _all_say(parts: list[ContentPart], values: Any) -> bool:
 
 
 def _says(part: ContentPart, value: Any) -> bool:
-    if isinstance(part, FilePart):
-        return part.data is not None and base64.b64encode(part.data).decode() in json_text(value)
     if not isinstance(part, TextPart):
         return False
     try:

@@ -44,7 +44,7 @@ class Session:
         self._secrets = secrets
         self._on_doubt = on_doubt
         self._on_tools = on_tools
-        self._channel = Channel(toolbox, secrets, self.doubt)
+        self.channel = Channel(toolbox, secrets, self.doubt)
         self._error: BaseException | None = None
         self._check_due = asyncio.Event()
         self._calls = 0
@@ -65,11 +65,8 @@ class Session:
             reason = "It did not answer in time"
         else:
             reason = self._secrets.hide(str(error))[:500] or type(error).__name__
-        return " ".join(filter(str.isprintable, f"{reason.rstrip('.')}.".split()))
-
-    @property
-    def last_words(self) -> str:
-        return self._channel.last_words
+        words = f"{reason.rstrip('.')}. {self.channel.refusal}".split()
+        return " ".join(word if word.isprintable() else repr(word) for word in words)
 
     async def run(self) -> None:
         """The SDK holds cancel scopes, so this one task both opens and closes it."""
@@ -77,7 +74,7 @@ class Session:
         try:
             with self._scope:
                 self._client = mcp.Client(
-                    self._channel.open(self._parameters),
+                    self.channel.open(self._parameters),
                     client_info=Implementation(name="calfkit", version=__version__),
                     message_handler=self._on_message,
                     cache=None,
@@ -125,18 +122,17 @@ class Session:
         while True:
             self._check_due.clear()
             # A server that does one thing at a time answers only after the call that it is in.
-            with anyio.fail_after(max(self._start_seconds, self._parameters.timeout)):
+            busy_for = self._parameters.timeout if self._calls else 0
+            with anyio.fail_after(self._start_seconds + busy_for):
                 tools = await self._list_tools()
             self._scope.deadline = float("inf")
-            self.was_open = True
             self._on_tools(self, tools)
+            self.was_open = True
             await asyncio.sleep(_SHORTEST_CHECK_INTERVAL)
             with anyio.move_on_after(_CHECK_INTERVAL):
                 await self._check_due.wait()
 
     async def _list_tools(self) -> list[Tool]:
-        if self._client.server_capabilities.tools is None:
-            raise ValueError("It offers no tools")
         tools: list[Tool] = []
         cursors: set[str] = set()
         cursor = None
