@@ -8,13 +8,11 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from calfkit_core.exceptions import LifecycleConfigError
-from calfkit_core.logs import get_logger
-from calfkit_worker.user_code import accepts, is_failure
+from calfkit_core.faults import report_exception
+from calfkit_worker.user_code import accepts, is_failure, log_failure
 
 if TYPE_CHECKING:
     from faststream.kafka import KafkaBroker
-
-logger = get_logger("worker")
 
 HookT = TypeVar("HookT", bound=Callable[..., Any])
 
@@ -181,7 +179,7 @@ async def _quietly(what: str, step: Callable[..., Any], *args: object) -> None:
     except BaseException as error:
         if not is_failure(error):
             raise
-        logger.exception("%s failed during shutdown, which goes on.", what)
+        log_failure(f"{what} failed during shutdown, which goes on", error, report_exception(error))
 
 
 def _checked(hook: HookT) -> HookT:

@@ -3,12 +3,23 @@
 import asyncio
 import inspect
 import math
+import traceback
 from collections.abc import Callable
 from functools import partial
+from itertools import dropwhile
+from types import FrameType
 from typing import Any
 
 import anyio
 import anyio.to_thread
+
+from calfkit_core.faults import ErrorReport
+from calfkit_core.logs import get_logger
+
+logger = get_logger("worker")
+
+_LOGGED_FRAMES = 20
+_PLUMBING = ("calfkit_", "anyio.", "pydantic_ai.")
 
 
 async def call_user(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -43,3 +54,15 @@ def is_failure(error: BaseException) -> bool:
         task = asyncio.current_task()
         return task is not None and not task.cancelling()
     return not isinstance(error, KeyboardInterrupt | GeneratorExit)
+
+
+def log_failure(what: str, error: BaseException, report: ErrorReport) -> None:
+    # Not `exc_info`, which would print the message with the secrets that the report leaves out.
+    frames = list(traceback.walk_tb(error.__traceback__))
+    own = list(dropwhile(_is_plumbing, frames)) or frames
+    lines = "".join(traceback.StackSummary.extract(iter(own[-_LOGGED_FRAMES:])).format()).rstrip()
+    logger.warning("%s: %s: %r\n%s", what, type(error).__name__, report.message, lines)
+
+
+def _is_plumbing(step: tuple[FrameType, int]) -> bool:
+    return str(step[0].f_globals.get("__name__")).startswith(_PLUMBING)

@@ -317,7 +317,7 @@ async def test_the_worker_logs_where_an_exception_came_from_without_its_secrets(
 
     [record] = [record for record in caplog.records if record.levelno >= logging.WARNING]
     assert record.correlation_id == "run-1"
-    assert "in connect_to_the_ledger" in record.getMessage()
+    assert record.getMessage().splitlines()[1].endswith("in connect_to_the_ledger")
     assert "\x1b" not in record.getMessage()
     assert password not in caplog.text + report.model_dump_json()
 

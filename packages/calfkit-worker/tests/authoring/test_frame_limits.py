@@ -1,10 +1,13 @@
 """Each limit on a frame: the most that is allowed works, and one more is a typed fault."""
 
+import asyncio
+
 import pytest
 
-from calfkit import FaultTypes, NodeFaultError
+from calfkit import FaultTypes, NodeFaultError, Worker
 from calfkit.models import Call, DataPart, ReturnCall, State, TailCall
 from calfkit_core import limits
+from harness import eventually
 from harness.authoring import caller, fault_of, node, output_of, topic_of
 
 
@@ -58,6 +61,26 @@ async def test_a_frame_takes_only_so_many_steps(monkeypatch):
         return node("a", loop), node("b", lambda ctx: None)
 
     await assert_limit(build, 5, "steps in one frame")
+
+
+async def test_a_node_with_too_many_open_frames_refuses_new_calls_for_now(client, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_OPEN_FRAMES", 1)
+    waiting = []
+    release = asyncio.Event()
+
+    async def slow(ctx):
+        waiting.append(ctx)
+        return await release.wait()
+
+    async with Worker(client, [caller("slow"), node("slow", slow)]):
+        gateway = client.agent("caller", output_type=list)
+        first = await gateway.start("go")
+        await eventually(lambda: waiting)
+        with pytest.raises(NodeFaultError, match="open frames") as raised:
+            await gateway.execute("go", timeout=30)
+        release.set()
+        assert (await first.result(timeout=30)).output == [True]
+    assert raised.value.report.retryable
 
 
 async def test_a_fan_out_holds_256_calls_and_a_wider_one_sends_none():

@@ -1,6 +1,5 @@
 """Runs a node's body between its seams, and turns what comes out into calls or an ending."""
 
-import traceback
 from collections.abc import Sequence
 from types import GeneratorType
 from typing import Any
@@ -8,7 +7,6 @@ from typing import Any
 from calfkit_core.exceptions import NodeFaultError, SeamContractError, fault
 from calfkit_core.faults import ErrorReport, FaultTypes, caused_by, with_details
 from calfkit_core.limits import MAX_CALLS_PER_TURN
-from calfkit_core.logs import get_logger
 from calfkit_core.parts import to_parts
 from calfkit_core.state import copy_state
 from calfkit_core.values import json_value
@@ -26,11 +24,7 @@ from calfkit_worker.nodes.actions import (
 )
 from calfkit_worker.nodes.context import SeamContext
 from calfkit_worker.nodes.node import BaseNodeDef, Seam
-from calfkit_worker.user_code import call_user, is_failure
-
-logger = get_logger("worker")
-
-_LOGGED_FRAMES = 20
+from calfkit_worker.user_code import call_user, is_failure, log_failure
 
 
 async def run_node(node: BaseNodeDef, ctx: SeamContext) -> Batch | Ending:
@@ -68,7 +62,7 @@ async def _on_error(node: BaseNodeDef, ctx: SeamContext, error: BaseException) -
     value, report = await _recover(node, "on_node_error", ctx, described)
     ctx.exception = None
     if value is None:
-        _log(f"{node.node_id!r} failed", described, error)
+        log_failure(f"{node.node_id!r} failed", error, described)
         return Ending(report=report)
     try:
         return await _conclude(node, ctx, value, from_seam=True)
@@ -78,7 +72,7 @@ async def _on_error(node: BaseNodeDef, ctx: SeamContext, error: BaseException) -
         if not is_failure(again):
             raise
         second = node._describe(again)
-        _log(f"{node.node_id!r} failed after on_node_error had recovered", second, again)
+        log_failure(f"{node.node_id!r} failed after on_node_error had recovered", again, second)
         return Ending(report=caused_by(second, report))
 
 
@@ -103,7 +97,7 @@ async def _recover(
             if not is_failure(error):
                 raise
             described = node._describe(error)
-            _log(f"An {name} seam of {node.node_id!r} raised, and so declined", described, error)
+            log_failure(f"An {name} seam of {node.node_id!r} raised, so declined", error, described)
             earlier = report.details.get(FaultTypes.SEAM_ERRORS, [])
             errors = [*earlier, f"{type(error).__name__}: {described.message}"]
             report = with_details(report, {FaultTypes.SEAM_ERRORS: errors})
@@ -112,12 +106,6 @@ async def _recover(
 
 def _from_here(node: BaseNodeDef, ctx: SeamContext, report: ErrorReport) -> ErrorReport:
     return stamped(report, node.node_id, node._topics.input, ctx._scope.call)
-
-
-def _log(what: str, report: ErrorReport, error: BaseException) -> None:
-    # Not `exc_info`, which would print the message with the secrets that the report leaves out.
-    frames = "".join(traceback.format_tb(error.__traceback__, -_LOGGED_FRAMES)).rstrip()
-    logger.warning("%s: %s: %r\n%s", what, type(error).__name__, report.message, frames)
 
 
 async def _conclude(

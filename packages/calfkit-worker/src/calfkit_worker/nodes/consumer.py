@@ -64,9 +64,10 @@ class ConsumerNode(BaseNodeDef, Generic[OutputT]):
     ) -> None:
         if not accepts(consume, 1):
             raise RegistryConfigError(f"A consumer is a function of (ctx), not {consume!r:.80}.")
-        if name is None and not (name := getattr(consume, "__name__", "")).isidentifier():
+        own_name = getattr(consume, "__name__", "")
+        if name is None and not own_name.isidentifier():
             raise ValueError("This consumer's function has no name. Give it one with name=.")
-        super().__init__(name, subscribe_topics)
+        super().__init__(own_name if name is None else name, subscribe_topics)
         if not self.subscribe_topics:
             raise ValueError(f"The consumer {self.node_id!r} needs at least one topic.")
         adapter_for(agent_output_type)  # An unusable type fails here, not on the first message.
