@@ -24,7 +24,7 @@ class Feed:
         self.reply: ReplyMessage | None = None
         self.held: list[tuple[int, WireMessage]] | None = None
         """While earlier records are being read, those that arrive live wait here."""
-        self.expiry: asyncio.TimerHandle | None = None
+        self._expiry: asyncio.TimerHandle | None = None
         self._joined = False
         self._namesakes = namesakes  # The inbox holds this set only for as long as a feed does.
         namesakes.add(self)
@@ -49,7 +49,7 @@ class Feed:
     def expire_after(self, seconds: float) -> None:
         if not (self.ended or self._joined):
             message = "No worker reported on the run by its deadline."
-            self.expiry = asyncio.get_running_loop().call_later(
+            self._expiry = asyncio.get_running_loop().call_later(
                 seconds, self.fail, FaultTypes.DEADLINE_EXCEEDED, message
             )
 
@@ -93,8 +93,8 @@ class Feed:
                 await self._next_change()
 
     def _stop_clock(self) -> None:
-        if self.expiry:
-            self.expiry.cancel()
+        if self._expiry:
+            self._expiry.cancel()
 
     async def _next_change(self) -> None:
         if self._error:

@@ -230,6 +230,22 @@ async def test_cancelling_a_finished_run_changes_nothing_and_leaves_no_row(agent
         assert await output_of(await client.attach(handle.correlation_id)) == "Done."
 
 
+async def test_cancel_reaches_the_next_agent_of_a_pipeline_after_the_first_has_answered(
+    agent, refund, paid
+):
+    front = agent(["Refund it."], "front", publish_topic="triaged")
+    desk = agent([tool_call("refund", amount=5)], tools=[refund], subscribe_topics="triaged")
+    async with MemoryMesh(front, desk) as client:
+        result = await client.agent("front").execute("Go")
+        await eventually(lambda: records_in(client, "tool.refund.input"))
+        await client.cancel(result.correlation_id)
+        await eventually(lambda: records_in(client, "agent.desk.private.return"))
+        async with Worker(client, [refund]):
+            await eventually(lambda: records_in(client, "tool.refund.output"))
+            await tables_empty(client)
+    assert paid == []
+
+
 async def test_another_runs_cancel_is_an_ordinary_fault_of_the_tool_that_started_it(agent, hold):
     @agent_tool
     async def delegate() -> str:

@@ -46,6 +46,12 @@ async def answered(client):
     await eventually(replies)
 
 
+@pytest.fixture(autouse=True)
+def patient_client(monkeypatch):
+    """So that it is a worker that reports a deadline, however slow the machine."""
+    monkeypatch.setattr("calfkit_client.gateway._DEADLINE_GRACE", HOUR)
+
+
 @pytest.fixture
 def timed(refund):
     async def pay(amount: int) -> str:

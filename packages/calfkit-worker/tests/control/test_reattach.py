@@ -126,13 +126,13 @@ async def test_retry_in_the_middle_of_a_turn_reads_the_text_in_order(hold):
 
 async def test_retry_does_not_impose_a_deadline_of_its_own(agent, refund, monkeypatch):
     desk = agent([tool_call("refund", amount=5), "Over."], tools=[refund], permission=Interactive())
-    monkeypatch.setattr("calfkit_client.gateway._DEADLINE_GRACE", 1)
     async with MemoryMesh(desk, refund) as client:
         await client.agent("desk").send("Go", correlation_id="run")
         [approval] = await pending(client)
-        retry = await client.agent("desk").start("Go", correlation_id="run", deadline=0.001)
-        with pytest.raises(ClientTimeoutError):
-            await retry.result(timeout=1.2)
+        retry = await client.agent("desk").start("Go", correlation_id="run", deadline=600)
+        await next_of(retry.stream())
+        loop = asyncio.get_running_loop()
+        monkeypatch.setattr(loop, "time", lambda now=loop.time: now() + 3600)
         await client.approvals.resolve(approval.id, Allow())
         assert await output_of(retry) == "Over."
 
