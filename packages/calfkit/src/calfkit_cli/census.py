@@ -13,10 +13,12 @@ from calfkit_cli.connection import connect, kafka_of, log_briefly
 from calfkit_cli.terminal import show_json, show_table
 from calfkit_cli.text import one_line
 from calfkit_client.client import Client
+from calfkit_client.kafka.profile import PROFILES
 from calfkit_client.transport import TopicPartition
 from calfkit_core import topics as names
 from calfkit_core.exceptions import CalfkitError
 from calfkit_core.rows import Advert
+from calfkit_worker.runtime.forwarder import forwarding_group
 
 _AT_ONCE = 16
 _LAG_SECONDS = 15
@@ -87,15 +89,17 @@ class _LagMeter:
 
     async def _forwarded(self, group: str, name: str) -> dict[TopicPartition, int]:
         """Nothing lists a node's public topics but the commits of the group that reads them."""
-        from calfkit_worker.runtime.forwarder import forwarding_group
-
-        public = self._partitions([topic for topic in self._sizes if not names.is_own(topic)])
-        return await self._committed(forwarding_group(group, name), public)
+        # Kafka gives all of a group's commits when asked for none. Tansu must be asked for each.
+        public = None
+        if self._transport._profile is PROFILES["tansu"]:
+            public = self._partitions(list(self._sizes))
+        done = await self._committed(forwarding_group(group, name), public)
+        return {partition: at for partition, at in done.items() if partition.topic in self._sizes}
 
     async def _committed(
-        self, group: str, partitions: list[TopicPartition]
+        self, group: str, partitions: list[TopicPartition] | None
     ) -> dict[TopicPartition, int]:
-        asked = [aiokafka.TopicPartition(*partition) for partition in partitions]
+        asked = partitions and [aiokafka.TopicPartition(*partition) for partition in partitions]
         found = await self._admin.list_consumer_group_offsets(group, partitions=asked)
         return {TopicPartition(*p): at.offset for p, at in found.items() if at.offset >= 0}
 

@@ -89,7 +89,7 @@ def _users_client(app_dir: Path) -> "Client | None":
         raise UsageProblem(f"{_VARIABLE}: {describe_user_error(error)}") from error
     if not isinstance(found, Client):
         raise UsageProblem(
-            f"{_VARIABLE} gives a {type(found).__name__}. Name a Client, or a function that "
-            "returns one."
+            f"{_VARIABLE} gives an object of type {type(found).__name__}. Name a Client, or a "
+            "function that returns one."
         )
     return found

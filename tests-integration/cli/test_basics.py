@@ -1,0 +1,102 @@
+import re
+import sys
+from pathlib import Path
+
+import pytest
+import typer.main
+
+import calfkit
+from calfkit_cli.main import app
+from harness.ck import CK
+
+pytestmark = pytest.mark.xdist_group("cli")
+
+MANUAL = Path(__file__).parents[2] / "docs/cli.md"
+
+
+def commands(command, path):
+    if not hasattr(command, "commands") or path == "ck":
+        yield path, command
+    for name, child in getattr(command, "commands", {}).items():
+        yield from commands(child, f"{path} {name}")
+
+
+def test_manual_gives_every_command_with_exactly_its_flags():
+    synopses = re.findall(r"^\| `(ck\b[^`]*)`", MANUAL.read_text(), re.MULTILINE)
+    documented = {
+        re.match(r"ck( [a-z]+)*", line)[0]: set(re.findall(r"(?<![\w-])--[a-z-]+", line))
+        for line in synopses
+    }
+    found = dict(commands(typer.main.get_command(app), "ck"))
+    flags = {
+        path: {flag for param in command.params for flag in param.opts if flag.startswith("-")}
+        for path, command in found.items()
+    }
+    assert documented == {path: {f for f in own if f[1] == "-"} for path, own in flags.items()}
+    for flag in set().union(*flags.values()):
+        assert f"`{flag}`" in MANUAL.read_text() or f"`{flag} " in MANUAL.read_text()
+
+
+def test_version(shell):
+    assert shell.run("--version").stdout == f"ck {calfkit.__version__}\n"
+
+
+def test_help_loads_no_model_or_kafka_library(shell):
+    done = shell.run("--help", program=[sys.executable, "-X", "importtime", CK])
+    loaded = set(re.findall(r"\| +(\w+)", done.stderr))
+    assert "typer" in loaded and "demo" in done.stdout
+    heavy = {"aiokafka", "anthropic", "faststream", "ktables", "mcp", "openai", "pydantic_ai"}
+    assert not loaded & heavy
+
+
+def test_full_disk_is_an_error_and_not_a_traceback(shell):
+    if not Path("/dev/full").exists():
+        pytest.skip("This system has no /dev/full.")
+    line = shell.refuses("-c", f"'{CK}' topics --json > /dev/full", program=["sh"])
+    assert "No space left" in line
+
+
+def setting_from(shell, content, **options):
+    """`ck dev stop` names its address and contacts nothing, so a misread reaches no broker."""
+    (shell.folder / ".env").write_bytes(content)
+    return shell.run("dev", "stop", **{"env": {"CALFKIT_MESH_URL": None}} | options)
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        "\ufeffCALFKIT_MESH_URL={}\r\nOTHER=é\r\n",
+        "# note\rexport CALFKIT_MESH_URL = ' Kafka://{} '  # the broker\r\r",
+        '\n\t CALFKIT_MESH_URL="{}"\t',
+    ],
+)
+def test_env_file_reads_the_same_however_it_was_saved(shell, saved):
+    done = setting_from(shell, saved.format(shell.address).encode())
+    assert done.stdout.endswith(f" on {shell.address}.\n")
+
+
+def test_environment_wins_over_the_env_file(shell):
+    assert shell.address in setting_from(shell, b"CALFKIT_MESH_URL=elsewhere", env={}).stdout
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("KEY=secret".encode("utf-16"), "Save it as UTF-8"),
+        ("KEY=secret".encode("utf-16-le"), "Save it as UTF-8"),
+        (b"A=1\r\n\r\nKEY: secret\r\n", "line 3 of .env"),
+    ],
+)
+def test_env_file_that_cannot_be_read_is_refused_without_showing_it(shell, content, cause):
+    [line] = setting_from(shell, content, status=2).stderr.splitlines()
+    assert cause in line and "secret" not in line
+
+
+def test_virtualenv_named_env_is_not_a_settings_file(shell):
+    (shell.folder / ".env").mkdir()
+    assert "calf.agents" in [row["topic"] for row in shell.json("topics")]
+
+
+def test_client_variable_must_name_a_client(shell):
+    shell.write("prod.py", "client = lambda: 7")
+    assert "Name a Client" in shell.refuses("ls", env={"CALFKIT_CLIENT": "prod:client"}, status=2)

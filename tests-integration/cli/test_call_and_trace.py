@@ -1,0 +1,144 @@
+import re
+import signal
+
+import pytest
+
+from calfkit import Client
+from harness import unique
+from harness.ck import CK
+
+pytestmark = pytest.mark.xdist_group("cli")
+
+SPELLED_OUT = r"\x1b]0;owned\x07\x1b[2J\x9b31m[bold red]x[/] [/nope] :smile: \u202eback\rspace"
+
+
+def run_id_in(text):
+    return re.search(r"ck trace ([\w-]+)", text)[1]
+
+
+def test_answer_alone_goes_to_stdout(desk):
+    done = desk.run("call", "triage", "lookup A-1")
+    assert (done.stdout, done.stderr) == ("Result: found A-1\n", "")
+
+
+def test_prompt_comes_from_stdin_and_a_long_answer_is_not_wrapped(desk):
+    text = "é\t" + "word " * 500 + "\nend"
+    assert desk.run("call", "triage", "-", stdin=f"\ufeffsay {text}\n").stdout == f"Echo: {text}\n"
+
+
+def test_escape_codes_and_markup_in_an_answer_are_shown_as_text(desk):
+    assert desk.run("call", "triage", "say hostile").stdout == f"Echo: {SPELLED_OUT}\n"
+
+
+def test_reader_that_stops_early_causes_no_error(desk):
+    pipeline = f"'{CK}' call triage - | head -n 1"
+    done = desk.run("-c", pipeline, program=["sh"], stdin="say " + "line\n" * 50_000)
+    assert (done.stdout, done.stderr) == ("Echo: line\n", "")
+
+
+def test_failed_run_names_the_command_that_shows_its_cause(desk):
+    failed = desk.run("call", "triage", "break hostile", "-H", desk.address, status=1)
+    assert failed.stdout == ""
+    assert f"in broken: ValueError: {SPELLED_OUT}" in failed.stderr
+    command = failed.stderr.splitlines()[-1].partition("ck ")[2].split()
+    assert command[-2:] == ["--host", desk.address]
+
+    _, agent, call, fault, cause = desk.run(*command).stdout.splitlines()
+    assert agent.endswith("└─ triage")
+    assert re.search(r"   └─ broken\(text=.*\) failed in \d+\.\d\d s: ValueError", call)
+    assert fault == f"Fault: calf.exception in broken: ValueError: {SPELLED_OUT}"
+    assert cause == "  caused by calf.exception: KeyError: 'sku'"
+    assert not re.search("[\x1b\x07\x9b\u202e]", call + desk.worker.output)
+
+
+def test_misspelt_agent_is_refused_with_the_nearest_name(desk):
+    assert "Did you mean 'billing'?" in desk.refuses("call", "biling", "Hello")
+
+
+def test_timeout_leaves_the_run_to_be_traced_and_cancelled(desk):
+    line = desk.refuses("call", "triage", "stall", "--timeout", "0.2")
+    run = run_id_in(line)
+    assert f"ck cancel {run}" in line
+    while "stall() no result" not in (drawn := desk.run("trace", run, status=None).stdout):
+        pass
+    assert "not finished" in drawn
+    desk.run("cancel", run)
+    while (traced := desk.json("trace", run))["outcome"] == "unfinished":
+        pass
+    assert traced["fault"]["error_type"] == "calf.run.cancelled"
+
+
+async def test_ctrl_c_cancels_a_call_that_waits_for_approval(desk, processes):
+    call = desk.spawn(processes, "call", "triage", "refund")
+    await call.wait_for("waits for approval of refund(amount=40)")
+    call.signal(signal.SIGINT)
+    assert await call.wait() == 130
+    assert "Cancelled run" in call.output and "Traceback" not in call.output
+    assert desk.json("approvals") == []
+
+
+async def test_call_goes_on_once_its_approval_is_given(desk, processes):
+    call = desk.spawn(processes, "call", "triage", "refund")
+    await call.wait_for("ck approvals allow")
+    desk.run("approvals", "allow", re.search(r"approvals allow (\w+)", call.output)[1])
+    assert await call.wait() == 0
+    assert call.output.endswith("Result: paid 40\n")
+
+
+async def test_trace_nests_a_consult_under_its_call_and_adds_up_usage(desk):
+    inbox = unique("inbox")
+    async with Client.connect(desk.address, inbox_topic=inbox) as client:
+        result = await client.agent("triage").execute("consult look it up", progress=True)
+    drawn = desk.run("trace", result.correlation_id, "--inbox", inbox).stdout
+    heading, *tree, output = drawn.splitlines()
+    usage = result.usage
+    assert f"4 model turns, {usage.input_tokens} tokens in, {usage.output_tokens} out, $" in heading
+    shape = [re.match(r" +\d+\.\d\d s  ([^(:]*)", line)[1] for line in tree]
+    assert shape == [
+        "└─ triage",
+        "   ├─ model turn 1",
+        "   ├─ message_agent",
+        "   │  └─ billing",
+        "   │     ├─ model turn 1",
+        "   │     ├─ lookup",
+        "   │     └─ model turn 2",
+        "   └─ model turn 2",
+    ]
+    assert output == f"Output: {result.output}"
+
+
+async def test_trace_follows_a_handoff_to_an_agent_that_answers_at_once(desk):
+    inbox, run = unique("inbox"), "ticket 7"
+    async with Client.connect(desk.address, inbox_topic=inbox) as client:
+        await client.agent("triage").execute("transfer", correlation_id=run)
+    traced = desk.json("trace", run, "--inbox", inbox)
+    first, second = traced["steps"]
+    assert (first["name"], second["name"], traced["outcome"]) == ("triage", "billing", "completed")
+    assert [(step["kind"], step["name"]) for step in first["steps"]] == [("handoff", "billing")]
+
+
+def test_trace_of_an_unknown_run_points_at_the_inbox(desk):
+    assert "--inbox" in desk.refuses("trace", "no-such-run")
+
+
+@pytest.mark.parametrize(
+    ("args", "advice"),
+    [
+        (["triage", " "], "prompt is empty"),
+        (["tri age", "Hello"], "not a valid node name"),
+        (["triage", "Hello", "--timeout", "-1"], "positive number"),
+        (["triage", "Hello", "-H", "not an address!"], "host:port"),
+    ],
+)
+def test_bad_input_is_refused_before_anything_is_sent(shell, args, advice):
+    assert advice in shell.refuses("call", *args, status=2)
+
+
+def test_oversized_prompt_is_refused(shell):
+    assert "Send less" in shell.refuses("call", "a", "-", stdin="x" * 6_000_000, status=2)
+
+
+def test_unreachable_broker_is_one_line_in_the_shells_terms(shell):
+    line = shell.refuses("call", "triage", "Hello")
+    assert shell.address in line and "ck dev mesh start" in line and "--host" in line
+    assert "Client.connect" not in line and "security=" not in line

@@ -1,0 +1,88 @@
+import re
+import signal
+
+import psutil
+import pytest
+
+from calfkit_cli.processes import ProcessIdentity
+from harness import eventually
+from harness.ck import Terminal
+from harness.provider import BAD_KEY, Provider, by_turn, call
+
+pytestmark = pytest.mark.xdist_group("cli")
+
+
+def pids_in(output):
+    return [int(pid) for pid in re.findall(r"process (\d+)", output)]
+
+
+def all_gone(pids):
+    return not any(psutil.pid_exists(pid) and ProcessIdentity.of(pid).is_running() for pid in pids)
+
+
+def test_run_finishes_on_a_new_process_after_its_agent_is_killed(shell):
+    shell.write(".env", "not a setting, and the demo reads none\n")
+    shell.write("random.py", "raise SystemExit('the folder shadowed the standard library')")
+    done = shell.run("demo")
+    broker, agent, tools, heir = pids = pids_in(done.stdout)
+    story = [
+        "The model is scripted",
+        'calls lookup_order(order_id="A-1042")',
+        "calls issue_refund(",
+        f"kill -9 {agent}",
+        f"process {heir}",
+        "I have refunded $49.00",
+        "lookup_order ran once, issue_refund ran once",
+    ]
+    assert re.search(".*".join(map(re.escape, story)), done.stdout, re.DOTALL)
+    assert len({broker, agent, tools, heir}) == 4
+    assert done.stderr == "" and "\x1b" not in done.stdout
+    assert all_gone(pids)
+
+
+async def test_ctrl_c_in_mid_run_leaves_nothing_behind(shell):
+    with Terminal(shell, "demo") as terminal:
+        await terminal.expect("reads the run back")
+        terminal.type("\x03")
+        assert await terminal.wait() == 130
+        assert "Traceback" not in terminal.text
+        assert len(pids := pids_in(terminal.text)) == 4 and all_gone(pids)
+
+
+async def test_killed_demo_leaves_nothing_behind(shell, processes):
+    demo = shell.spawn(processes, "demo")
+    await demo.wait_for("process", count=3)
+    started = [ProcessIdentity.of(p) for p in pids_in(demo.output)]
+    demo.signal(signal.SIGKILL)
+    await eventually(lambda: not any(process.is_running() for process in started))
+
+
+def test_real_model_is_asked_the_prompt_and_is_not_asked_twice(shell):
+    with Provider(by_turn([call("lookup_order", order_id="B-7"), "It is a kettle."])) as provider:
+        shell.write(".env", "\n".join(f"{name}={value}" for name, value in provider.env.items()))
+        done = shell.run("demo", "--model", " OpenAI:gpt-test", "What is in B-7?")
+    assert "scripted" not in done.stdout
+    assert re.search("kill -9.*It is a kettle.*lookup_order ran once", done.stdout, re.DOTALL)
+    assert len(provider.requests) == 2
+
+
+def test_refused_key_ends_the_demo_in_one_line(shell):
+    with Provider([BAD_KEY]) as provider:
+        done = shell.run("demo", "--model", "openai:gpt-test", env=provider.env, status=1)
+    [line] = done.stderr.splitlines()
+    assert "401" in line and provider.env["OPENAI_API_KEY"] not in line
+    assert all_gone(pids_in(done.stdout))
+
+
+def test_worker_that_cannot_start_says_why(shell):
+    env = {"OPENAI_BASE_URL": f"ftp://{shell.address}"}
+    done = shell.run("demo", "--model", "openai:gpt-test", env=env, status=1)
+    [line] = done.stderr.splitlines()
+    assert line.startswith("ck: The agent worker stopped.") and "http" in line
+
+
+@pytest.mark.parametrize(
+    ("args", "advice"), [(["Hello"], "Add --model"), (["--model", "gpt-5"], "openai:NAME")]
+)
+def test_prompt_needs_a_model_that_the_demo_knows(shell, args, advice):
+    assert advice in shell.refuses("demo", *args, status=2)

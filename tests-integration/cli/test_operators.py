@@ -1,0 +1,161 @@
+import json
+import threading
+from contextlib import AsyncExitStack
+
+import pytest
+
+from calfkit import (
+    Client,
+    Interactive,
+    ProvisioningConfig,
+    StatelessAgent,
+    Worker,
+    agent_tool,
+    consumer,
+)
+from calfkit.testing import ScriptedModel, tool_call
+from harness import eventually, unique
+from harness.ck import Shell
+
+PROVISION = ProvisioningConfig(enabled=True)
+
+
+@pytest.fixture
+def operator(tmp_path, broker):
+    return Shell(tmp_path, broker.address)
+
+
+@pytest.fixture
+async def serve(broker):
+    async with AsyncExitStack() as stack:
+        client = Client.connect(broker.address, provisioning=PROVISION)
+        await stack.enter_async_context(client)
+
+        async def start(*nodes):
+            await stack.enter_async_context(Worker(client, nodes))
+            return client
+
+        yield start
+
+
+async def listed(operator, command, **wanted):
+    rows = json.loads((await operator.ck(command, "--json")).stdout)
+    return [row for row in rows if wanted.items() <= row.items()]
+
+
+async def test_ls_counts_replicas_and_unfinished_records(operator, serve):
+    name, release = unique("slow"), threading.Event()
+    agent = StatelessAgent(
+        name, description="[b]\x1b[2J", model_client=ScriptedModel(lambda _: ".")
+    )
+    agent.before_node(lambda ctx: release.wait(120) and None)
+    await serve(agent)
+    client = await serve(agent)
+    handles = [await client.agent(name).start("Hello") for _ in range(3)]
+    try:
+        table = (await operator.ck("ls")).stdout.splitlines()
+    finally:
+        release.set()
+    assert table[0].split() == ["NAME", "KIND", "REPLICAS", "LAG", "DESCRIPTION"]
+    assert [name, "agent", "2", "3", r"[b]\x1b[2J"] in map(str.split, table)
+    for handle in handles:
+        await handle.result(timeout=60)
+    await eventually(lambda: listed(operator, "ls", name=name, lag=0), 90)
+
+
+async def test_approval_is_listed_whole_and_settled_once(operator, serve):
+    name, memo = unique("clerk"), "\x1b[2J" + "long " * 100 + "end"
+    pay = agent_tool(lambda memo: "paid", name=unique("pay"))
+    model = ScriptedModel([tool_call(pay.name, memo=memo), lambda r: r.messages[-1].content])
+    clerk = StatelessAgent(name, model_client=model, tools=[pay], permission=Interactive())
+    client = await serve(clerk, pay)
+    handle = await client.agent(name).start("Pay")
+    [row] = await eventually(lambda: listed(operator, "approvals", agent=name), 90)
+    assert (row["correlation_id"], row["detail"]["args"]) == (handle.correlation_id, {"memo": memo})
+    table = (await operator.ck("approvals", "list")).stdout
+    assert f"{pay.name}(memo={json.dumps(memo)})" in table
+
+    await operator.ck("approvals", "deny", row["id"], "--reason", "Not today.")
+    assert "Not today." in (await handle.result(timeout=60)).output
+    assert "not pending" in (await operator.ck("approvals", "allow", row["id"], status=1)).stderr
+
+
+async def test_dead_letter_is_listed_and_replayed(operator, serve):
+    name, topic, seen = unique("ledger"), unique("results"), []
+
+    @consumer(name=name, subscribe_topics=topic)
+    def ledger(ctx):
+        seen.append(ctx.output)
+        if len(seen) == 1:
+            raise OSError("disk [/full] \x1b[2J")
+
+    agent = StatelessAgent(unique("agent"), publish_topic=topic, model_client=ScriptedModel("42"))
+    client = await serve(ledger, agent)
+    await client.agent(agent.name).execute("Hello", timeout=60)
+    [letter] = await eventually(lambda: listed(operator, "deadletters", node=name), 90)
+    assert letter["replayable"] and letter["origin"]["topic"] == topic
+    assert r"OSError: disk [/full] \x1b[2J" in (await operator.ck("deadletters")).stdout
+
+    refused = await operator.ck("deadletters", "replay", letter["id"], 10**9, status=1)
+    assert refused.stdout == "" and "no dead letter 1000000000" in refused.stderr
+    await operator.ck("deadletters", "replay", letter["id"])
+    await eventually(lambda: seen == ["42", "42"])
+
+
+async def test_topics_are_created_as_they_are_listed(operator):
+    name = unique("node")
+    operator.write(
+        "app.py",
+        f"""
+        from calfkit import Client, NodeDef, ProvisioningConfig
+        node = NodeDef(node_id="{name}", subscribe_topics="{name}.public")
+        client = Client.connect(provisioning=ProvisioningConfig(num_partitions=2))
+        """,
+    )
+    operator.env["CALFKIT_CLIENT"] = "app:client"
+    rows = {row["topic"]: row for row in operator.json("topics", "app:node")}
+    journal = f"calf.journal.{name}"
+    assert rows[journal]["settings"]["cleanup.policy"] == "compact"
+    assert f"Created {journal}" in operator.run("topics", "provision", "app:node").stdout
+    async with Client.connect(operator.address) as client:
+        await client._transport.start()
+        found = await client._transport.describe(list(rows))
+        configs = await client._transport.configs(journal)
+    assert found.keys() == rows.keys()
+    assert found[journal].partitions == found[f"{name}.public"].partitions == 2
+    assert rows[journal]["settings"].items() <= configs.items()
+
+
+@pytest.mark.xdist_group("kafka")
+async def test_secured_cluster_is_reached_through_the_named_client(
+    tmp_path, secure_broker, processes
+):
+    shell = Shell(tmp_path, secure_broker.address)
+    shell.write(
+        "prod.py",
+        f"""
+        import os, ssl
+        from faststream.security import SASLScram512
+        from calfkit import Client, NodeDef
+
+        def client():
+            tls = ssl.create_default_context(cafile="{secure_broker.certificate}")
+            security = SASLScram512("{secure_broker.username}", os.environ["PASSWORD"], tls)
+            return Client.connect(security=security, deps_factory=lambda: {{"tenant": "acme"}})
+
+        class Tenant(NodeDef):
+            async def run(self, ctx):
+                return ctx.deps["tenant"]
+
+        node = Tenant(node_id="tenant", subscribe_topics="tenant.public")
+        """,
+    )
+    shell.write(".env", f"CALFKIT_CLIENT=prod:client\nPASSWORD={secure_broker.password}")
+    assert "add --provision" in shell.refuses("run", "prod:node")
+    worker = shell.spawn(processes, "run", "prod:node", "--provision", "--enable-idempotence")
+    await worker.wait_for("Serving")
+    assert shell.run("call", "tenant", "Hello").stdout == "acme\n"
+    [node] = shell.json("ls")
+    assert node["name"] == "tenant" and node["lag"] is not None
+    line = shell.refuses("ls", env={"PASSWORD": "wrong-horse"})
+    assert "authentication failed" in line and "horse" not in line
