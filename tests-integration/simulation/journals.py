@@ -63,7 +63,6 @@ class Journals:
     def on_landed(self, host, partition, offset, key, value):
         seen = self._ledger.seen
         if key.startswith(b"claim"):
-            seen["claim"] += 1
             self._claims[partition] = offset
             return
         epoch, *name, chunk, chunks = map(int, key.split(b"."))

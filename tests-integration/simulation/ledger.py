@@ -8,6 +8,8 @@ from calfkit import FaultTypes
 from calfkit_core import topics
 from simulation.journals import LEAVES, Journals, handoff_of, turns_in
 
+_COST_A_PARTITION = ("crash", "failed start", "stall", "cut off", "late retry")
+
 
 @dataclass
 class Run:
@@ -91,6 +93,7 @@ class Ledger:
         self.check(tool != "pay" or not call.results, "at most once", f"{name} paid twice")
         self.check(not call.asks or call.verdict == "allow", "only if approved", name)
         self.check(tool != "pay" or not call.sent_after_cancel, "no start after a cancel", name)
+        self.check(call.fate != "poison" or len(call.results) < 3, "three attempts", name)
         late = call.deadline and call.deadline < self._now()
         self.check(not late, "no late start", name)
         known = self.journals.has_told(host, call.frame)
@@ -128,7 +131,8 @@ class Ledger:
             FaultTypes.RUN_CANCELLED: self.runs[run].cancel_asked,
             FaultTypes.DEADLINE_EXCEEDED: any(at and at <= self._now() + 1e-6 for at in due),
             FaultTypes.DELIVERY_INTERRUPTED: any(c.kind == "pay" and c.frame for c in calls),
-            FaultTypes.DELIVERY_ABANDONED: self.seen["claim"] >= 3,
+            FaultTypes.DELIVERY_ABANDONED: any(c.fate == "poison" and c.results for c in calls)
+            or any(self.seen[mishap] for mishap in _COST_A_PARTITION),
         }.get(fault, False)
 
     # What a process sends.
@@ -138,7 +142,9 @@ class Ledger:
             return
         message = json.loads(value)
         kind, emitter = message.get("kind"), message.get("emitter_node_id")
-        if kind == "request":
+        if message.get("report", {}).get("error_type") == FaultTypes.RUN_DUPLICATE:
+            self.seen["repeated call refused"] += 1  # `_explains` sees to it that nobody heeds it.
+        elif kind == "request":
             name = message["request"]["detail"]["args"]["call"]
             self._approvals[message["request"]["id"]] = self.calls[name]
             self.check(message["request"]["id"] in self.journals.outputs, "write ahead", name)

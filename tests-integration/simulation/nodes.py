@@ -38,7 +38,7 @@ async def work(tool, ctx, call):
     result = here.ledger.on_tool(current_process.get(), tool, call, ctx)
     fate = here.ledger.calls[call].fate
     if fate == "poison":
-        here.crash(current_process.get())
+        here.crash(current_process.get(), "poison")
     await asyncio.sleep(1e9 if fate in ("hang", "poison") else here.effort())
     if fate == "raise":
         raise RuntimeError(call)

@@ -74,14 +74,15 @@ class Entry(Versioned):
 
 
 class Closed(Versioned):
-    """What remains of a frame for the dedup window. `run` is set if the run ended with it."""
+    """What remains of a frame for the dedup window."""
 
     kind: Literal["closed"] = "closed"
     frame_id: str
     at: float
     inbox: str | None = None
     start_id: str | None = None
-    run: str | None = None
+    run: str | None = Field(default=None, description="Set if the run ended with this frame.")
+    handed_off: bool | None = None
 
 
 class Position(Frozen):

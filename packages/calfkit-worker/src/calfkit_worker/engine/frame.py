@@ -5,6 +5,7 @@ from typing import Any
 
 from calfkit_core.budget import Spend
 from calfkit_core.history import Cell, cells_of, history_of
+from calfkit_core.ids import derive_id
 from calfkit_core.state import State
 from calfkit_core.wire import CallMessage, ReplyMessage, SignalMessage
 from calfkit_worker.engine.entries import Ending, Entry, Extras, Parked, Terms
@@ -77,6 +78,10 @@ class Frame:
             temp_instructions=self.extras.temp_instructions,
             metadata=self.extras.metadata,
         )
+
+    def callee_id(self, node: str, step: int, place: int | str) -> str:
+        """A correlation id that is used again after the dedup window gets calls of its own."""
+        return derive_id(node, self.call.frame_id, self.call.start_id or "", step, place)
 
     def approvals(self) -> dict[str, str]:
         """Map the id of each approval that it waits for to the id of the parked call."""

@@ -4,7 +4,6 @@ from dataclasses import dataclass, field
 
 from calfkit_core import wire
 from calfkit_core.faults import FrameRef
-from calfkit_core.ids import derive_id
 from calfkit_core.rows import ApprovalRow
 from calfkit_core.wire import Address, CallMessage, ReplyMessage
 from calfkit_worker.engine.entries import Entry, Terms
@@ -101,7 +100,7 @@ def _call(
 def _handoff(node: BaseNodeDef, frame: Frame, entry: Entry) -> CallMessage:
     call = frame.call
     changes = {
-        "frame_id": derive_id(node._topics.input, call.frame_id, entry.step, "handoff"),
+        "frame_id": frame.callee_id(node._topics.input, entry.step, "handoff"),
         "emitter_node_id": node.node_id,
         "emitter_node_kind": node._kind,
         "handoffs": (call.handoffs or 0) + 1,

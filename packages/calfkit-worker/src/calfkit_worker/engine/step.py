@@ -1,5 +1,6 @@
 """Every transition of a frame: one input goes in, and the entry that records it comes out."""
 
+from functools import partial
 from types import MappingProxyType
 from typing import Any
 
@@ -8,7 +9,6 @@ from calfkit_core.budget import share
 from calfkit_core.events import Allow, Deny
 from calfkit_core.exceptions import NodeFaultError
 from calfkit_core.faults import ErrorReport, FaultTypes
-from calfkit_core.ids import derive_id
 from calfkit_core.parts import retry_text_part
 from calfkit_core.run_events import ToolResultEvent
 from calfkit_core.state import State, copy_state
@@ -140,8 +140,8 @@ class Step:
             self._end = outcome
 
     async def _open(self, batch: Batch) -> None:
-        identity = self._node._topics.input, self._frame.call.frame_id, self._frame.steps
-        calls = {derive_id(*identity, place): call for place, call in enumerate(batch.calls)}
+        id_of = partial(self._frame.callee_id, self._node._topics.input, self._frame.steps)
+        calls = {id_of(place): call for place, call in enumerate(batch.calls)}
         self._batch = {call_id: request for call_id, (request, _) in calls.items()}
         for call_id, (_, answer) in calls.items():
             if answer is None:
@@ -164,8 +164,10 @@ class Step:
             deadlines = self._frame.call.deadline, request.timeout and now() + request.timeout
             budget = None
             if self.scope.budget and not request.tool:
-                branches = sum(1 for r in self._requests().values() if r.topic and not r.tool)
-                budget = share(self.scope.budget, self.scope.spent, branches)
+                peers = [i for i, r in self._requests().items() if r.topic and not r.tool]
+                budget = share(
+                    self.scope.budget, self.scope.spent, len(peers), peers.index(call_id)
+                )
             deadline = min(filter(None, deadlines), default=None)
             self._sent[call_id] = Terms(deadline=deadline, budget=budget)
 

@@ -39,6 +39,7 @@ class Mark(NamedTuple):
     inbox: str | None
     start_id: str | None
     run: str | None
+    handed_off: bool | None
     keys: Keys
 
 
@@ -114,13 +115,14 @@ class Journal:
     def close(self, frame: Frame) -> None:
         """Replace a frame's entries with a mark. Its outputs must have been acknowledged."""
         call = frame.call
-        ends_run = call.is_root and not (frame.end and frame.end.handoff)
+        handed_off = bool(frame.end and frame.end.handoff)
         closed = Closed(
             frame_id=call.frame_id,
             at=self._now(),
             inbox=call.inbox if call.is_root else None,
             start_id=call.start_id if call.is_root else None,
-            run=call.correlation_id if ends_run else None,
+            run=call.correlation_id if call.is_root and not handed_off else None,
+            handed_off=handed_off or None,
         )
         self.frames.pop(call.frame_id, None)
         self._remember(closed, self._log.add(closed.encode()))
@@ -169,7 +171,7 @@ class Journal:
         if twin := self.closed.get(closed.frame_id):
             keys = twin.keys + keys
         self.closed[closed.frame_id] = Mark(
-            closed.at, closed.inbox, closed.start_id, closed.run, keys
+            closed.at, closed.inbox, closed.start_id, closed.run, closed.handed_off, keys
         )
         if closed.run:
             self.ended_runs[closed.run] = closed.frame_id

@@ -6,8 +6,9 @@ from contextlib import suppress
 
 from calfkit_client.transport import Reader, Record, TopicPartition
 from calfkit_core import wire
+from calfkit_core.faults import ErrorReport, FaultTypes
 from calfkit_core.logs import current_run
-from calfkit_core.wire import CallMessage, DuplicateMessage, ReplyMessage
+from calfkit_core.wire import CallMessage, DuplicateMessage, Envelope, ReplyMessage
 from calfkit_worker import telemetry
 from calfkit_worker.engine.entries import Inlet
 from calfkit_worker.engine.frame import Frame
@@ -16,7 +17,7 @@ from calfkit_worker.runtime.alarms import Alarms
 from calfkit_worker.runtime.attempt import Attempt, Tenure
 from calfkit_worker.runtime.fenced_log import FencedLog
 from calfkit_worker.runtime.intake import Delivery
-from calfkit_worker.runtime.journal import INLETS, WINDOW, WINDOW_IF_NOT_REPEAT_SAFE, Journal
+from calfkit_worker.runtime.journal import INLETS, WINDOW, WINDOW_IF_NOT_REPEAT_SAFE, Journal, Mark
 from calfkit_worker.runtime.outbox import REFUSED
 from calfkit_worker.runtime.patience import Tasks
 from calfkit_worker.runtime.scheduler import Lanes
@@ -111,20 +112,13 @@ class Partition:
             return None  # It is in another lane, where a step of that frame may be running.
         if not isinstance(message, CallMessage):
             return frame
-        mark = self.journal.closed.get(message.frame_id)
-        if frame is None and mark is None:
+        first = frame.call if frame else self.journal.closed.get(message.frame_id)
+        if first is None:
             return Frame(message)
-        first = frame.call if frame else mark
-        if first and first.inbox and message.is_root and message.reply_to and not message.handoffs:
-            # A client has started the run again, and can find it in the first one's inbox.
-            duplicate = DuplicateMessage(
-                correlation_id=message.correlation_id,
-                start_id=message.start_id,
-                inbox=first.inbox,
-                first_start_id=first.start_id,
-            )
+        answer = _answer_to_repeat(self._site.node.node_id, message, first)
+        if answer and message.reply_to:
             with suppress(*REFUSED):
-                await self._site.services.outbox.send(message.reply_to, duplicate)
+                await self._site.services.outbox.send(message.reply_to, answer)
         return frame
 
     async def _refuse(self, delivery: Delivery) -> None:
@@ -167,6 +161,27 @@ class Partition:
                     await asyncio.wait_for(self.journal.flush(), _LAST_FLUSH)
         finally:
             await self._writer.cancel()
+
+
+def _answer_to_repeat(node: str, call: CallMessage, first: CallMessage | Mark) -> Envelope | None:
+    if call.is_root and first.inbox and not call.handoffs:
+        # A client has started the run again, and can find it in the first one's inbox.
+        return DuplicateMessage(
+            correlation_id=call.correlation_id,
+            start_id=call.start_id,
+            inbox=first.inbox,
+            first_start_id=first.start_id,
+        )
+    if call.is_root or not isinstance(first, Mark) or first.handed_off:
+        return None
+    # The real reply is ahead of this one. So only a caller that has itself been repeated, after
+    # its own dedup window, takes any notice, and it would otherwise wait for ever.
+    report = ErrorReport(
+        error_type=FaultTypes.RUN_DUPLICATE,
+        message="This call was answered before, and is not run again.",
+        origin_node_id=node,
+    )
+    return wire.reply_to(call, report=report, emitter_node_id=node)
 
 
 class _Buffer:

@@ -1,0 +1,56 @@
+import pytest
+
+from calfkit import Agent, Client, ProvisioningConfig, agent_tool
+from calfkit.testing import ScriptedModel, tool_call
+from calfkit_worker.testing.broker import MemoryBroker
+from calfkit_worker.testing.transport import MemoryTransport
+
+
+@pytest.fixture
+def broker():
+    return MemoryBroker()
+
+
+@pytest.fixture
+async def client(broker):
+    provisioning = ProvisioningConfig(enabled=True, num_partitions=1)
+    async with Client(MemoryTransport(broker), provisioning=provisioning) as client:
+        yield client
+
+
+@pytest.fixture
+def live(broker):
+    """Gives what compaction would leave of a topic."""
+
+    def live(topic):
+        latest = {record.key: record.value for record in broker.logs[topic, 0].records}
+        return {key: value for key, value in latest.items() if value is not None}
+
+    return live
+
+
+@pytest.fixture
+def keys():
+    """The idempotency keys that `pay` was run with."""
+    return []
+
+
+@pytest.fixture
+def desk(keys):
+    """Makes an agent that pays `rounds` times and then answers, and its tool."""
+
+    def desk(rounds=1, receipt="paid", **options):
+        @agent_tool(repeat_safe=False)
+        async def pay(ctx) -> str:
+            keys.append(ctx.idempotency_key)
+            return receipt
+
+        def respond(request):
+            model.requests.clear()
+            paid = sum(message.role == "tool" for message in request.messages)
+            return tool_call("pay") if paid < rounds else "Done."
+
+        model = ScriptedModel(respond)
+        return [Agent("desk", model_client=model, tools=[pay], **options), pay]
+
+    return desk

@@ -1,0 +1,91 @@
+import asyncio
+import gc
+from collections import deque
+
+import pytest
+
+from calfkit import Worker
+from calfkit_client import inbox
+from calfkit_worker.runtime import partition
+from calfkit_worker.runtime.journal import DedupWindow
+from harness import eventually
+
+JOURNALS = ["calf.journal.desk", "calf.journal.tool.pay"]
+
+
+@pytest.fixture
+def remember(monkeypatch):
+    """Sets how many finished runs the worker and the client recognise."""
+
+    def remember(count):
+        for window in ("WINDOW", "WINDOW_IF_NOT_REPEAT_SAFE"):
+            monkeypatch.setattr(partition, window, DedupWindow(3600, count))
+        monkeypatch.setattr(inbox, "_REMEMBERED_REPLIES", count)
+
+    return remember
+
+
+async def run_many(client, count):
+    for _ in range(count // 10):
+        await asyncio.gather(*(client.agent("desk").execute("Pay.") for _ in range(10)))
+
+
+def heap_size():
+    """Count objects and the items of containers, which unlike bytes no cache or pool blurs."""
+    gc.collect()
+    objects = gc.get_objects()
+    containers = {id(each): each for each in gc.get_referents(*objects) if type(each) is dict}
+    containers |= {id(each): each for each in objects if type(each) in (dict, list, set, deque)}
+    return len(objects) + sum(map(len, containers.values()))
+
+
+@pytest.mark.parametrize(("window", "grows"), [(10, False), (1000, True)])
+async def test_memory_grows_only_until_the_dedup_window_is_full(
+    broker, client, desk, keys, remember, window, grows
+):
+    async def size_after(count):
+        await run_many(client, count)
+        await eventually(lambda: not any(log.records[-1].value for log in journals))
+        keys.clear()
+        for log in broker.logs.values():
+            log.records.clear()
+        return heap_size()
+
+    remember(window)
+    async with Worker(client, desk(), max_workers=10):
+        journals = [broker.logs[topic, 0] for topic in JOURNALS]
+        before = await size_after(30)
+        after = await size_after(150)
+    assert (after - before >= 150) == grows, (before, after)
+
+
+async def test_finished_runs_leave_only_a_windows_worth_of_marks(client, desk, live, remember):
+    remember(10)
+    async with Worker(client, desk(receipt="x" * 2000), max_workers=10):
+        await run_many(client, 60)
+        claim_seal_and_progress = 3
+        for topic in JOURNALS:
+            await eventually(lambda t=topic: len(live(t)) == 10 + claim_seal_and_progress)
+            assert sum(map(len, live(topic).values())) < 4000
+
+
+async def test_restarts_add_nothing_to_a_journal(client, desk, live):
+    for _ in range(5):
+        async with Worker(client, desk()):
+            await client.agent("desk").execute("Pay.", correlation_id="once")
+    async with Worker(client, desk()):
+        await eventually(lambda: len(live("calf.journal.desk")) == 4)
+
+
+async def test_a_journal_grows_in_step_with_the_conversation(broker, client, desk):
+    def written():
+        return sum(len(r.value or b"") for r in broker.logs["calf.journal.desk", 0].records)
+
+    costs = []
+    for rounds in (10, 40):
+        async with Worker(client, desk(rounds, receipt="x" * 2000)):
+            before = written()
+            await client.agent("desk").execute("Pay.")
+            costs.append((written() - before) / rounds)
+    assert costs[1] < costs[0] * 1.1
+    assert costs[1] < 2 * 2000

@@ -1,0 +1,56 @@
+import pytest
+
+from calfkit import FaultTypes, Worker
+from calfkit_core import wire
+from calfkit_core.topics import DEAD_LETTERS
+from calfkit_worker.runtime import partition
+from calfkit_worker.runtime.journal import DedupWindow
+from harness import eventually
+
+INPUT = "agent.desk.private.input"
+
+
+@pytest.fixture
+def forgetful(monkeypatch, live):
+    """An agent forgets a run at once, and `pay` does not. Gives a wait for that."""
+    monkeypatch.setattr(partition, "WINDOW", DedupWindow(3600, 0))
+    return lambda: eventually(lambda: len(live("calf.journal.desk")) == 3)
+
+
+async def test_a_correlation_id_used_after_the_window_is_a_new_run(client, desk, keys, forgetful):
+    async with Worker(client, desk()):
+        for _ in range(2):
+            result = await client.agent("desk").execute("Pay.", correlation_id="order", timeout=30)
+            assert result.output == "Done."
+            await forgetful()
+    assert len(set(keys)) == 2
+
+
+async def test_a_call_repeated_after_the_window_ends_without_paying_again(
+    broker, client, desk, keys, forgetful
+):
+    def replies():
+        messages = [wire.decode(record.value) for record in broker.logs[inbox, 0].records]
+        return [message for message in messages if message.kind == "reply"]
+
+    async with Worker(client, desk()):
+        await client.agent("desk").execute("Pay.")
+        await forgetful()
+        [record] = broker.logs[INPUT, 0].records
+        inbox = wire.decode(record.value).inbox
+        broker.append((INPUT, 0), record.key, record.value)
+        await eventually(lambda: len(replies()) == 2)
+    assert replies()[1].report.error_type == FaultTypes.RUN_DUPLICATE
+    assert len(keys) == 1
+
+
+async def test_a_cancelled_run_that_nobody_awaits_is_no_dead_letter(broker, client, desk, live):
+    nodes = desk()
+    async with Worker(client, nodes):
+        pass
+    await client.cancel("unheard")
+    call = wire.CallMessage(correlation_id="unheard", frame_id="root", body="Pay.")
+    broker.append((INPUT, 0), b"unheard", call.encode())
+    async with Worker(client, nodes):
+        await eventually(lambda: not live("calf.cancellations"))
+    assert not live(DEAD_LETTERS)

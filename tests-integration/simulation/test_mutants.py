@@ -1,0 +1,140 @@
+"""Breaks each promise on purpose, in this process only, to show that the simulation notices."""
+
+import pytest
+
+from calfkit import Allow
+from calfkit_core.ids import derive_id, new_id
+from calfkit_core.wire import Decision
+from calfkit_worker.engine import step
+from calfkit_worker.engine.entries import Position
+from calfkit_worker.engine.frame import Frame, state_change
+from calfkit_worker.runtime import fenced_log
+from calfkit_worker.runtime.control import RunControl
+from calfkit_worker.runtime.fenced_log import FencedLog
+from calfkit_worker.runtime.journal import Journal
+from calfkit_worker.runtime.offsets import OffsetTracker
+from calfkit_worker.runtime.outbox import Outbox
+from simulation import nodes
+from simulation.world import simulate
+
+MUTANTS = {}
+
+
+def caught_by(*checks):
+    return lambda mutant: MUTANTS.setdefault(mutant, checks) and mutant
+
+
+@caught_by("write ahead")
+def send_before_the_entry_is_acknowledged(patch):
+    async def write(self, frame, entry):
+        self._keys[entry.frame_id] += self._log.add(entry.encode())
+        self.flush_soon()
+        frame.apply(entry)
+        self.frames[entry.frame_id] = frame
+
+    patch(Journal, "write", write)
+
+
+@caught_by("every run ends")
+def finish_an_input_as_it_starts(patch):
+    patch(OffsetTracker, "start", OffsetTracker.finish)
+
+
+@caught_by("never decide twice")
+def decide_a_redelivered_input_again(patch):
+    replay = Journal._replay
+
+    def without_the_unsent(self, frame_id, steps):
+        inlet, offset = steps[max(steps)].source
+        if not self.offsets[inlet].is_finished(offset):
+            del steps[max(steps)]
+        replay(self, frame_id, steps)
+
+    patch(Journal, "_replay", without_the_unsent)
+
+
+@caught_by("derived identity", "every run ends")
+def leave_the_step_out_of_a_calls_identity(patch):
+    patch(Frame, "callee_id", lambda self, node, _, at: derive_id(node, self.call.frame_id, at))
+
+
+@caught_by("derived identity")
+def give_each_sending_a_fresh_identity(patch):
+    patch(Frame, "callee_id", lambda *parts: new_id())
+
+
+@caught_by("repeat only what was in flight")
+def remember_only_the_finished_prefix(patch):
+    restore = Journal.restore
+
+    async def without_marks(self, *args):
+        await restore(self, *args)
+        self.closed.clear()
+
+    patch(Journal, "restore", without_marks)
+    patch(OffsetTracker, "position", lambda self: Position(next=self.resume_at))
+
+
+@caught_by("no fork", "write ahead", "at most once")
+def ignore_other_writers(patch):
+    async def check(self, offsets):
+        pass
+
+    patch(FencedLog, "_check", check)
+
+
+@caught_by("no fork", "no frame left open", "every run ends", "every input is finished")
+def replay_what_a_stale_owner_wrote(patch):
+    patch(fenced_log, "_sealed", lambda values, _: {n: values[n] for n in values if any(n[1:])})
+
+
+@caught_by("linear cost")
+def journal_the_whole_history_in_each_step(patch):
+    def snapshot(frame, state):
+        return state_change(Frame(frame.call, extras=frame.extras), state) | {"keep": 0}
+
+    patch(step, "state_change", snapshot)
+
+
+@caught_by("journals stay small")
+def write_no_tombstones(patch):
+    patch(FencedLog, "supersede", lambda self, keys: None)
+
+
+@caught_by("every run ends")
+def send_no_faults(patch):
+    reply = Outbox.reply
+
+    async def only_success(self, node, address, message):
+        if not message.report:
+            await reply(self, node, address, message)
+
+    patch(Outbox, "reply", only_success)
+
+
+@caught_by("at most once")
+def repeat_what_is_not_safe_to(patch):
+    patch(nodes.pay, "_repeat_safe", True)
+
+
+@caught_by("only if approved")
+def take_any_decision_for_an_approval(patch):
+    patch(Decision, "verdict", Allow())
+
+
+@caught_by("tables end empty")
+def keep_cancels_for_ever(patch):
+    patch(RunControl, "forget_cancel", lambda self, run: None)
+
+
+@pytest.mark.parametrize("mutant", MUTANTS, ids=lambda mutant: mutant.__name__)
+def test_the_simulation_catches(mutant, monkeypatch):
+    mutant(monkeypatch.setattr)
+    for seed in range(1000):
+        problems = [each for each in simulate(seed).problems if each.startswith(MUTANTS[mutant])]
+        if problems:
+            break
+    assert problems
+    print(f"{mutant.__name__}: seed {seed}: {problems[0]}")
+    monkeypatch.undo()
+    assert not simulate(seed).problems
