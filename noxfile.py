@@ -85,7 +85,15 @@ def package(session: nox.Session) -> None:
 @nox.session(python=False, default=False)
 def bench(session: nox.Session) -> None:
     """The benchmarks."""
-    run(session, "--group=bench", f"--directory={TESTS}", "python", "-m", "benchmarks", *session.posargs)
+    run(
+        session,
+        "--group=bench",
+        f"--directory={TESTS}",
+        "python",
+        "-m",
+        "benchmarks",
+        *session.posargs,
+    )
 
 
 @nox.session(python=False, default=False)

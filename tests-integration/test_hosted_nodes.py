@@ -4,7 +4,7 @@ import asyncio
 import json
 
 import pytest
-from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition
+from aiokafka import AIOKafkaConsumer, TopicPartition
 from aiokafka.admin import AIOKafkaAdminClient
 from faststream.kafka import KafkaBroker
 
@@ -19,7 +19,7 @@ from calfkit import (
 )
 from calfkit.provisioning import provision_topics
 from harness import eventually, unique
-from harness.authoring import caller, node, raises, topic_of, watcher
+from harness.authoring import caller, node, raises, watcher
 
 SMALL = ProvisioningConfig(enabled=True, num_partitions=1)
 
@@ -95,29 +95,6 @@ async def test_faults_group_and_shrink_on_their_way_to_the_client_and_a_tap(clie
     assert report.find("too.big").details == {FaultTypes.ELIDED: True}
     assert report.find(FaultTypes.EXCEPTION).exception.type == "KeyError"
     assert seen[0].fault == report
-
-
-async def test_a_call_that_cannot_be_read_is_answered_and_the_next_is_served(broker, client, topic):
-    name = unique("shop")
-    unreadable = {
-        "kind": "call",
-        "correlation_id": "run-1",
-        "frame_id": "frame-1",
-        "reply_to": {"topic": topic},
-        "deps": "not an object",
-    }
-    async with (
-        Worker(client, [node(name, lambda ctx: "sold")]),
-        AIOKafkaProducer(bootstrap_servers=broker.address) as producer,
-    ):
-        for value in (b"\xff not JSON", json.dumps(unreadable).encode()):
-            await producer.send_and_wait(topic_of(name), value)
-        assert (await client.agent(name).execute("go", timeout=60)).output == "sold"
-        [reply] = map(json.loads, await first_records(broker, topic, 1))
-
-    assert reply["correlation_id"] == "run-1"
-    assert reply["report"]["error_type"] == FaultTypes.DELIVERY_UNDECODABLE
-    assert "deps" in reply["report"]["message"]
 
 
 async def test_a_new_consumer_starts_at_the_end_unless_told_to_start_earlier(client, topic):

@@ -148,6 +148,13 @@ async def test_allowed_command_runs(agent, task, tmp_path):
     assert (events[-1].text, events[-1].stop_reason) == (DONE, "end_turn")
 
 
+@pytest.mark.parametrize("agent", ["codex", "claude_code"], indirect=True)
+async def test_tokens_are_counted_for_each_turn_and_not_since_the_start(agent):
+    async with agent(Always(Allow())) as backend:
+        _, second, third = [(await prompt(backend))[-1].usage for _ in range(3)]
+    assert second.output_tokens == third.output_tokens > 0
+
+
 async def test_denied_command_does_not_run_and_the_model_learns_why(agent, task, tmp_path):
     async with agent(Always(Deny("Not on a Friday."))) as backend:
         events = await prompt(backend)

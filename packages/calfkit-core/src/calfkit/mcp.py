@@ -7,7 +7,6 @@ from calfkit_core.optional import lazy_exports
 if TYPE_CHECKING:
     from calfkit_mcp.parameters import StdioServerParameters, StreamableHttpParameters
     from calfkit_mcp.toolbox import MCPToolboxNode
-
     from calfkit_worker.nodes.selectors import MCPToolbox
 else:
     __getattr__, __dir__ = lazy_exports(

@@ -11,12 +11,15 @@ from calfkit_core import transcript
 from calfkit_core.events import Message, ToolCallSpec
 from calfkit_core.optional import require
 from calfkit_core.transcript import RawMessage
-from calfkit_core.values import json_value
+from calfkit_core.values import json_text, json_value
 
 if TYPE_CHECKING:
     from pydantic_ai.messages import ModelMessage
 
 HistoryItem: TypeAlias = "ModelMessage | Message | Mapping[str, Any]"
+
+_KINDS = ("request", "response")
+_NOT_A_MESSAGE = "A message needs 'role' and 'content', or pydantic-ai's 'kind' and 'parts'."
 
 
 def decode_message(raw: RawMessage) -> "ModelMessage":
@@ -43,16 +46,21 @@ class Cell:
 
 @dataclass(slots=True, eq=False)
 class _Lent:
-    """A message that user code holds, and may change in place."""
+    """A message that user code can reach, and may change in place once it is decoded."""
 
-    message: "ModelMessage"
     cell: Cell
-    pristine: RawMessage
+    message: "ModelMessage | None" = None
+    pristine: RawMessage | None = None
+
+    def read(self) -> "ModelMessage":
+        if self.message is None:
+            self.message = decode_message(self.cell.raw)
+            self.pristine = encode_message(self.message)
+        return self.message
 
     def settle(self) -> Cell:
         # An untouched message keeps its cell, with any field that this pydantic-ai would drop.
-        current = encode_message(self.message)
-        if current != self.pristine:
+        if self.message is not None and (current := encode_message(self.message)) != self.pristine:
             self.cell, self.pristine = Cell(json_value(current, "A message")), current
         return self.cell
 
@@ -89,14 +97,12 @@ class History(MutableSequence["ModelMessage"]):
     @overload
     def __getitem__(self, index: slice) -> "History": ...
     def __getitem__(self, index: int | slice) -> "ModelMessage | History":
-        if isinstance(index, slice):
-            return history_of(cells_of(self)[index])
-        item = self._items[index]
-        if isinstance(item, Cell):
-            message = decode_message(item.raw)
-            item = self._items[index] = _Lent(message, item, encode_message(message))
-            self._lent = True
-        return item.message
+        if not isinstance(index, slice):
+            return self._lend(index).read()
+        # As with a list, a message that is changed through a slice is changed here too.
+        part = History()
+        part._items, part._lent = [self._lend(i) for i in range(len(self))[index]], True
+        return part
 
     def __setitem__(self, index: int | slice, value: Any) -> None:
         if isinstance(index, slice):
@@ -123,6 +129,17 @@ class History(MutableSequence["ModelMessage"]):
             for value in values:
                 self.append(value)
 
+    def clear(self) -> None:
+        self._items.clear()
+
+    def reverse(self) -> None:
+        self._items.reverse()
+
+    def copy(self) -> "History":
+        return self[:]
+
+    __copy__ = copy
+
     def __add__(self, other: Iterable[HistoryItem]) -> "History":
         joined = History(self)
         joined.extend(other)
@@ -139,6 +156,13 @@ class History(MutableSequence["ModelMessage"]):
     def __repr__(self) -> str:
         return f"<History of {len(self)} messages>"
 
+    def _lend(self, index: int) -> _Lent:
+        item = self._items[index]
+        if isinstance(item, Cell):
+            item = self._items[index] = _Lent(item)
+            self._lent = True
+        return item
+
     def _item(self, value: HistoryItem) -> Cell | _Lent:
         if isinstance(value, Mapping) and "role" in value:
             value = _neutral(value)
@@ -146,12 +170,14 @@ class History(MutableSequence["ModelMessage"]):
             earlier = (i.raw if isinstance(i, Cell) else i.cell.raw for i in reversed(self._items))
             value = transcript.from_message(value, earlier)
         if isinstance(value, Mapping):
+            if value.get("kind") not in _KINDS:
+                raise ValueError(_NOT_A_MESSAGE)
             return _cell(json_value(dict(value), "A message"))
-        if getattr(value, "kind", None) not in ("request", "response"):
+        if getattr(value, "kind", None) not in _KINDS:
             raise TypeError(f"A history holds messages, not {type(value).__name__}.")
         self._lent = True
         raw = encode_message(value)
-        return _Lent(value, Cell(json_value(raw, "A message")), raw)
+        return _Lent(Cell(json_value(raw, "A message")), value, raw)
 
     @classmethod
     def __get_pydantic_core_schema__(cls, _: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
@@ -187,20 +213,41 @@ def raw_messages(history: History) -> list[RawMessage]:
 def _cell(raw: RawMessage) -> Cell:
     parts = raw.get("parts")
     if not ("kind" in raw and isinstance(parts, list) and all(isinstance(p, dict) for p in parts)):
-        raise ValueError(
-            "A message needs 'role' and 'content', or pydantic-ai's 'kind' and 'parts'."
-        )
+        raise ValueError(_NOT_A_MESSAGE)
     return Cell(raw)
 
 
 def _neutral(message: Mapping[str, Any]) -> Message:
+    if not message.keys() & {"content", "tool_calls"}:
+        raise ValueError(_NOT_A_MESSAGE)
     role: Any = str(message["role"]).strip().lower()
-    content = message.get("content") or ""
-    if not isinstance(content, str):
-        raise ValueError("A message's 'content' must be a string. For files, use a ModelMessage.")
-    calls = []
-    for call in message.get("tool_calls") or ():
-        function = call.get("function", call)  # OpenAI nests what a ToolCallSpec has at the top.
-        args = transcript.arguments_of({"args": function.get("arguments", function.get("args"))})
-        calls.append(ToolCallSpec(call["id"], function["name"], args))
-    return Message(role, content, tuple(calls), message.get("tool_call_id"), message.get("name"))
+    return Message(
+        "system" if role == "developer" else role,
+        _text(message.get("content"), is_data=role == "tool"),
+        tuple(map(_call, message.get("tool_calls") or ())),
+        message.get("tool_call_id"),
+        message.get("name"),
+    )
+
+
+def _text(content: Any, *, is_data: bool) -> str:
+    match content:
+        case None | str():
+            return content or ""
+        case [_, *_] if all(isinstance(b, Mapping) and b.get("type") == "text" for b in content):
+            return "\n".join(str(block.get("text", "")) for block in content)
+        case _ if is_data:
+            return json_text(json_value(content, "A tool's result"))
+    raise ValueError("A message's 'content' must be text. For files, use a ModelMessage.")
+
+
+def _call(call: Any) -> ToolCallSpec:
+    match call:
+        # OpenAI nests what a `ToolCallSpec` has at the top.
+        case {"id": str(call_id), "function": {"name": str(name), **rest}}:
+            args = rest.get("arguments")
+        case {"id": str(call_id), "name": str(name), **rest}:
+            args = rest.get("args", rest.get("arguments"))
+        case _:
+            raise ValueError("Each of a message's 'tool_calls' needs an 'id' and a 'name'.")
+    return ToolCallSpec(call_id, name, transcript.arguments_of({"args": args}))

@@ -13,6 +13,7 @@ RawMessage: TypeAlias = dict[str, Any]
 RawPart: TypeAlias = dict[str, Any]
 
 _AUTHOR = "calf.author"
+_CORRECTION = "calf.correction"
 
 
 def author_of(message: RawMessage) -> str | None:
@@ -33,6 +34,15 @@ def request(parts: list[RawPart], author: str | None = None) -> RawMessage:
 
 def prompt(content: str | list[Any], author: str | None = None) -> RawMessage:
     return request([{"part_kind": "user-prompt", "content": content, "timestamp": _now()}], author)
+
+
+def correction(text: str) -> RawMessage:
+    """Make a prompt in which an agent tells its own model to answer again."""
+    return {**prompt(text), "metadata": {_CORRECTION: True}}
+
+
+def is_correction(message: RawMessage) -> bool:
+    return _CORRECTION in (message.get("metadata") or {})
 
 
 def answer(text: str, author: str | None, calls: Iterable[ToolCallSpec] = ()) -> RawMessage:

@@ -21,8 +21,8 @@ class ControlPlaneConfig:
     reader_tuning: KTableReaderTuning = field(default_factory=KTableReaderTuning)
 
     def __post_init__(self) -> None:
-        for name in ("heartbeat_interval", "stale_after", "catchup_timeout"):
-            check_seconds(name, getattr(self, name))
+        _check(self, "heartbeat_interval", "catchup_timeout")
+        check_seconds("stale_after", self.stale_after)
         if self.stale_after is not None and self.stale_after <= self.heartbeat_interval:
             raise ValueError(
                 "stale_after must be longer than heartbeat_interval, or live nodes would vanish "
@@ -43,5 +43,12 @@ class FanoutConfig:
     barrier_timeout: float = 30.0
 
     def __post_init__(self) -> None:
-        for name in ("catchup_timeout", "barrier_timeout"):
-            check_seconds(name, getattr(self, name))
+        _check(self, "catchup_timeout", "barrier_timeout")
+
+
+def _check(config: ControlPlaneConfig | FanoutConfig, *durations: str) -> None:
+    for name in durations:
+        if check_seconds(name, getattr(config, name)) is None:
+            raise ValueError(f"{name} is a number of seconds. For the default, leave it out.")
+    if not isinstance(config.reader_tuning, KTableReaderTuning):
+        raise ValueError(f"reader_tuning is a KTableReaderTuning, not {config.reader_tuning!r}.")

@@ -119,8 +119,8 @@ class ModelBackend:
         if isinstance(error, _BROKEN_CONNECTIONS) and not answered:
             server = self._describe(self._model.base_url or "its server")
             raise BackendTransportError(
-                f"{self!r} got no whole answer from {server}: {self._describe(error)} "
-                "Check that the server is up, or raise timeout=."
+                f"{self!r} got no whole answer from {server}. Check that it is up, or allow it "
+                f"more time. The cause: {self._describe(error)}"
             ) from error
         return ErrorEvent(self._describe(error), _detail(error))
 

@@ -1,6 +1,6 @@
 """The agent loop: one model turn for each step."""
 
-import inspect
+import difflib
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import replace
@@ -17,7 +17,7 @@ from calfkit_core.faults import ErrorReport, FaultTypes
 from calfkit_core.limits import MAX_BAD_TURNS
 from calfkit_core.parts import TextPart, retry_text_part
 from calfkit_core.permissions import PermissionPolicy, check_policy
-from calfkit_core.run_events import AgentMessageEvent, HandoffEvent, ToolCallEvent
+from calfkit_core.run_events import AgentMessageEvent, HandoffEvent, ToolCallEvent, ToolResultEvent
 from calfkit_core.topics import agent_input
 from calfkit_core.transcript import RawMessage
 from calfkit_worker.lifecycle import HookT
@@ -26,6 +26,7 @@ from calfkit_worker.nodes.context import SeamContext
 from calfkit_worker.nodes.conversant import Conversant, TriggerRecord
 from calfkit_worker.nodes.conversation import View
 from calfkit_worker.nodes.gates import QualityGate, objection
+from calfkit_worker.nodes.instructions import Instructions
 from calfkit_worker.nodes.model_turn import describe_failure, take_turn
 from calfkit_worker.nodes.narrator import Narrator
 from calfkit_worker.nodes.node import Announce, Seams, check_seam
@@ -87,15 +88,17 @@ class StatelessAgent(Conversant):
         )
         if not isinstance(model_client, Model | str):
             raise TypeError("model_client is a model client, or a name such as 'openai:gpt-5'.")
+        if not isinstance(system_prompt, str | None):
+            raise TypeError("system_prompt is a string. To compute it, use @agent.instructions.")
         refuse_repeats((gate.name for gate in gates), "gate")
         self.system_prompt: str = system_prompt
         self._model = model_client
-        self._settings = model_settings
+        self._settings = _checked_settings(model_settings or {})
         self._output = None if final_output_type is str else StructuredOutput(final_output_type)
         self._toolset = self._toolset_of(tools or (), peers or ())
         self._gates = list(gates)
         self._permission = None if permission is None else check_policy(permission)
-        self._instructions: list[Callable[..., Any]] = []
+        self._instructions: list[Instructions] = []
         self._add_seams(
             before_node=before_node,
             after_node=after_node,
@@ -110,8 +113,7 @@ class StatelessAgent(Conversant):
 
     def instructions(self, function: HookT) -> HookT:
         """Add what `function(ctx)` or `function()` returns to the system prompt, on each turn."""
-        takes_ctx = inspect.signature(function).parameters
-        self._instructions.append(function if takes_ctx else lambda ctx: function())
+        self._instructions.append(Instructions(function))
         return function
 
     def on_tool_error(self, seam: HookT) -> HookT:
@@ -177,9 +179,9 @@ class StatelessAgent(Conversant):
         if text.strip():
             scope.note(AgentMessageEvent, parts=[TextPart(text)])
         final = next((call for call in calls if call.is_final), None)
-        handoff = next((call for call in calls if call.is_handoff), None)
+        handoff = next((call for call in calls if call.is_handoff and not call.problem), None)
         # An answer written beside calls to tools was written without their results.
-        if final and (handoff or not any(call.offer for call in calls)):
+        if final and (handoff or not any(c.offer and not c.is_handoff for c in calls)):
             feedback = await objection(self._gates, ctx, final.output)
             scope.answer += self._close(ctx, calls, final, feedback or "Accepted.")
             if feedback is None:
@@ -193,7 +195,7 @@ class StatelessAgent(Conversant):
         self, ctx: SeamContext, offers: Mapping[str, Offer], narrator: Narrator
     ) -> RawMessage:
         scope = ctx._scope
-        computed = [await call_user(function, ctx) for function in self._instructions]
+        computed = [await instructions.text(ctx) for instructions in self._instructions]
         texts = filter(None, [self.system_prompt, *computed, ctx.state.temp_instructions])
         instructions = "\n\n".join(texts).strip() or None
         view = View(self.node_id, ctx.state.message_history)
@@ -206,7 +208,7 @@ class StatelessAgent(Conversant):
         response = await take_turn(
             scope.surroundings.hosted,
             [*earlier, replace(last, instructions=instructions)],  # type: ignore[arg-type]
-            self._settings and dict(self._settings),
+            dict(self._settings) or None,
             parameters,
             narrator if scope.call.progress else None,
         )
@@ -236,7 +238,7 @@ class StatelessAgent(Conversant):
             if (feedback := await objection(self._gates, ctx, output)) is None:
                 return ReturnCall(ctx.state, output)
         narrator.discard()
-        self._say(ctx, transcript.prompt(feedback))
+        self._say(ctx, transcript.correction(feedback))
         return Batch([])
 
     def _hand_off(self, ctx: SeamContext, calls: list[ModelCall], handoff: ModelCall) -> TailCall:
@@ -261,10 +263,17 @@ class StatelessAgent(Conversant):
 
     def _close(self, ctx: SeamContext, calls: list[ModelCall], winner: ModelCall, said: str) -> Any:
         """Answer every call of a turn that one of them decided."""
-        skipped = f"Not run, because {winner.name} ended the turn."
-        parts = [
-            transcript.tool_return(c.id, c.name, said if c is winner else skipped) for c in calls
-        ]
+        parts = []
+        for call in calls:
+            if call is winner:
+                parts.append(transcript.tool_return(call.id, call.name, said))
+                continue
+            reason = call.problem or f"Not run, because {winner.name} ended the turn."
+            parts.append(transcript.tool_return(call.id, call.name, reason, "denied"))
+            named = {"tool_call_id": call.id, "name": call.name}
+            ctx._scope.note(ToolCallEvent, **named, args=call.written)
+            refusal = [retry_text_part(reason)]
+            ctx._scope.note(ToolResultEvent, **named, parts=refusal, outcome="denied")
         self._count_turn(ctx, None)
         return self._say(ctx, transcript.request(parts))
 
@@ -279,3 +288,12 @@ class StatelessAgent(Conversant):
 
 
 Agent = StatelessAgent
+
+
+def _checked_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    # Each provider adds settings of its own, so only a near miss is known to be a mistake.
+    known = ModelSettings.__annotations__
+    for name in settings.keys() - known.keys():
+        if close := difflib.get_close_matches(name.lower(), known, 1, cutoff=0.88):
+            raise TypeError(f"model_settings has no {name!r}. Did you mean {close[0]!r}?")
+    return dict(settings)

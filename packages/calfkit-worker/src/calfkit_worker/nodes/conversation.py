@@ -6,7 +6,6 @@ any provider accepts.
 """
 
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,6 +13,7 @@ from pydantic_ai.messages import (
     ModelMessage,
     ModelRequest,
     ModelResponse,
+    SystemPromptPart,
     ToolCallPart,
     ToolReturnPart,
     UserPromptPart,
@@ -28,6 +28,7 @@ from calfkit_core.values import json_text
 _CALL_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
 _NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_-]")
 _NO_RESULT = "This call has no result: it may not have been run."
+_SHARED_PARTS = {"system-prompt", "user-prompt", "text", "tool-call", "tool-return"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,7 +108,7 @@ class View:
                 self._results.append(replace(part, tool_call_id=call.tool_call_id))
                 del self._open[index]
                 return None
-        return UserPromptPart(f"[{part.tool_name} returned] {json_text(part.content)}")
+        return _labelled(f"{part.tool_name} returned", _pieces(part))
 
     def _close(self) -> None:
         for _, call in self._open:
@@ -120,16 +121,31 @@ class View:
 def _seen(viewer: str, cell: Cell) -> _Seen:
     seen: _Seen | None = cell.cache
     if seen is None or seen.viewer != viewer:
-        raw, author = cell.raw, transcript.author_of(cell.raw)
-        if author not in (None, viewer):
-            raw = transcript.request(list(_attributed(raw, str(author))))
-        parts = [mended for part in raw["parts"] if (mended := _mended(part))]
-        if all(part.get("part_kind") == "thinking" for part in parts):
-            seen = _Seen(viewer, None)
-        else:
-            seen = _with_ids(viewer, decode_message({**raw, "parts": parts, "instructions": None}))
-        cell.cache = seen
+        message = _as_shown(viewer, cell.raw)
+        is_empty = all(part.part_kind == "thinking" for part in message.parts)
+        seen = cell.cache = _Seen(viewer, None) if is_empty else _with_ids(viewer, message)
     return seen
+
+
+def _as_shown(viewer: str, raw: RawMessage) -> ModelMessage:
+    author, is_correction = transcript.author_of(raw), transcript.is_correction(raw)
+    # A person may share the viewer's name.
+    is_prompt = transcript.parts_of(raw, "user-prompt") and not is_correction
+    if author is None or (author == viewer and not is_prompt):
+        return _decoded(raw, raw["parts"])
+    shared = [p for p in raw["parts"] if p.get("part_kind") in _SHARED_PARTS and not is_correction]
+    return ModelRequest([_attributed(part, author) for part in _decoded(raw, shared).parts])
+
+
+def _decoded(raw: RawMessage, parts: list[transcript.RawPart]) -> ModelMessage:
+    usable = list(filter(None, map(_mended, parts)))
+    message = decode_message({**raw, "parts": usable, "instructions": None})
+    for part in message.parts:
+        # Some providers get a list as one block for each item, and refuse a block that is blank.
+        if isinstance(part, ToolReturnPart) and not part.files:
+            text = "[]" if part.content == [] else part.model_response_str(wrap_if_error=False)
+            part.content = text if text.strip() else "(no output)"
+    return message
 
 
 def _with_ids(viewer: str, message: ModelMessage) -> _Seen:
@@ -150,8 +166,6 @@ def _mended(part: transcript.RawPart) -> transcript.RawPart | None:
     match part.get("part_kind"):
         case "text" | "user-prompt" | "system-prompt" if not json_text(content).strip():
             return None
-        case "tool-return" if content == "":
-            return {**part, "content": "(no output)"}
         case "tool-call":
             name = _NOT_IN_A_NAME.sub("_", part["tool_name"])[:64] or "unnamed"
             try:
@@ -163,29 +177,24 @@ def _mended(part: transcript.RawPart) -> transcript.RawPart | None:
     return part
 
 
-def _attributed(raw: RawMessage, author: str) -> Iterator[transcript.RawPart]:
-    for part in raw["parts"]:
-        content, tool = part.get("content"), part.get("tool_name")
-        match part.get("part_kind"):
-            case "text" | "user-prompt" if content:
-                label = author
-            case "tool-call":
-                label, content = f"{author} called {tool}", part.get("args") or {}
-            case "tool-return":
-                label = f"{tool} returned to {author}"
-            case "system-prompt":
-                yield part
-                continue
-            case _:
-                continue
-        text = f"[{label}] {json_text(content)}"
-        holds_files = part["part_kind"] == "user-prompt" or part.get("content_file_digests")
-        if holds_files and isinstance(content, list):
-            pieces = (p if _is_file(p) else json_text(p) for p in content)
-            yield {**part, "part_kind": "user-prompt", "content": [f"[{label}]", *pieces]}
-        else:
-            yield {"part_kind": "user-prompt", "content": text}
+def _attributed(part: Any, author: str) -> SystemPromptPart | UserPromptPart:
+    match part:
+        case SystemPromptPart():
+            return part
+        case ToolCallPart():
+            return _labelled(f"{author} called {part.tool_name}", json_text(part.args))
+        case ToolReturnPart():
+            verb = "returned" if part.outcome == "success" else "gave an error"
+            return _labelled(f"{part.tool_name} {verb} to {author}", _pieces(part))
+    return _labelled(author, part.content)
 
 
-def _is_file(piece: object) -> bool:
-    return isinstance(piece, dict) and "kind" in piece and "media_type" in piece
+def _pieces(result: ToolReturnPart) -> list[Any]:
+    return result.content_items(mode="str", wrap_if_error=False)
+
+
+def _labelled(label: str, content: Any) -> UserPromptPart:
+    match content:
+        case str(text) | [str(text)]:
+            return UserPromptPart(f"[{label}] {text}")
+    return UserPromptPart([f"[{label}]", *(content if isinstance(content, list) else [content])])

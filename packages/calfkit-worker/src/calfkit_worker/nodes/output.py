@@ -1,17 +1,18 @@
 """An agent's structured output: how a model is asked for it, and how it is read."""
 
 import re
-from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
-from pydantic import ValidationError, create_model
+from pydantic import PydanticUserError, ValidationError, create_model
 from pydantic_ai.output import OutputObjectDefinition
 from pydantic_ai.tools import ToolDefinition
-from pydantic_core import to_json
+from pydantic_core import from_json, to_json
 
 from calfkit_core.parts import adapter_for, explain
 
 FINAL_RESULT = "final_result"
+_WRAPPER_KEY = "response"
 
 _FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
 
@@ -20,12 +21,18 @@ class StructuredOutput:
     """A model gives it as a call to `final_result`, or as JSON text where that suits it better."""
 
     def __init__(self, output_type: Any) -> None:
-        self._bare = self._adapter = adapter_for(output_type)
-        schema = self._adapter.json_schema()
+        try:
+            self._adapter = adapter_for(output_type)
+            schema = self._adapter.json_schema()
+        except (PydanticUserError, TypeError, AttributeError) as error:
+            raise TypeError(
+                f"final_output_type={output_type!r:.80} has no JSON Schema. Use a type that "
+                "pydantic can validate, such as a BaseModel, list[int] or A | B."
+            ) from error
         self._wrapped = schema.get("type") != "object"  # A tool's arguments must be an object.
         if self._wrapped:
-            self._adapter = adapter_for(create_model("Result", response=(output_type, ...)))
-            schema = self._adapter.json_schema()
+            field: dict[str, Any] = {_WRAPPER_KEY: (output_type, ...)}
+            schema = create_model("Result", **field).model_json_schema()
         description = "Give your final answer. This ends the conversation."
         self.parameters: dict[str, Any] = {
             "output_mode": "auto",
@@ -35,25 +42,28 @@ class StructuredOutput:
                     name=FINAL_RESULT,
                     description=description,
                     parameters_json_schema=schema,
+                    outer_typed_dict_key=_WRAPPER_KEY if self._wrapped else None,
                     kind="output",
                 )
             ],
         }
 
-    def from_arguments(self, args: Mapping[str, Any]) -> Any:
+    def from_arguments(self, args: Any) -> Any:
         """Return the output, or raise a `ValueError` that is fit for the model."""
-        return self._read(to_json(args))
+        if self._wrapped and isinstance(args, dict):
+            args = args.get(_WRAPPER_KEY, args)
+        try:
+            return self._adapter.validate_json(to_json(args))
+        except ValidationError as error:
+            raise ValueError(explain(error)) from None
 
     def from_text(self, text: str) -> Any:
-        fenced = _FENCED.fullmatch(text.strip())
-        return self._read(fenced[1] if fenced else text)
-
-    def _read(self, data: str | bytes) -> Any:
+        """Read text as JSON, or else as a string, which may be all that the type wants."""
+        text = text.strip()
+        fenced = _FENCED.fullmatch(text)
         try:
-            value = self._adapter.validate_json(data)
-        except ValidationError as error:
-            try:
-                return self._bare.validate_json(data)
-            except ValidationError:
-                raise ValueError(explain(error)) from None
-        return value.response if self._wrapped else value
+            return self.from_arguments(from_json(fenced[1] if fenced else text))
+        except ValueError:
+            with suppress(ValueError):
+                return self.from_arguments(text)
+            raise

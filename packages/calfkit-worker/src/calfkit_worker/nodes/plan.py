@@ -10,6 +10,7 @@ from calfkit_core import transcript
 from calfkit_core.parts import ContentPart, FilePart, is_retry, text_of, value_of
 from calfkit_core.topics import agent_input
 from calfkit_core.transcript import RawMessage, RawPart
+from calfkit_core.values import json_text
 from calfkit_core.wire import ToolCallRef
 from calfkit_worker.nodes.actions import Request
 from calfkit_worker.nodes.context import CalleeResult
@@ -39,7 +40,7 @@ class ModelCall:
     @property
     def is_handoff(self) -> bool:
         built_in = self.offer is not None and self.offer.binding is None
-        return self.problem is None and built_in and self.name == HANDOFF_TO_AGENT
+        return built_in and self.name == HANDOFF_TO_AGENT
 
     def request(self, retry: int) -> Request:
         ref = ToolCallRef(name=self.name, args=self.args, tool_call_id=self.id, retry=retry)
@@ -62,8 +63,9 @@ def read_calls(
     response: RawMessage, offers: Mapping[str, Offer], output: StructuredOutput | None
 ) -> list[ModelCall]:
     calls = [_read(part, offers, output) for part in transcript.parts_of(response, "tool-call")]
+    # The arguments may look whole, since some providers close an object that was cut short.
     cut_off = response.get("finish_reason") == "length"
-    if cut_off and calls and (calls[-1].problem or not calls[-1].written):
+    if cut_off and calls and response["parts"][-1]["part_kind"] == "tool-call":
         calls[-1].problem = "Your response was cut off at its token limit. Make a shorter call."
     return calls
 
@@ -109,8 +111,18 @@ def results_message(results: list[CalleeResult]) -> RawMessage:
 
 def _content(parts: list[ContentPart]) -> Any:
     if not any(isinstance(part, FilePart) for part in parts):
-        return text_of(parts) if is_retry(parts) else value_of(parts)
-    return [_file(part) if isinstance(part, FilePart) else text_of([part]) for part in parts]
+        return text_of(parts) if is_retry(parts) else _plain(value_of(parts))
+    pieces = [_file(part) if isinstance(part, FilePart) else text_of([part]) for part in parts]
+    texts = [piece for piece in pieces if isinstance(piece, str)]
+    if len(texts) == len(pieces):
+        return "\n".join(texts)
+    return [piece for piece in pieces if not isinstance(piece, str) or piece.strip()]
+
+
+def _plain(value: Any) -> Any:
+    # On loading a history, pydantic-ai takes any object of this kind for a file.
+    text = json_text(value)
+    return text if '"kind":"binary"' in text else value
 
 
 def _file(part: FilePart) -> BinaryContent | str:

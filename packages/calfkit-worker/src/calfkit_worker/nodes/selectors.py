@@ -1,6 +1,6 @@
 """Handles that name other nodes. They are resolved in the directory on each turn."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -46,7 +46,7 @@ class Toolbox:
         check_tool_name(self.name)
         if self.include is not None:
             include = [self.include] if isinstance(self.include, str) else self.include
-            object.__setattr__(self, "include", tuple(include))
+            object.__setattr__(self, "include", tuple(dict.fromkeys(include)))
 
 
 MCPToolbox = Toolbox
@@ -80,15 +80,12 @@ def refuse_repeats(names: Iterable[str], what: str) -> None:
         seen.add(name)
 
 
-def select(
-    handles: Sequence[_Named], live: Mapping[str, _T], on_missing: Callable[[str], None]
-) -> dict[str, _T]:
+def select(handles: Sequence[_Named], live: Mapping[str, _T], missing: list[str]) -> dict[str, _T]:
+    """Return what the handles pick from `live`, and add to `missing` the names that it lacks."""
     if any(handle.discover for handle in handles):
         return dict(live)
     names = [name for handle in handles for name in handle.names]
-    for name in names:
-        if name not in live:
-            on_missing(name)
+    missing += [name for name in names if name not in live]
     return {name: live[name] for name in names if name in live}
 
 

@@ -1,13 +1,13 @@
 """Functions as nodes."""
 
-import inspect
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
-from typing import Any, Generic, get_origin, get_type_hints, overload
+from functools import update_wrapper
+from typing import Any, Generic, overload
 
 from pydantic import ValidationError
-from pydantic_ai import ModelRetry, RunContext, RunUsage, Tool
+from pydantic_ai import BinaryContent, ModelRetry, RunContext, RunUsage
 from pydantic_ai.exceptions import ToolFailed
 from pydantic_core import to_json
 from typing_extensions import ParamSpec, TypeVar
@@ -16,12 +16,12 @@ from calfkit_client import tracing
 from calfkit_core.exceptions import fault
 from calfkit_core.faults import FaultTypes
 from calfkit_core.limits import check_seconds, check_tool_name
-from calfkit_core.parts import explain, retry_text_part
+from calfkit_core.parts import FilePart, explain, retry_text_part, to_parts
 from calfkit_core.rows import ToolBinding
 from calfkit_core.wire import ToolCallRef
 from calfkit_worker.nodes.context import SeamContext
 from calfkit_worker.nodes.node import Announce, BaseNodeDef
-from calfkit_worker.user_code import call_user
+from calfkit_worker.nodes.signature import describe
 
 P = ParamSpec("P", default=...)
 R = TypeVar("R", default=Any)
@@ -32,9 +32,12 @@ class ToolContext(RunContext[dict[str, Any]]):
     """A tool's optional first parameter, which the model does not see.
 
     `idempotency_key` is the same on every delivery of one call. `messages` is empty unless the
-    tool has `history=True`.
+    tool has `history=True`. Every field has a default, so a test can make one.
     """
 
+    deps: Mapping[str, Any] = field(default_factory=dict)  # type: ignore[assignment]
+    model: Any = None
+    usage: RunUsage = field(default_factory=RunUsage)
     resources: Mapping[str, Any] = field(default_factory=dict)
     correlation_id: str = ""
     agent_name: str | None = None
@@ -77,11 +80,13 @@ class ToolNodeDef(ToolHost, Generic[P, R]):
     ) -> None:
         if not callable(func):
             raise TypeError(f"A tool is a function, not {func!r:.80}. To name it, use name=.")
-        name = check_tool_name(getattr(func, "__name__", "") if name is None else name)
-        tool = _describe(func, name)
+        name = str(getattr(func, "__name__", "<lambda>")) if name is None else name
+        if name == "<lambda>":
+            raise ValueError(f"{func!r:.80} has no name of its own. Give it one with name=.")
+        tool = describe(func, check_tool_name(name))
         super().__init__(name, None, f"tool.{name}.output", tool.description)
         self.subscribe_topics = [self._topics.input]
-        self.__doc__ = func.__doc__
+        update_wrapper(self, func, updated=())
         self._func = func
         self._schema = tool.function_schema
         self._parallel = parallel
@@ -119,7 +124,7 @@ class ToolNodeDef(ToolHost, Generic[P, R]):
             return retry_text_part(f"The arguments are not valid: {error}")
         tool_ctx: Any = self._schema.takes_ctx and _tool_context(ctx, call)
         try:
-            return await self._schema.call(arguments, tool_ctx)
+            return _with_files(await self._schema.call(arguments, tool_ctx))
         except (ModelRetry, ToolFailed) as error:
             return retry_text_part(error.message)
 
@@ -159,39 +164,20 @@ def agent_tool(func: Any = None, **options: Any) -> Any:
     return ToolNodeDef(func, **options)
 
 
-def _describe(func: Callable[..., Any], name: str) -> Tool[Any]:
-    """Have pydantic-ai read the signature. It takes `RunContext`, but no subclass of it."""
-    signature = inspect.signature(func, eval_str=True)
-    parameters = list(signature.parameters.values())
-    contexts = [index for index, p in enumerate(parameters) if _is_context(p)]
-    if contexts not in ([], [0]):
-        raise TypeError(f"The ToolContext of {name!r} must be its first parameter.")
-    if contexts:
-        parameters[0] = parameters[0].replace(annotation=RunContext[Any])
-
-    async def run(*args: Any, **kwargs: Any) -> Any:
-        return await call_user(func, *args, **kwargs)
-
-    run.__name__ = run.__qualname__ = name
-    run.__doc__ = func.__doc__
-    run.__annotations__ = {p.name: p.annotation for p in parameters if p.annotation is not p.empty}
-    run.__annotations__ = get_type_hints(run, getattr(func, "__globals__", {}), None, True)
-    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    return Tool(run, takes_ctx=bool(contexts))
-
-
-def _is_context(parameter: inspect.Parameter) -> bool:
-    annotation = get_origin(parameter.annotation) or parameter.annotation
-    if annotation is parameter.empty:
-        return parameter.name == "ctx"
-    return isinstance(annotation, type) and issubclass(annotation, RunContext)
+def _with_files(result: Any) -> Any:
+    """Turn a file, or a list with files in it, into parts. JSON holds anything else."""
+    items = result if isinstance(result, list | tuple) else [result]
+    if not any(isinstance(item, BinaryContent | FilePart) for item in items):
+        return result
+    own = (
+        FilePart(i.media_type, data=i.data) if isinstance(i, BinaryContent) else i for i in items
+    )
+    return [part for item in own for part in to_parts(item)]
 
 
 def _tool_context(ctx: SeamContext, call: ToolCallRef) -> ToolContext:
     return ToolContext(
-        deps=ctx.deps,  # type: ignore[arg-type]
-        model=None,  # type: ignore[arg-type]
-        usage=RunUsage(),
+        deps=ctx.deps,
         messages=list(ctx.state.message_history),
         tool_name=call.name,
         tool_call_id=call.tool_call_id,

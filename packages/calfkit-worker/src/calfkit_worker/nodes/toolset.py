@@ -42,7 +42,7 @@ _PEER_ARGUMENTS = {
     "type": "object",
     "properties": {
         "name": {"type": "string", "description": "The agent's name."},
-        "message": {"type": "string", "minLength": 1, "description": "What it needs to know."},
+        "message": {"type": "string", "description": "What it needs to know."},
     },
     "required": ["name", "message"],
     "additionalProperties": False,
@@ -63,6 +63,8 @@ class Offer:
             (self.validate or self._check_schema)(args)
         except ValueError as error:
             return f"The arguments are not valid: {str(error)[:1000]}"
+        if self.binding is None and not args["message"].strip():
+            return "The message is blank. Say what the agent needs to know."
         if self.binding is None and args["name"] not in self.peers:
             choices = ", ".join(self.peers) or "none"
             return f"No agent named {args['name']!r:.80} is reachable. Reachable: {choices}."
@@ -95,20 +97,25 @@ class Toolset:
         peers: Iterable[Messaging | Handoff],
         reserved: Iterable[str],
     ) -> None:
+        for name, given in ("tools", tools), ("peers", peers):
+            if isinstance(given, str) or not isinstance(given, Iterable):
+                raise TypeError(f"Put {name} in a list: {name}=[{given!r:.80}].")
         self.choices = list(tools)
         self.peers = list(peers)
         self.nodes: list[ToolNodeDef[..., Any]] = []
         self._agent = agent
         self._tools: list[Tools] = []
         self._toolboxes: list[Toolboxes] = []
-        self._warned: set[str] = set()
+        self._problems: dict[str, str] = {}
         for choice in self.choices:
             self._sort(choice)
         self._peers = _sorted_peers(agent, self.peers)
         self._reserved = {*reserved, *self._peers}
         names = [node.node_id for node in self.nodes] + [n for t in self._tools for n in t.names]
+        boxes = [box for handle in self._toolboxes for box in handle.entries]
+        refuse_repeats((box.name for box in boxes), "toolbox")
+        names += [f"{box.name}__{tool}" for box in boxes for tool in box.include or ()]
         refuse_repeats(names, "tool")
-        refuse_repeats((box.name for t in self._toolboxes for box in t.entries), "toolbox")
         if taken := self._reserved.intersection(names):
             raise ValueError(f"{agent!r} has a built-in tool named {min(taken)!r}. Rename yours.")
         _refuse_company(self._tools, len(self.nodes))
@@ -120,36 +127,40 @@ class Toolset:
         return {kind for kind, handles in wanted.items() if handles}
 
     async def resolve(self, surroundings: Surroundings) -> dict[str, Offer]:
-        offers = dict(self._fixed)
+        offers, missing = dict(self._fixed), list[str]()
+        problems: dict[str, str] = {}
         bindings: list[ToolBinding] = []
         if self._tools:
-            found = select(self._tools, await surroundings.live("tool"), self._warn_of)
+            found = select(self._tools, await surroundings.live("tool"), missing)
             bindings += [binding for advert in found.values() for binding in advert.tools]
         if self._toolboxes:
-            bindings += self._toolbox_bindings(await surroundings.live("toolbox"))
+            bindings += self._toolbox_bindings(await surroundings.live("toolbox"), missing)
         for binding in bindings:
             if binding.name in offers or binding.name in self._reserved:
-                self._warn_of(binding.name, "has a name that is taken")
+                problems[binding.name] = "has a name that is taken"
             else:
                 offers[binding.name] = _offer(binding)
         if self._peers:
             live = {n: a for n, a in (await surroundings.live("agent")).items() if n != self._agent}
             for tool, handles in self._peers.items():
-                offers[tool] = _peer_offer(tool, select(handles, live, self._warn_of))
+                offers[tool] = _peer_offer(tool, select(handles, live, missing))
+        self._warn_of_new(dict.fromkeys(missing, "is not online") | problems)
         return offers
 
-    def _toolbox_bindings(self, live: Mapping[str, Advert]) -> Iterable[ToolBinding]:
+    def _toolbox_bindings(
+        self, live: Mapping[str, Advert], missing: list[str]
+    ) -> Iterable[ToolBinding]:
         entries = [box for handle in self._toolboxes for box in handle.entries]
-        for box in entries or map(Toolbox, live):
-            if box.name not in live:
-                self._warn_of(box.name)
+        for name, include in [(b.name, b.include) for b in entries] or [(n, None) for n in live]:
+            if name not in live:
+                missing.append(name)
                 continue
-            tools = {binding.remote_name: binding for binding in live[box.name].tools}
-            for name in tools if box.include is None else box.include:
-                if name in tools:
-                    yield tools[name]
+            tools = {binding.remote_name: binding for binding in live[name].tools}
+            for tool in tools if include is None else include:
+                if tool in tools:
+                    yield tools[tool]
                 else:
-                    self._warn_of(f"{box.name}__{name}")
+                    missing.append(f"{name}__{tool}")
 
     def _sort(self, choice: object) -> None:
         match choice:
@@ -169,10 +180,11 @@ class Toolset:
                     "a deployed one with Tools(...), and put other agents in peers=."
                 )
 
-    def _warn_of(self, name: str, problem: str = "is not online") -> None:
-        if name not in self._warned:
-            self._warned.add(name)
-            logger.warning("%r goes on without %r, which %s.", self._agent, name, problem)
+    def _warn_of_new(self, problems: dict[str, str]) -> None:
+        for name, problem in problems.items():
+            if self._problems.get(name) != problem:
+                logger.warning("%r goes on without %r, which %s.", self._agent, name, problem)
+        self._problems = problems
 
 
 def _sorted_peers(

@@ -1,15 +1,20 @@
 """A mesh inside one test."""
 
+from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from typing import Any
 
 from calfkit_client.client import Client
 from calfkit_client.provisioning import ProvisioningConfig
 from calfkit_core.limits import DEFAULT_MAX_MESSAGE_BYTES
+from calfkit_core.logs import get_logger
+from calfkit_worker.nodes.agent import StatelessAgent
 from calfkit_worker.nodes.node import BaseNodeDef
 from calfkit_worker.testing.broker import MemoryBroker
 from calfkit_worker.testing.transport import MemoryTransport
 from calfkit_worker.worker import Worker
+
+logger = get_logger("testing")
 
 
 class MemoryMesh:
@@ -31,6 +36,7 @@ class MemoryMesh:
         self._client = Client(transport, provisioning=provisioning, **client_options)
         self._worker = Worker(self._client, nodes, max_workers)
         self._stack = AsyncExitStack()
+        _warn_of_absent_tools(nodes)
 
     async def __aenter__(self) -> Client:
         async with AsyncExitStack() as stack:
@@ -41,3 +47,13 @@ class MemoryMesh:
 
     async def __aexit__(self, *exc_info: object) -> None:
         await self._stack.aclose()
+
+
+def _warn_of_absent_tools(nodes: Sequence[BaseNodeDef]) -> None:
+    # Such a call waits for its worker, which in a test looks like a hang.
+    served = {node._topics for node in nodes}
+    for agent in nodes:
+        for tool in agent._toolset.nodes if isinstance(agent, StatelessAgent) else ():
+            if tool._topics not in served:
+                message = "%r may call %r, which this mesh does not serve. Pass it to MemoryMesh."
+                logger.warning(message, agent.name, tool.name)

@@ -12,7 +12,6 @@ from pydantic_core import to_jsonable_python
 
 from calfkit_core.events import Message, ToolSpec
 from calfkit_core.history import History
-from calfkit_worker.nodes.output import FINAL_RESULT
 
 
 def tool_call(name: str, /, **args: Any) -> ToolCallPart:
@@ -32,9 +31,9 @@ class ScriptedRequest:
 class ScriptedModel(FunctionModel):
     """Takes the turns of a script in order, and keeps what it was asked in `requests`.
 
-    A turn is text, a `tool_call()`, a list of those, a structured output, an exception to raise,
-    or a function of the `ScriptedRequest` that gives one of these. A function in place of the
-    whole script answers every turn.
+    A turn is text, a `tool_call()`, a structured output, a list that mixes calls with those, an
+    exception to raise, or a function of the `ScriptedRequest` that gives one of these. A function
+    in place of the whole script answers every turn.
     """
 
     def __init__(self, script: Iterable[Any] | Callable[[ScriptedRequest], Any]) -> None:
@@ -54,9 +53,7 @@ class ScriptedModel(FunctionModel):
         turn: Any = self._script
         if isinstance(turn, list):
             if len(self.requests) > len(turn):
-                raise AssertionError(
-                    f"The script has {len(turn)} turns, and one more is asked for."
-                )
+                raise AssertionError(f"The script has {len(turn)} turn(s), and needs one more.")
             turn = turn[len(self.requests) - 1]
         if callable(turn):
             turn = turn(request)
@@ -64,7 +61,9 @@ class ScriptedModel(FunctionModel):
             turn = await turn
         if isinstance(turn, BaseException):
             raise turn
-        return ModelResponse(list(map(_part, turn if isinstance(turn, list) else [turn])))
+        is_mix = isinstance(turn, list) and any(isinstance(p, ToolCallPart) for p in turn)
+        is_text = isinstance(turn, list) and info.model_request_parameters.output_mode == "text"
+        return ModelResponse([_part(p, info) for p in (turn if is_mix or is_text else [turn])])
 
     async def _stream(
         self, messages: list[ModelMessage], info: AgentInfo
@@ -80,10 +79,13 @@ class ScriptedModel(FunctionModel):
                     yield word
 
 
-def _part(piece: Any) -> TextPart | ToolCallPart:
+def _part(piece: Any, info: AgentInfo) -> TextPart | ToolCallPart:
     if isinstance(piece, ToolCallPart):
         return piece
     if isinstance(piece, str):
         return TextPart(piece)
-    output = to_jsonable_python(piece)
-    return ToolCallPart(FINAL_RESULT, output if isinstance(output, dict) else {"response": output})
+    if not info.output_tools:
+        raise TypeError(f"The script gives {piece!r:.80}, but the agent has no final_output_type.")
+    tool, output = info.output_tools[0], to_jsonable_python(piece)
+    key = tool.outer_typed_dict_key
+    return ToolCallPart(tool.name, {key: output} if key else output)

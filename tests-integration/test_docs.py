@@ -1,0 +1,110 @@
+"""The README and the manual: their programs run, their commands exist and their links hold."""
+
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import typer.main
+
+from calfkit_cli.main import app
+from harness.provider import Provider
+from harness.tansu import TansuBroker
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
+
+# One module for all of a page's blocks, each at its own line numbers, with `await` allowed.
+RUNNER = """
+import ast, asyncio, inspect, sys, types
+
+async def main(page, *blocks):
+    module = sys.modules["page"] = types.ModuleType("page")
+    for block in blocks:
+        code = compile(block, page, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+        if inspect.iscoroutine(result := eval(code, vars(module))):
+            await result
+
+asyncio.run(main(*sys.argv[1:]))
+"""
+
+
+def blocks(page, language):
+    text = page.read_text()
+    return [
+        "\n" * text.count("\n", 0, found.start(2)) + found[2]
+        for found in FENCE.finditer(text)
+        if found[1] == language
+    ]
+
+
+def pages_with(language):
+    return [pytest.param(page, id=page.stem) for page in PAGES if blocks(page, language)]
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", FENCE.sub("", page.read_text()), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def links(page):
+    targets = re.findall(r"\]\(([^)\s]+)\)", FENCE.sub("", page.read_text()))
+    return [target for target in targets if "://" not in target]
+
+
+@pytest.mark.parametrize("page", pages_with("python"))
+async def test_python_runs(page, processes, tmp_path):
+    with TansuBroker(tmp_path) as broker, Provider(lambda request: "Hello.") as provider:
+        env = provider.env | {"CALFKIT_MESH_URL": broker.address}
+        command = sys.executable, "-c", RUNNER, page, *blocks(page, "python")
+        assert await processes.spawn(*command, env=env).wait() == 0
+
+
+def check_ck(words):
+    command = typer.main.get_command(app)
+    while hasattr(command, "commands") and words and not words[0].startswith("-"):
+        command = command.commands[words.pop(0)]
+    flags = {"--help", *(flag for parameter in command.params for flag in parameter.opts)}
+    assert {word.partition("=")[0] for word in words if word.startswith("-")} <= flags
+
+
+def check_nox(words):
+    if words[:1] == ["-s"]:
+        session = re.sub(r"-3\.\d+$", "", words[1])
+        assert f"def {session}(session" in (ROOT / "noxfile.py").read_text()
+
+
+@pytest.mark.parametrize("page", pages_with("sh"))
+def test_commands_exist(page):
+    for block in blocks(page, "sh"):
+        subprocess.run(["sh", "-n"], input=block, text=True, check=True)
+        for line in block.replace("\\\n", " ").splitlines():
+            words = shlex.split(line.partition(" | ")[0], comments=True)
+            for program, check in ("ck", check_ck), ("nox", check_nox):
+                if program in words:
+                    check(words[words.index(program) + 1 :])
+            for word in words:
+                if word.startswith((".ci/", "docs/", "tests-integration/")):
+                    assert (ROOT / word.partition(":")[0]).exists()
+
+
+def test_every_block_is_code_that_is_checked_or_else_a_picture():
+    languages = {found[1] for page in PAGES for found in FENCE.finditer(page.read_text())}
+    assert languages <= {"python", "sh", "text", "mermaid"}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_hold(page):
+    for link in links(page):
+        name, _, anchor = link.partition("#")
+        target = page.parent / name if name else page
+        assert target.exists(), link
+        assert not anchor or anchor in anchors(target), link
+
+
+def test_readme_lists_every_page():
+    pages = {f"docs/{page.name}" for page in (ROOT / "docs").glob("*.md")}
+    assert pages <= set(links(ROOT / "README.md"))
