@@ -7,7 +7,7 @@ from pathlib import Path
 
 
 class BrokerError(RuntimeError):
-    """The local broker could not be found or started."""
+    """The local broker could not be found."""
 
 
 def find_broker() -> Path:
