@@ -4,7 +4,9 @@ import math
 import re
 
 DEFAULT_MAX_MESSAGE_BYTES = 5 * 1024 * 1024
+"""The largest message that a client and its workers send, unless told otherwise."""
 DEFAULT_FIREHOSE_BUFFER_SIZE = 1024
+"""How many events an `events()` stream holds, unless told otherwise."""
 DEFAULT_MAX_TURNS = 100
 
 MAX_JSON_DEPTH = 64
