@@ -5,8 +5,11 @@ import socket
 from contextlib import suppress
 
 import pytest
+from aiokafka import TopicPartition as KafkaPartition
+from aiokafka.admin import AIOKafkaAdminClient, RecordsToDelete
 from aiokafka.client import AIOKafkaClient
 from aiokafka.errors import MessageSizeTooLargeError
+from ktables import KafkaTable
 
 from calfkit_client.transport import KTableReaderTuning, TopicPartition
 from calfkit_core.exceptions import MeshUnavailableError
@@ -26,6 +29,16 @@ async def test_server_that_never_answers_is_given_up(opened):
         address = f"127.0.0.1:{silent.getsockname()[1]}"
         with pytest.raises(MeshUnavailableError, match=f"{address}.*answer"):
             await opened.connect(address, request_timeout_ms=300)
+
+
+@pytest.mark.xdist_group("tansu")
+async def test_silent_server_in_the_list_is_passed_over(opened, tansu_broker, monkeypatch):
+    monkeypatch.setattr("calfkit_client.kafka.transport._CONNECT_TIMEOUT", 1.5)
+    monkeypatch.setattr("random.shuffle", lambda servers: None)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        servers = f"127.0.0.1:{silent.getsockname()[1]},{tansu_broker.address}"
+        transport = await opened.connect(servers, request_timeout_ms=1500)
+        assert await new_topic(transport)
 
 
 async def test_everything_fails_clearly_in_an_outage_and_works_after_it(
@@ -106,3 +119,61 @@ async def test_reader_and_member_outlive_an_error_inside_aiokafka(opened, broker
     await transport.send(log.topic, b"key", b"value")
     await eventually(lambda: values(seen) == [b"value"])
     await eventually(lambda: member.rebalances > rebalances and member.partitions == [log], 60)
+
+
+async def remove_records(broker, partition, before):
+    """Do at once what retention and compaction do in time."""
+    admin = AIOKafkaAdminClient(bootstrap_servers=broker.address)
+    await admin.start()
+    try:
+        await admin.delete_records({KafkaPartition(*partition): RecordsToDelete(before)})
+    finally:
+        await admin.close()
+
+
+@pytest.mark.xdist_group("kafka")
+async def test_records_that_were_removed_unread_are_warned_of(opened, kafka_broker, caplog):
+    transport = await opened.connect(kafka_broker.address)
+    log = TopicPartition(await new_topic(transport), 0)
+    await transport.append(log, [(b"key", b"%d" % number) for number in range(5)])
+    await remove_records(kafka_broker, log, before=3)
+
+    _, from_the_start = opened.read(transport, log)
+    await eventually(lambda: values(from_the_start) == [b"3", b"4"])
+    assert caplog.text == ""
+    _, resumed = opened.read(transport, log, offset=1)
+    await eventually(lambda: values(resumed) == [b"3", b"4"])
+    assert caplog.text.count("no longer has offset 1, so reading goes on from 3") == 1
+
+
+@pytest.mark.xdist_group("kafka")
+async def test_table_that_froze_forgets_a_row_whose_tombstone_it_never_saw(
+    opened, kafka_broker, monkeypatch
+):
+    transport = await opened.connect(kafka_broker.address)
+    log, rows, tables = TopicPartition(await new_topic(transport), 0), {}, []
+    start, may_start = KafkaTable.start, asyncio.Event()
+
+    async def start_when_allowed(table):
+        if tables:
+            await may_start.wait()
+        tables.append(table)
+        await start(table)
+
+    monkeypatch.setattr(KafkaTable, "start", start_when_allowed)
+    await transport.append(log, [(b"gone", b"1")])
+    watch = await transport.watch(log.topic, rows.__setitem__, KTableReaderTuning(), 30)
+    opened.push_async_callback(watch.close)
+    await tables[0].stop()
+    tables[0]._failure = OSError()
+    await transport.append(log, [(b"gone", None), (b"kept", b"2")])
+    await remove_records(kafka_broker, log, before=2)
+    may_start.set()
+    await eventually(lambda: rows == {"gone": None, "kept": b"2"})
+
+
+@pytest.mark.xdist_group("kafka")
+async def test_setting_that_the_broker_refuses_is_named(opened, kafka_broker):
+    transport = await opened.connect(kafka_broker.address, session_timeout_ms=100)
+    with pytest.raises(MeshUnavailableError, match=r"group\.min\.session\.timeout\.ms"):
+        await opened.join(transport, unique("group"), [await new_topic(transport)])

@@ -24,6 +24,20 @@ _REFUSALS = (
     errors.RecordListTooLargeError,
     errors.UnsupportedForMessageFormatError,
 )
+_TOO_FEW_REPLICAS = "Fewer replicas are in sync than the topic's min.insync.replicas."
+# These pass once someone has acted, so nothing is given up for them.
+_ADVICE = {
+    errors.NotEnoughReplicasError: _TOO_FEW_REPLICAS,
+    errors.NotEnoughReplicasAfterAppendError: _TOO_FEW_REPLICAS,
+    errors.InvalidTimestampError: "This machine's clock is too far from the broker's.",
+    errors.InvalidSessionTimeoutError: (
+        "Keep session_timeout_ms between its group.min.session.timeout.ms and "
+        "group.max.session.timeout.ms."
+    ),
+    errors.InconsistentGroupProtocolError: (
+        "Another program has a consumer group of this name. Set Worker(group_id=...)."
+    ),
+}
 
 
 @contextmanager
@@ -44,6 +58,8 @@ def translated(options: KafkaOptions, topic: str | None = None) -> Iterator[None
     except _REFUSALS as error:
         raise TopicConfigError(f"The broker refused a record for {topic!r}: {error}") from error
     except (errors.KafkaError, OSError) as error:
+        if advice := _ADVICE.get(type(error)):
+            raise MeshUnavailableError(f"The broker refused ({error!r}). {advice}") from error
         raise MeshUnavailableError(
             f"The broker at {', '.join(options.servers)} did not answer ({error!r}). "
             "Check that it is running, then try again."

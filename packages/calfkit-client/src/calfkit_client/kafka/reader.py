@@ -4,6 +4,7 @@ import asyncio
 import time
 
 import aiokafka
+from aiokafka.errors import OffsetOutOfRangeError
 
 from calfkit_client.kafka.closing import close_quickly
 from calfkit_client.kafka.gaps import Gaps
@@ -36,7 +37,7 @@ class KafkaReader:
     ) -> None:
         options = connection.consumer()
         chosen = tuning.fetch_max_wait_ms or options.get("fetch_max_wait_ms")
-        self._options = options | {"auto_offset_reset": "earliest", "enable_auto_commit": False}
+        self._options = options | {"auto_offset_reset": "none", "enable_auto_commit": False}
         self._busy_wait: int = chosen or profile.fetch_wait_ms
         self._idle_wait = profile.idle_fetch_wait_ms
         self._poll_ms = tuning.poll_timeout_ms or 500
@@ -142,7 +143,11 @@ class KafkaReader:
 
     async def _poll(self, consumer: aiokafka.AIOKafkaConsumer, wait: int) -> None:
         timeout = min(self._poll_ms, 4 * wait) if self._idle_wait else self._poll_ms
-        batches = await consumer.getmany(timeout_ms=timeout)
+        try:
+            batches = await consumer.getmany(timeout_ms=timeout)
+        except OffsetOutOfRangeError as error:
+            await self._start_over(consumer, *error.args[0])
+            return
         for fetched, records in batches.items():
             partition = TopicPartition(*fetched)
             if self._reassignment:
@@ -161,6 +166,26 @@ class KafkaReader:
                 self._on_records(partition, safe)
         if self._idle_wait and not self._reassignment and self._starved(consumer, wait):
             self._busy_wait = min(2 * self._busy_wait, _LONGEST_WAIT_MS)
+
+    async def _start_over(
+        self, consumer: aiokafka.AIOKafkaConsumer, fetched: aiokafka.TopicPartition
+    ) -> None:
+        """Go to the first record that is left. aiokafka would do so without a word."""
+        partition = TopicPartition(*fetched)
+        if self._reassignment:
+            return  # The new assignment will find out for itself.
+        missing = self._positions[partition]
+        first = (await consumer.beginning_offsets([fetched]))[fetched]
+        if self._reassignment or self._positions.get(partition) != missing:
+            return
+        if missing:
+            logger.warning(
+                "Partition %d of %r no longer has offset %d, so reading goes on from %d. Records "
+                "may have been removed unread: check the topic's retention.",
+                *(partition.partition, partition.topic, missing, first),
+            )
+        self._positions[partition] = first
+        consumer.seek(fetched, first)
 
     def _starved(self, consumer: aiokafka.AIOKafkaConsumer, wait: int) -> bool:
         """Whether any partition, however busy the others, has had news for several fetches."""

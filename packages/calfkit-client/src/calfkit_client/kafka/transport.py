@@ -37,6 +37,9 @@ from calfkit_client.transport import (
 )
 from calfkit_client.urls import parse_servers
 from calfkit_core.exceptions import MeshUnavailableError, TopicConfigError
+from calfkit_core.logs import get_logger
+
+logger = get_logger("kafka")
 
 _CONNECT_TIMEOUT = 8.0
 _LOOKS = 20
@@ -44,10 +47,12 @@ _UNAUTHORIZED = (errors.TopicAuthorizationFailedError, errors.ClusterAuthorizati
 
 
 async def _from_any_broker(ask: Callable[[], Awaitable[Any]]) -> Any:
-    """The admin client asks one broker, at random, and a cluster still lists one that just died."""
+    """The admin client asks one broker, once, and a cluster still lists one that just died."""
     for _ in range(_LOOKS):
         try:
             return await ask()
+        except (errors.RequestTimedOutError, TimeoutError):
+            break  # By now the cluster has dropped it, so one more try is enough.
         except (errors.NodeNotReadyError, errors.KafkaConnectionError):
             await asyncio.sleep(0.05)
     return await ask()
@@ -107,11 +112,13 @@ class KafkaTransport:
         self._writer = KafkaWriter(self.options)
         self._admin = AIOKafkaAdminClient(**self.options.admin())
         self._offsets = aiokafka.AIOKafkaConsumer(**self.options.admin(), consumer_timeout_ms=10**4)
+        # aiokafka tries the servers one by one, and gives a silent one a whole request timeout.
+        timeout = _CONNECT_TIMEOUT + (len(self.options.servers) - 1) * self.options.patience / 2
         try:
-            async with asyncio.timeout(_CONNECT_TIMEOUT):
-                await self._admin.start()
-                await self._offsets.start()
-                await self._writer.start()
+            for client in self._admin, self._offsets, self._writer:
+                async with asyncio.timeout(timeout):
+                    await client.start()
+            async with asyncio.timeout(timeout):
                 cluster = await _from_any_broker(self._admin.describe_cluster)
         except BaseException as error:
             await self._disconnect()
@@ -179,7 +186,7 @@ class KafkaTransport:
                 NewTopic(t.name, t.partitions, t.replicas or min(brokers, 3), None, dict(t.configs))
                 for t in topics
             ]
-            response = await self._admin.create_topics(wanted, timeout_ms)
+            response = await _from_any_broker(lambda: self._admin.create_topics(wanted, timeout_ms))
         for topic, code, *reason in response.topic_errors:
             error = errors.for_code(code)
             if error is errors.NoError:
@@ -205,11 +212,14 @@ class KafkaTransport:
 
     async def auto_create(self, topics: Sequence[str]) -> None:
         with translated(self.options):
-            await self._admin.describe_topics(list(topics))
+            await _from_any_broker(lambda: self._admin.describe_topics(list(topics)))
 
     async def delete(self, topic: str) -> None:
         with translated(self.options, topic):
-            await self._admin.delete_topics([topic])
+            response = await _from_any_broker(lambda: self._admin.delete_topics([topic]))
+        error = errors.for_code(response.topic_error_codes[0][1])
+        if error not in (errors.NoError, errors.UnknownTopicOrPartitionError):
+            logger.warning("The broker would not delete %r: %s", topic, error.__name__)
 
     async def offsets(self, partition: TopicPartition) -> range:
         asked = aiokafka.TopicPartition(*partition)

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import asdict
+from itertools import count
 
 from ktables import KafkaConnectionConfig, KafkaTable
 
@@ -11,9 +12,13 @@ from calfkit_client.kafka.closing import close_quickly
 from calfkit_client.kafka.errors import table_behind
 from calfkit_client.kafka.options import KafkaOptions
 from calfkit_client.transport import KTableReaderTuning, OnRow
+from calfkit_core.exceptions import CalfkitError
 from calfkit_core.logs import get_logger
 
 logger = get_logger("kafka")
+
+_CHECK_INTERVAL = 2.0
+_CHECKS_PER_SYNC = 15
 
 
 class KafkaWatch:
@@ -46,6 +51,7 @@ class KafkaWatch:
         self._latest_offset = latest_offset
         self._on_row = on_row
         self._read_to = 0  # The table has read at least this far: each row is one offset or more.
+        self._keys: set[str] = set()
         self._is_stalled = False
         self._news = asyncio.Event()
         self._syncing = asyncio.Lock()
@@ -60,7 +66,9 @@ class KafkaWatch:
     async def sync(self) -> None:
         # A barrier waits out the table's own fetch, so it is kept for when counting rows falls
         # short, as it does across a compacted gap or a record that ktables skipped.
-        latest = await self._latest_offset()
+        counted, latest = self._read_to, await self._latest_offset()
+        if counted > latest:
+            self._read_to = 0  # Its consumer has gone back to the start, and counted rows twice.
         with suppress(TimeoutError):
             async with asyncio.timeout(0.25):
                 while self._read_to < latest:
@@ -82,6 +90,10 @@ class KafkaWatch:
     def _deliver(self, key: str, value: bytes | None) -> None:
         self._read_to += 1
         self._news.set()
+        if value is None:
+            self._keys.discard(key)
+        else:
+            self._keys.add(key)
         self._on_row(key, value)
 
     async def _catch_up(self, table: KafkaTable[bytes]) -> None:
@@ -97,8 +109,11 @@ class KafkaWatch:
     async def _replace_when_dead(self) -> None:
         # A ktables reader that meets an error stays frozen for good, and it cannot tell when
         # aiokafka has stopped fetching for it.
-        while True:
-            await asyncio.sleep(2)
+        for check in count(1):
+            await asyncio.sleep(_CHECK_INTERVAL)
+            if check % _CHECKS_PER_SYNC == 0:
+                with suppress(CalfkitError):
+                    await self.sync()
             if self._table.failure or self._is_stalled:
                 self._is_stalled = True
                 await close_quickly(self._table.stop())
@@ -109,3 +124,6 @@ class KafkaWatch:
                     logger.warning("Cannot read %r, and will keep trying: %r", table.topic, error)
                     continue
                 self._table, self._is_stalled = table, False
+                for key in self._keys.difference(table):  # Compaction has removed its tombstone.
+                    self._keys.remove(key)
+                    self._on_row(key, None)
