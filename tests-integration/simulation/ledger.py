@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from dataclasses import dataclass, field
+from math import inf
 
 from calfkit import FaultTypes
 from calfkit_core import topics
@@ -18,7 +19,7 @@ class Run:
     recovers: bool
     earliest_deadline: float | None = None
     cancel_asked: bool = False
-    cancel_landed: bool = False
+    cancel_landed: float | None = None
     outcome: tuple | None = None
 
 
@@ -39,6 +40,8 @@ class PlannedCall:
     frame: str | None = None
     deadline: float | None = None
     sent_after_cancel: bool = False
+    answered_at: float | None = None
+    """When the first reply landed, if that was a success."""
     results: list[str] = field(default_factory=list)
     """One for each time that it began to run."""
     verdict: str | None = None
@@ -92,7 +95,7 @@ class Ledger:
         self.check(ctx.idempotency_key == call.frame, "derived identity", name)
         self.check(tool != "pay" or not call.results, "at most once", f"{name} paid twice")
         self.check(not call.asks or call.verdict == "allow", "only if approved", name)
-        self.check(tool != "pay" or not call.sent_after_cancel, "no start after a cancel", name)
+        self.check(not self._must_know_of_cancel(host, call), "no start after a cancel", name)
         self.check(call.fate != "poison" or len(call.results) < 3, "three attempts", name)
         late = call.deadline and call.deadline < self._now()
         self.check(not late, "no late start", name)
@@ -101,12 +104,23 @@ class Ledger:
         call.results.append(f"{name} run {len(call.results)}")
         return call.results[-1]
 
+    def _must_know_of_cancel(self, host, call):
+        """A running worker's view of the table may lag, but not for a tool such as `pay`."""
+        run = self.runs[call.run]
+        if call.kind == "pay" and call.sent_after_cancel:
+            return True
+        was_down = run.cancel_landed and run.cancel_landed < host.born
+        obeyed = run.outcome in (None, ("fault", FaultTypes.RUN_CANCELLED))
+        return was_down and obeyed and not call.results
+
     def _check_result(self, name, result):
         call = self.calls[name]
         if result.startswith("failed "):
             fault = result.removeprefix("failed ")
             right = fault != FaultTypes.RUN_CANCELLED and self._explains(fault, call.run, [call])
             self.seen[f"recovered from {fault}"] += 1
+            in_time = call.answered_at and call.answered_at < (call.deadline or 0)
+            self.check(not in_time, "an answer in time counts", name)
         elif result.startswith("The call was denied"):
             right = call.verdict == "deny" and not call.results
             self.seen["approval timed out" if "in time" in result else "denied"] += 1
@@ -118,6 +132,7 @@ class Ledger:
         else:
             right = result in call.results and call.fate is None
             self.seen["approved"] += bool(call.asks)
+            self.seen["reply beat an overdue timer"] += (call.deadline or inf) < self._now()
         self.check(right, "right results", f"{name} gave {result!r}: {call}")
 
     def _explains(self, fault, run, calls):
@@ -193,7 +208,8 @@ class Ledger:
         if partition.topic.startswith(topics.JOURNAL):
             self.journals.on_landed(host, partition, offset, key, value)
         elif partition.topic == topics.CANCELLATIONS:
-            self.runs[key.decode()].cancel_landed = True
+            run = self.runs[key.decode()]
+            run.cancel_landed = run.cancel_landed or self._now()
         elif partition.topic not in (topics.AGENTS, topics.CAPABILITIES):
             self._on_message(partition.topic, json.loads(value))
 
@@ -207,11 +223,21 @@ class Ledger:
         elif kind == "call" and topic == "tool.pay.input":
             call = self.calls[message["body"]["args"]["call"]]
             if self._contents.setdefault(("landed", call.frame), message) is message:
-                call.sent_after_cancel = self.runs[call.run].cancel_landed
+                call.sent_after_cancel = bool(self.runs[call.run].cancel_landed)
+        elif kind == "reply" and topic.endswith(".return"):
+            self._on_answer(message)
         elif kind == "duplicate":
             self.seen["start joined"] += 1
         elif kind == "reply" and topic.startswith("inbox"):
             self._on_outcome(message)
+
+    def _on_answer(self, reply):
+        call = next((c for c in self.calls.values() if c.frame == reply["call_id"]), None)
+        is_first = self._contents.setdefault(("answer", reply["call_id"]), reply) is reply
+        if call and is_first and "report" not in reply:
+            call.answered_at = self._now()
+            self.seen["reply after its timeout"] += (call.deadline or inf) < self._now()
+            self.seen["reply after a cancel"] += bool(self.runs[call.run].cancel_landed)
 
     def _on_outcome(self, reply):
         name, report = reply["correlation_id"], reply.get("report")
@@ -221,7 +247,7 @@ class Ledger:
         ending = outcome[1] if report else "success"
         self.seen["outcome sent again" if run.outcome else f"ended in {ending}"] += 1
         run.outcome = outcome
-        self.seen["cancel lost the race"] += run.cancel_landed and not report
+        self.seen["cancel lost the race"] += bool(run.cancel_landed and not report)
         reports = [report] if report else []
         for each in reports:
             reports += each["causes"] if each["error_type"] == FaultTypes.FAULT_GROUP else []

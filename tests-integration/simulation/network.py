@@ -20,6 +20,7 @@ class Host(Process):
     def __init__(self, world, name):
         super().__init__(name)
         self.world = world
+        self.born = world.now()
         self.cut_off = False
         self.members = []
 

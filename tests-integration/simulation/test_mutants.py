@@ -4,7 +4,7 @@ import pytest
 
 from calfkit import Allow
 from calfkit_core.ids import derive_id, new_id
-from calfkit_core.wire import Decision
+from calfkit_core.wire import Decision, SignalMessage
 from calfkit_worker.engine import step
 from calfkit_worker.engine.entries import Position
 from calfkit_worker.engine.frame import Frame, state_change
@@ -125,6 +125,24 @@ def take_any_decision_for_an_approval(patch):
 @caught_by("tables end empty")
 def keep_cancels_for_ever(patch):
     patch(RunControl, "forget_cancel", lambda self, run: None)
+
+
+@caught_by("no start after a cancel")
+def drop_a_cancel_once_the_caller_has_heard(patch):
+    patch(Frame, "is_closed", property(lambda self: self.end is not None))
+
+
+@caught_by("an answer in time counts")
+def let_an_overdue_timer_overtake_a_reply(patch):
+    receive = step.Step._receive
+
+    async def timers_first(self, message):
+        now = self.scope.surroundings.now()
+        if message and self._frame.expired(now):
+            message = SignalMessage(correlation_id=message.correlation_id, frame_id="", at=now)
+        await receive(self, message)
+
+    patch(step.Step, "_receive", timers_first)
 
 
 @pytest.mark.parametrize("mutant", MUTANTS, ids=lambda mutant: mutant.__name__)

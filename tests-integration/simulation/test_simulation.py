@@ -17,7 +17,11 @@ FAULTS = [
 CONSEQUENCES = ["stale write", "step repeated", "tool repeated", "outcome sent again"]
 FEATURES = [
     *("consult", "handoff", "start joined", "chunked value", "dead letter"),
-    *("approved", "denied", "approval timed out", "decision too late", "cancel lost the race"),
+    *("approved", "denied", "approval timed out"),
+]
+RACES = [
+    *("decision too late", "cancel lost the race", "reply after a cancel"),
+    *("reply after its timeout", "reply beat an overdue timer"),
 ]
 OUTCOMES = [
     "success",
@@ -42,7 +46,7 @@ def test_every_seed_keeps_every_promise(reports):
 
 def test_every_kind_of_fault_and_outcome_occurs(reports):
     seen = sum((Counter(report.seen) for report in reports), Counter())
-    assert [name for name in FAULTS + CONSEQUENCES + FEATURES if not seen[name]] == []
+    assert [name for name in FAULTS + CONSEQUENCES + FEATURES + RACES if not seen[name]] == []
     met = {name: seen[f"ended in {name}"] + seen[f"recovered from {name}"] for name in OUTCOMES}
     assert [name for name in met if not met[name]] == []
 

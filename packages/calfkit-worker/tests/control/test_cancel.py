@@ -242,7 +242,26 @@ async def test_cancel_reaches_the_next_agent_of_a_pipeline_after_the_first_has_a
         await eventually(lambda: records_in(client, "agent.desk.private.return"))
         async with Worker(client, [refund]):
             await eventually(lambda: records_in(client, "tool.refund.output"))
-            await tables_empty(client)
+        assert await table_keys(client) == {result.correlation_id}
+    assert paid == []
+
+
+async def test_one_branch_of_a_pipeline_does_not_drop_the_cancel_of_another(agent, refund, paid):
+    front = agent(["Refund it."], "front", publish_topic="triaged")
+    notes = agent(["Noted."], "notes", subscribe_topics="triaged")
+    desk = agent([tool_call("refund", amount=5)], tools=[refund], subscribe_topics="triaged")
+    async with MemoryMesh(desk) as client:
+        async with Worker(client, [front, notes]):
+            result = await client.agent("front").execute("Go")
+            await eventually(lambda: notes.requests)
+            await eventually(lambda: records_in(client, "tool.refund.input"))
+        await client.cancel(result.correlation_id)
+        await client.cancel("later")
+        async with Worker(client, [front, notes]):
+            await fault_of(await client.agent("notes").start("Go", correlation_id="later"))
+            await tables_empty(client, but={result.correlation_id})
+        async with Worker(client, [refund]):
+            await eventually(lambda: records_in(client, "tool.refund.output"))
     assert paid == []
 
 

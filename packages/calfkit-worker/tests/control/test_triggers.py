@@ -5,7 +5,7 @@ from calfkit.testing import MemoryMesh, tool_call
 from calfkit_client.deadletters import read_dead_letters, replay
 from calfkit_worker.testing.broker import Member
 from harness import eventually
-from harness.control import output_of, pending, produce, records_in, results_in
+from harness.control import output_of, pending, produce, records_in, results_in, tables_empty
 
 INPUT = "agent.desk.private.input"
 
@@ -240,6 +240,22 @@ async def test_runs_that_wait_for_a_person_do_not_hold_the_topic_back_and_can_be
         await client.cancel(waiting[0].correlation_id)
         await eventually(lambda: published == [FaultTypes.RUN_CANCELLED])
         assert await client.approvals.list() == waiting[1:]
+
+
+@pytest.mark.parametrize("publish_topic", [None, "answers"])
+@pytest.mark.parametrize("step", ["first", "later"])
+async def test_cancelled_run_is_no_dead_letter(desk_with, slow, hold, step, publish_topic):
+    turn = hold.then("Late.") if step == "first" else tool_call("slow")
+    runs = []
+    desk = desk_with([turn], tools=[slow], publish_topic=publish_topic)
+    desk.before_node(lambda ctx: runs.append(ctx.correlation_id))
+    async with MemoryMesh(desk, slow) as client:
+        await file(client, "Help.")
+        await hold.reached()
+        await client.cancel(runs[0])
+        await tables_empty(client)
+        assert hold.cancelled == 1
+        assert await read_dead_letters(client._transport) == []
 
 
 def test_mistakes_are_refused_when_the_agent_is_made(desk_with):

@@ -97,6 +97,16 @@ class Frame:
         # A cancel is remembered until the run closes, so that waits for every queued call.
         return self.end is not None and not (self.cancelled_at and self.sent)
 
+    def ends_run(self, *, publishes: bool) -> bool:
+        """Whether nothing of the run outlives this closed frame, so that a cancel can be dropped.
+
+        Any number of agents may take up a published output, and none knows of the others.
+        """
+        call, end = self.call, self.end or Ending()
+        in_pipeline = bool(call.handoffs) and call.inbox is None
+        passed_on = bool(end.handoff) or (publishes and end.parts is not None)
+        return call.is_root and not (in_pipeline or passed_on)
+
     def expired(self, at: float) -> list[str]:
         """List the calls that are not waited for past this time."""
         if self.cancelled_at and self.cancelled_at + CANCEL_MEMORY <= at:

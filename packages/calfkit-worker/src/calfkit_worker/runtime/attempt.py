@@ -67,7 +67,8 @@ class Attempt:
                     self._offsets.excuse(offset)
                 raise
             if frame.is_closed:
-                self._journal.close(frame)
+                ends_run = frame.ends_run(publishes=bool(self._node.publish_topic))
+                self._journal.close(frame, ends_run=ends_run)
             self._offsets.finish(offset)
             if self._is_last:
                 await self._journal.flush()  # Before anything else can crash the process.
@@ -78,7 +79,8 @@ class Attempt:
 
     async def _apply(self, step: Step, entry: Entry) -> None:
         is_answer = entry.step == 0 and entry.end is not None and entry.end.handoff is None
-        if self._node._is_leaf and is_answer and self._begun:
+        # A cancel's row goes once every call has answered, so a repeat would not find it.
+        if self._node._is_leaf and is_answer and self._begun and not entry.cancelled_at:
             self._frame.apply(entry)  # Its caller keeps the first reply, and drops any other.
         else:
             # Journal first: after a crash, replay must find every call that was sent.

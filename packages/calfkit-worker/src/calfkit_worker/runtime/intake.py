@@ -36,7 +36,7 @@ class Delivery:
     def as_trigger(self) -> TriggerRecord:
         origin = Origin.of(self.record)
         key = None if origin.key is None else bytes.fromhex(origin.key)
-        headers = {name: value for name, value in self.record.headers if name[:5] != "calf."}
+        headers = {name: value or b"" for name, value in self.record.headers if name[:5] != "calf."}
         where = origin.topic, origin.partition, origin.offset, origin.timestamp
         return TriggerRecord(*where, key, self.record.value or b"", headers)
 

@@ -112,7 +112,7 @@ class Journal:
         frame.apply(entry)
         self.frames[entry.frame_id] = frame
 
-    def close(self, frame: Frame) -> None:
+    def close(self, frame: Frame, *, ends_run: bool) -> None:
         """Replace a frame's entries with a mark. Its outputs must have been acknowledged."""
         call = frame.call
         handed_off = bool(frame.end and frame.end.handoff)
@@ -121,7 +121,7 @@ class Journal:
             at=self._now(),
             inbox=call.inbox if call.is_root else None,
             start_id=call.start_id if call.is_root else None,
-            run=call.correlation_id if call.is_root and not handed_off else None,
+            run=call.correlation_id if ends_run else None,
             handed_off=handed_off or None,
         )
         self.frames.pop(call.frame_id, None)

@@ -131,6 +131,7 @@ class Partition:
         if found and (address := found.reply_to) and node._kind != "consumer":
             fault = ReplyMessage(
                 correlation_id=found.correlation_id,
+                start_id=found.start_id,
                 frame_id=address.frame_id,
                 call_id=address.call_id or found.frame_id,
                 emitter_node_id=node.node_id,
