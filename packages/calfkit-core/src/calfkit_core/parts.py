@@ -75,6 +75,7 @@ class ToolCallPart(_Part):
 ContentPart: TypeAlias = Annotated[
     TextPart | DataPart | FilePart | ToolCallPart, Field(discriminator="kind")
 ]
+"""One piece of an output."""
 
 
 def retry_text_part(message: str) -> TextPart:

@@ -37,7 +37,7 @@ class AgentThinkingEvent(_StepEvent):
 
 
 class ToolCallEvent(_StepEvent):
-    """A model asked for a tool. If the call is denied, `args` is exactly what the model wrote."""
+    """A model asked for a tool. If the call is not valid, `args` is exactly what it wrote."""
 
     kind: Literal["tool_call"] = "tool_call"
     tool_call_id: str
@@ -113,3 +113,4 @@ StepEvent: TypeAlias = Annotated[
 RunEvent: TypeAlias = (
     RunCompleted | RunFailed | AgentMessageEvent | ToolCallEvent | ToolResultEvent | HandoffEvent
 )
+"""What a run streams. With `progress=True` there are `ProgressEvent`s too."""

@@ -3,3 +3,4 @@
 from importlib.metadata import version
 
 __version__ = version("calfkit-core")
+"""The installed version, such as `"1.0.0"`."""

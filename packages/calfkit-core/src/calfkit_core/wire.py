@@ -145,10 +145,19 @@ def decode(data: bytes | None) -> WireMessage:
     try:
         message: WireMessage = adapter_for(WireMessage).validate_json(data or b"")
     except ValidationError as error:
-        raise ValueError(explain(error)[:1000]) from None
+        raise ValueError(explain(_version_error(data) or error)[:1000]) from None
     except TypeError as error:  # A part lacks a field that its constructor requires.
         raise ValueError(str(error)[:1000]) from None
     return message
+
+
+def _version_error(data: bytes | None) -> ValidationError | None:
+    """A newer version may have other kinds and fields, which are then not what is wrong."""
+    try:
+        Versioned.model_validate_json(data or b"")
+    except ValidationError as error:
+        return error
+    return None
 
 
 def reply_to(call: CallMessage, **fields: Any) -> ReplyMessage:
@@ -163,10 +172,11 @@ def reply_to(call: CallMessage, **fields: Any) -> ReplyMessage:
 
 
 class Salvage(Frozen):
-    """What is needed to answer for a message that cannot be read whole."""
+    """What is needed to answer for a message that cannot be read whole. No version changes it."""
 
     kind: str | None = None
     correlation_id: str
+    start_id: str | None = None
     frame_id: str | None = None
     call_id: str | None = None
     reply_to: Address | None = None
@@ -186,6 +196,7 @@ def unreadable_reply(data: bytes | None, reason: str) -> ReplyMessage | None:
         return None
     return ReplyMessage(
         correlation_id=found.correlation_id,
+        start_id=found.start_id,
         frame_id=found.frame_id,
         call_id=found.call_id,
         report=ErrorReport(

@@ -14,6 +14,7 @@ from calfkit_core import transcript, turns
 from calfkit_core.budget import Budget, Pricing
 from calfkit_core.exceptions import fault
 from calfkit_core.faults import ErrorReport, FaultTypes
+from calfkit_core.history import Cell
 from calfkit_core.limits import MAX_BAD_TURNS
 from calfkit_core.parts import TextPart, retry_text_part
 from calfkit_core.permissions import PermissionPolicy, check_policy
@@ -27,14 +28,17 @@ from calfkit_worker.nodes.conversant import Conversant, TriggerRecord
 from calfkit_worker.nodes.conversation import View
 from calfkit_worker.nodes.gates import QualityGate, objection
 from calfkit_worker.nodes.instructions import Instructions
-from calfkit_worker.nodes.model_turn import describe_failure, take_turn
+from calfkit_worker.nodes.model_faults import describe_failure
+from calfkit_worker.nodes.model_turn import take_turn
 from calfkit_worker.nodes.narrator import Narrator
 from calfkit_worker.nodes.node import Announce, Seams, check_seam
+from calfkit_worker.nodes.offers import Offer
 from calfkit_worker.nodes.output import FINAL_RESULT, StructuredOutput
-from calfkit_worker.nodes.plan import ModelCall, outcome_of, read_calls, results_message
+from calfkit_worker.nodes.plan import ModelCall, read_calls
+from calfkit_worker.nodes.results import outcome_of, results_message
 from calfkit_worker.nodes.selectors import Handoff, Messaging, refuse_repeats
 from calfkit_worker.nodes.tool_errors import AgentSeamContext
-from calfkit_worker.nodes.toolset import Offer, ToolChoice, Toolset
+from calfkit_worker.nodes.toolset import ToolChoice, Toolset
 from calfkit_worker.user_code import call_user
 
 
@@ -44,6 +48,8 @@ class StatelessAgent(Conversant):
     Args:
         name: Its identity. Clients and peers reach it by this name.
         model_client: A pydantic-ai `Model`, or its `"provider:name"`.
+        final_output_type: Any type that pydantic can validate.
+        model_settings: pydantic-ai's settings, which override the model's own.
         description: What other agents are told of it, in at most 512 characters.
         subscribe_topics: Public topics on which it also takes work.
         publish_topic: Where its results also go.
@@ -91,7 +97,7 @@ class StatelessAgent(Conversant):
         if not isinstance(system_prompt, str | None):
             raise TypeError("system_prompt is a string. To compute it, use @agent.instructions.")
         refuse_repeats((gate.name for gate in gates), "gate")
-        self.system_prompt: str = system_prompt
+        self._system_prompt = system_prompt
         self._model = model_client
         self._settings = _checked_settings(model_settings or {})
         self._output = None if final_output_type is str else StructuredOutput(final_output_type)
@@ -150,7 +156,7 @@ class StatelessAgent(Conversant):
         yield self._model
 
     def _describe(self, error: BaseException) -> ErrorReport:
-        return describe_failure(error, self._model)
+        return describe_failure(error, self._model, self._settings)
 
     def _prepare(self, ctx: SeamContext) -> None:
         super()._prepare(ctx)
@@ -196,7 +202,7 @@ class StatelessAgent(Conversant):
     ) -> RawMessage:
         scope = ctx._scope
         computed = [await instructions.text(ctx) for instructions in self._instructions]
-        texts = filter(None, [self.system_prompt, *computed, ctx.state.temp_instructions])
+        texts = filter(None, [self._system_prompt, *computed, ctx.state.temp_instructions])
         instructions = "\n\n".join(texts).strip() or None
         view = View(self.node_id, ctx.state.message_history)
         *earlier, last = view.messages
@@ -261,7 +267,9 @@ class StatelessAgent(Conversant):
             batch.calls.append((call.request(retries.get(call.name, 0)), refusal or None))
         return batch
 
-    def _close(self, ctx: SeamContext, calls: list[ModelCall], winner: ModelCall, said: str) -> Any:
+    def _close(
+        self, ctx: SeamContext, calls: list[ModelCall], winner: ModelCall, said: str
+    ) -> list[Cell]:
         """Answer every call of a turn that one of them decided."""
         parts = []
         for call in calls:
@@ -288,6 +296,7 @@ class StatelessAgent(Conversant):
 
 
 Agent = StatelessAgent
+"""Another name for `StatelessAgent`."""
 
 
 def _checked_settings(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -20,6 +20,7 @@ from calfkit_core.values import json_text, json_value
 from calfkit_worker.nodes.context import Scope, SeamContext
 from calfkit_worker.nodes.conversant import Conversant, TriggerRecord
 from calfkit_worker.nodes.conversation import View
+from calfkit_worker.nodes.model_faults import context_window_exceeded
 from calfkit_worker.nodes.narrator import Narrator
 from calfkit_worker.nodes.node import Announce, Seams
 
@@ -84,11 +85,7 @@ class BackendAgent(Conversant):
         report = report_exception(error)
         match error:
             case BackendError(detail={"error_type": FaultTypes.MODEL_CONTEXT_WINDOW_EXCEEDED}):
-                return ErrorReport(
-                    error_type=FaultTypes.MODEL_CONTEXT_WINDOW_EXCEEDED,
-                    message="The conversation is too long. Trim it in a before_node seam.",
-                    causes=[report],
-                )
+                return context_window_exceeded(report)
             case BackendError(detail={"retryable": True}):
                 retryable = True
             case BackendTransportError():

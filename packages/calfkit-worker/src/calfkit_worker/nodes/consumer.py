@@ -46,6 +46,7 @@ class ConsumerContext(Generic[OutputT]):
 
 
 ConsumerFn: TypeAlias = Callable[[ConsumerContext[OutputT]], Awaitable[None] | None]
+"""A consumer's function, plain or async."""
 
 
 class ConsumerNode(BaseNodeDef, Generic[OutputT]):

@@ -1,6 +1,5 @@
 """Checks that an agent's answer must pass."""
 
-import inspect
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +11,7 @@ from calfkit_core.limits import check_count
 from calfkit_core.run_events import DISCARDED
 from calfkit_core.values import json_value
 from calfkit_worker.nodes.context import SeamContext
-from calfkit_worker.user_code import call_user
+from calfkit_worker.user_code import accepts, call_user
 
 
 @dataclass(frozen=True)
@@ -43,10 +42,8 @@ class QualityGate:
         check_count("max_attempts", self.max_attempts)
         if not (isinstance(self.name, str) and self.name.strip()):
             raise ValueError(f"A gate needs a name, not {self.name!r:.80}.")
-        try:
-            inspect.signature(self.evaluate).bind("ctx", "output")
-        except TypeError:
-            raise TypeError(f"The gate {self.name!r} needs a function of (ctx, output).") from None
+        if not accepts(self.evaluate, 2):
+            raise TypeError(f"The gate {self.name!r} needs a function of (ctx, output).")
 
 
 async def objection(gates: Sequence[QualityGate], ctx: SeamContext, output: Any) -> str | None:

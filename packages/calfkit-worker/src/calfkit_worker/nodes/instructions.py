@@ -5,19 +5,16 @@ from collections.abc import Callable
 from typing import Any
 
 from calfkit_worker.nodes.context import SeamContext
-from calfkit_worker.user_code import call_user
+from calfkit_worker.user_code import accepts, call_user
 
 
 class Instructions:
     def __init__(self, function: Callable[..., Any]) -> None:
-        signature = inspect.signature(function)
         self._function = function
         self._name = getattr(function, "__name__", type(function).__name__)
-        self._takes_ctx = bool(signature.parameters)
-        try:
-            signature.bind(*["ctx"] * self._takes_ctx)
-        except TypeError:
-            raise TypeError(f"To give instructions, {self._name} must take () or (ctx).") from None
+        self._takes_ctx = bool(inspect.signature(function).parameters)
+        if self._takes_ctx and not accepts(function, 1):
+            raise TypeError(f"To give instructions, {self._name} must take () or (ctx).")
 
     async def text(self, ctx: SeamContext) -> str | None:
         text = await call_user(self._function, *[ctx] * self._takes_ctx)

@@ -1,7 +1,6 @@
 """One request to a model."""
 
 import time
-from collections.abc import Iterator
 from typing import Any
 
 from pydantic_ai import direct, exceptions
@@ -12,20 +11,10 @@ from pydantic_core import to_json
 from calfkit_client import tracing
 from calfkit_core import transcript, turns
 from calfkit_core.events import Usage
-from calfkit_core.faults import ErrorReport, FaultTypes, report_exception
-from calfkit_core.history import encode_message
 from calfkit_core.transcript import RawMessage
 from calfkit_worker import telemetry
 from calfkit_worker.nodes.narrator import Narrator
-
-_DEFAULTS = {"state": "complete", "outcome": "success"}
-_PASSING = (
-    exceptions.ModelRateLimitError,
-    exceptions.ModelUnavailableError,
-    exceptions.ModelServerError,
-    exceptions.ModelConnectionError,
-    exceptions.ModelRequestTimeout,
-)
+from calfkit_worker.nodes.slimming import slim
 
 
 async def take_turn(
@@ -73,59 +62,6 @@ async def _request(
         async for chunk in turns.text_chunks(stream):
             narrator.tell(chunk)
     return stream.get()
-
-
-def slim(message: ModelMessage) -> RawMessage:
-    """Encode a message without what is empty, a default or said twice: most of a short one."""
-    # A URL can hold a password, and timings belong in traces.
-    raw = _without(encode_message(message), "provider_url", "request_timestamp", "duration")
-    raw["parts"] = [_without(part) for part in raw["parts"]]
-    details = _without(raw.pop("provider_details", {}), "timestamp")
-    if raw.get("finish_reason") in ("stop", "tool_call"):
-        details.pop("finish_reason", None)
-    if details:
-        raw["provider_details"] = details
-    if usage := raw.get("usage"):
-        counts = usage.get("details", {}).items()
-        usage["details"] = {name: n for name, n in counts if n not in (0, usage.get(name))}
-        raw["usage"] = {name: count for name, count in usage.items() if count}
-    return raw
-
-
-def _without(fields: dict[str, Any], *unwanted: str) -> dict[str, Any]:
-    return {
-        name: value
-        for name, value in fields.items()
-        if name == "content" or (name not in unwanted and value not in (None, _DEFAULTS.get(name)))
-    }
-
-
-def describe_failure(error: BaseException, model: object) -> ErrorReport:
-    """Report an agent's exception, without its model's key."""
-    report = report_exception(error, list(_keys_of(model)))
-    if isinstance(error, exceptions.ModelContextWindowExceededError):
-        return ErrorReport(
-            error_type=FaultTypes.MODEL_CONTEXT_WINDOW_EXCEEDED,
-            message="The conversation is too long for the model. Trim it in a before_node seam.",
-            causes=[report],
-        )
-    return report.model_copy(update={"retryable": True}) if _may_pass(error) else report
-
-
-def _keys_of(model: object) -> Iterator[str]:
-    for fallback in getattr(model, "models", ()):
-        yield from _keys_of(fallback)
-    key = getattr(getattr(model, "client", None), "api_key", None)
-    if isinstance(key, str) and len(key) >= 6:
-        yield key
-
-
-def _may_pass(error: BaseException) -> bool:
-    if isinstance(error, exceptions.FallbackExceptionGroup):
-        return any(map(_may_pass, error.exceptions))
-    status = error.status_code if isinstance(error, exceptions.ModelHTTPError) else 0
-    passing = isinstance(error, _PASSING) or status in (408, 429) or status >= 500
-    return passing and not isinstance(error, exceptions.ModelQuotaExceededError)
 
 
 def _content(messages: list[RawMessage]) -> str:

@@ -63,6 +63,7 @@ class BaseNodeDef(Lifecycle):
 
     @property
     def name(self) -> str:
+        """The same as `node_id`."""
         return self.node_id
 
     def __repr__(self) -> str:

@@ -50,6 +50,7 @@ class Toolbox:
 
 
 MCPToolbox = Toolbox
+"""Another name for `Toolbox`."""
 
 
 @dataclass(frozen=True, init=False)

@@ -11,6 +11,7 @@ from calfkit_core.values import json_value
 from calfkit_worker.nodes.context import SeamContext
 
 ToolCall: TypeAlias = ToolCallPart
+"""A model's call, with `tool_name`, `args` and `tool_call_id`. The class is pydantic-ai's."""
 
 
 class AgentSeamContext(SeamContext):
@@ -26,6 +27,7 @@ class AgentSeamContext(SeamContext):
 
 
 ToolErrorHandler: TypeAlias = Callable[[ToolCall, AgentSeamContext, ErrorReport], Any]
+"""An `on_tool_error` seam, plain or async."""
 
 
 def render_fault_for_model(report: ErrorReport) -> str:

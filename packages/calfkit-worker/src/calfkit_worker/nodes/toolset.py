@@ -1,18 +1,19 @@
 """What an agent may call: declared once, and resolved for each turn."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
-
-from jsonschema import Draft202012Validator, exceptions, validators
-from pydantic_ai.tools import ToolDefinition
-from referencing import Registry
 
 from calfkit_core.logs import get_logger
 from calfkit_core.rows import Advert, ToolBinding
 from calfkit_worker.nodes.context import Surroundings
 from calfkit_worker.nodes.node import BaseNodeDef
+from calfkit_worker.nodes.offers import (
+    HANDOFF_TO_AGENT,
+    MESSAGE_AGENT,
+    Offer,
+    peer_offer,
+    tool_offer,
+)
 from calfkit_worker.nodes.selectors import (
     Handoff,
     Messaging,
@@ -26,65 +27,7 @@ from calfkit_worker.nodes.tool import ToolNodeDef
 
 logger = get_logger("agent")
 
-MESSAGE_AGENT = "message_agent"
-HANDOFF_TO_AGENT = "handoff_to_agent"
-
 ToolChoice: TypeAlias = BaseNodeDef | Tools | Toolboxes
-
-_PURPOSES = {
-    MESSAGE_AGENT: "Ask another agent, and get its answer. It sees only your message.",
-    HANDOFF_TO_AGENT: (
-        "Pass this conversation to another agent, which then answers in your place. Your other "
-        "calls in the same turn are not run."
-    ),
-}
-_PEER_ARGUMENTS = {
-    "type": "object",
-    "properties": {
-        "name": {"type": "string", "description": "The agent's name."},
-        "message": {"type": "string", "description": "What it needs to know."},
-    },
-    "required": ["name", "message"],
-    "additionalProperties": False,
-}
-
-
-@dataclass(frozen=True)
-class Offer:
-    """One tool of a turn. Without a `binding` it is built in, and reaches one of `peers`."""
-
-    definition: ToolDefinition
-    binding: ToolBinding | None = None
-    validate: Callable[[Mapping[str, Any]], object] | None = None
-    peers: Sequence[str] = ()
-
-    def problem_with(self, args: Mapping[str, Any]) -> str | None:
-        try:
-            (self.validate or self._check_schema)(args)
-        except ValueError as error:
-            return f"The arguments are not valid: {str(error)[:1000]}"
-        if self.binding is None and not args["message"].strip():
-            return "The message is blank. Say what the agent needs to know."
-        if self.binding is None and args["name"] not in self.peers:
-            choices = ", ".join(self.peers) or "none"
-            return f"No agent named {args['name']!r:.80} is reachable. Reachable: {choices}."
-        return None
-
-    @cached_property
-    def _validator(self) -> Any:
-        schema = self.definition.parameters_json_schema
-        # With an empty registry, a `$ref` to a URL is never fetched.
-        return validators.validator_for(schema, Draft202012Validator)(schema, registry=Registry())
-
-    def _check_schema(self, args: Mapping[str, Any]) -> None:
-        try:
-            error = exceptions.best_match(self._validator.iter_errors(args))
-        except Exception:
-            return  # The schema is at fault, not the model. The tool still checks for itself.
-        if error:
-            raise ValueError(
-                ": ".join(filter(None, [".".join(map(str, error.path)), error.message]))
-            )
 
 
 class Toolset:
@@ -120,7 +63,7 @@ class Toolset:
             raise ValueError(f"{agent!r} has a built-in tool named {min(taken)!r}. Rename yours.")
         _refuse_company(self._tools, len(self.nodes))
         _refuse_company(self._toolboxes)
-        self._fixed = {n.node_id: _offer(n._binding, n._validate) for n in self.nodes}
+        self._fixed = {n.node_id: tool_offer(n._binding, n._validate) for n in self.nodes}
 
     def discovers(self) -> set[str]:
         wanted = {"tool": self._tools, "toolbox": self._toolboxes, "agent": self._peers}
@@ -139,11 +82,11 @@ class Toolset:
             if binding.name in offers or binding.name in self._reserved:
                 problems[binding.name] = "has a name that is taken"
             else:
-                offers[binding.name] = _offer(binding)
+                offers[binding.name] = tool_offer(binding)
         if self._peers:
             live = {n: a for n, a in (await surroundings.live("agent")).items() if n != self._agent}
             for tool, handles in self._peers.items():
-                offers[tool] = _peer_offer(tool, select(handles, live, missing))
+                offers[tool] = peer_offer(tool, select(handles, live, missing))
         self._warn_of_new(dict.fromkeys(missing, "is not online") | problems)
         return offers
 
@@ -207,26 +150,3 @@ def _refuse_company(handles: Sequence[Any], others: int = 0) -> None:
     if len(handles) + others > 1 and any(handle.discover for handle in handles):
         kind = type(handles[0]).__name__
         raise ValueError(f"{kind}(discover=True) covers all of its kind. Remove the others.")
-
-
-def _offer(
-    binding: ToolBinding, validate: Callable[[Mapping[str, Any]], object] | None = None
-) -> Offer:
-    definition = ToolDefinition(
-        name=binding.name,
-        description=binding.description,
-        parameters_json_schema=binding.parameters_schema,
-    )
-    return Offer(definition, binding, validate)
-
-
-def _peer_offer(tool: str, peers: Mapping[str, Advert]) -> Offer:
-    lines = [
-        f"- {name}: {' '.join((advert.description or 'no description').split())}"
-        for name, advert in peers.items()
-    ]
-    description = "\n".join([_PURPOSES[tool], "Agents:", *(lines or ["(none reachable)"])])
-    definition = ToolDefinition(
-        name=tool, description=description, parameters_json_schema=_PEER_ARGUMENTS
-    )
-    return Offer(definition, peers=list(peers))
