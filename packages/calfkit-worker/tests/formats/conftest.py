@@ -1,0 +1,44 @@
+"""The golden files were written by version 1.0.0. Add others beside them, but never change them."""
+
+import json
+from pathlib import Path
+
+import pytest
+from jsonschema import Draft202012Validator
+
+_HERE = Path(__file__).parent
+_OPAQUE = {"args", "attrs", "body", "data", "deps", "detail", "details", "kwargs", "metadata"}
+_OPAQUE |= {"memo", "open", "last", "parameters_schema", "trace"}
+_BY_ID = {"batch", "sent", "parked", "answers"}
+
+
+@pytest.fixture
+def golden():
+    def golden(name):
+        return [json.loads(line) for line in (_HERE / "golden" / name).read_text().splitlines()]
+
+    return golden
+
+
+@pytest.fixture
+def schema():
+    def schema(name):
+        path = _HERE.parents[3] / f"docs/schemas/{name}.v1.json"
+        return Draft202012Validator(json.loads(path.read_text()))
+
+    return schema
+
+
+@pytest.fixture
+def extended():
+    """Adds a field, as a later release might, to every object that is not free in form."""
+
+    def extended(value, name=None):
+        if isinstance(value, list):
+            return [extended(item) for item in value]
+        if not isinstance(value, dict) or name in _OPAQUE:
+            return value
+        fields = {key: extended(item, key) for key, item in value.items()}
+        return fields if name in _BY_ID else fields | {"later": {"x": [1]}}
+
+    return extended

@@ -1,0 +1,133 @@
+import json
+import random
+from typing import get_args
+
+import pytest
+from pydantic import TypeAdapter, ValidationError
+
+from calfkit_client.deadletters import Cause, Origin
+from calfkit_core import wire
+from calfkit_core.events import BackendEvent
+from calfkit_core.ids import derive_id
+from calfkit_core.rows import Advert, ApprovalsRow, Cancellation
+
+READERS = {
+    "message": wire.decode,
+    "advert": Advert.model_validate_json,
+    "cancellation": Cancellation.model_validate_json,
+    "approval": TypeAdapter(ApprovalsRow).validate_json,
+    "dead-letter": Cause.model_validate_json,
+    "origin": Origin.model_validate_json,
+}
+ODD_VALUES = [None, True, 0, -1, 2**70, 1e308, float("nan"), "", "\x00", "\ud800", "call", [], {}]
+ODD_VALUES += [[[]], [None], {"kind": []}, {"kind": "text"}, {"self": 1}, {"type": {}}, "../x"]
+
+
+@pytest.fixture
+def values(golden):
+    return lambda name: [v["value"] for v in golden("values.v1.jsonl") if v["schema"] == name]
+
+
+def rewritten(name, value):
+    return json.loads(READERS[name](json.dumps(value).encode()).encode())
+
+
+def without_histories(value):
+    return {name: field for name, field in value.items() if name != "state"}
+
+
+@pytest.mark.parametrize("name", READERS)
+def test_a_value_fits_its_schema_and_is_written_as_it_was_read(name, values, schema):
+    assert values(name)
+    for value in values(name):
+        schema(name).validate(value)
+        assert rewritten(name, value) == value
+
+
+@pytest.mark.parametrize("name", READERS)
+def test_unknown_fields_are_ignored(name, values, schema, extended):
+    for value in values(name):
+        schema(name).validate(extended(value))
+        assert without_histories(rewritten(name, extended(value))) == without_histories(value)
+
+
+def test_a_history_keeps_its_unknown_fields(values, extended):
+    message = extended(next(value for value in values("message") if "state" in value))
+    history = message["state"]["message_history"]
+    assert "later" in history[0]["parts"][0]
+    assert rewritten("message", message)["state"]["message_history"] == history
+
+
+@pytest.mark.parametrize("name", READERS)
+def test_a_newer_version_is_refused_as_such(name, values, schema):
+    for value in values(name):
+        assert not schema(name).is_valid(value | {"v": 2})
+        with pytest.raises(ValueError, match="format version 2 needs a newer Calfkit"):
+            rewritten(name, value | {"v": 2})
+
+
+def test_a_newer_version_is_named_whatever_else_has_changed():
+    with pytest.raises(ValueError, match="format version 2 needs a newer Calfkit"):
+        wire.decode(b'{"v": 2, "kind": "offer"}')
+
+
+def test_the_schema_and_the_reader_both_need_a_kind(values, schema):
+    for value in values("message"):
+        del value["kind"]
+        assert not schema("message").is_valid(value)
+        with pytest.raises(ValueError, match="kind"):
+            rewritten("message", value)
+
+
+def test_there_is_a_golden_message_of_every_kind(values):
+    kinds = {
+        model.model_fields["kind"].default for model in get_args(get_args(wire.WireMessage)[0])
+    }
+    assert {message["kind"] for message in values("message")} == kinds
+    events = [message["event"] for message in values("message") if "event" in message]
+    progress = {event["event"]["type"] for event in events if event["kind"] == "progress"}
+    assert progress == {event.__name__ for event in get_args(BackendEvent)}
+
+
+def test_derived_ids_never_change():
+    assert derive_id("run", "order-7") == "18ed72006489f50700e3f75e"
+    assert derive_id("agent.desk.private.input", "größe", "", 3, 0) == "98e2b721bf0e3273c2188e30"
+
+
+def places_in(value):
+    for key in list(value) if isinstance(value, dict) else range(len(value)):
+        yield value, key
+        if isinstance(value[key], dict | list):
+            yield from places_in(value[key])
+
+
+def damaged(message, rng):
+    message = json.loads(json.dumps(message))
+    for parent, key in rng.sample(list(places_in(message)), rng.randint(1, 2)):
+        if isinstance(parent, dict) and rng.random() < 0.3:
+            del parent[key]
+        else:
+            parent[key] = rng.choice(ODD_VALUES)
+    data = json.dumps(message).encode()
+    at = rng.randrange(len(data))
+    flipped = data[:at] + rng.randbytes(1) + data[at + 1 :]
+    return rng.choices([data, data[:at], flipped, b"[" * 5000], [30, 2, 4, 1])[0]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_any_damaged_message_is_read_whole_or_refused_with_a_reason(seed, values):
+    rng, messages, read, refused = random.Random(seed), values("message"), 0, 0
+    for _ in range(1500):
+        data = damaged(rng.choice(messages), rng)
+        try:
+            message = wire.decode(data)
+        except ValueError as error:
+            refused += 1
+            assert not isinstance(error, ValidationError) and 0 < len(str(error)) <= 1000, data
+            if stand_in := wire.unreadable_reply(data, str(error)):
+                assert wire.decode(stand_in.encode()) == stand_in, data
+        else:
+            read += 1
+            once = wire.decode(message.encode()).encode()
+            assert wire.decode(once).encode() == once, data
+    assert min(read, refused) > 100
