@@ -85,6 +85,9 @@ def test_environment_wins_over_the_env_file(shell):
         ("KEY=secret".encode("utf-16"), "Save it as UTF-8"),
         ("KEY=secret".encode("utf-16-le"), "Save it as UTF-8"),
         (b"A=1\r\n\r\nKEY: secret\r\n", "line 3 of .env"),
+        (b"KEY:secret", "line 1 of .env. Write NAME=value"),
+        ("A=1\n\ufeffKEY=secret".encode(), "line 2 of .env"),
+        ("KEY=\u201csecret\u201d".encode(), "quotes are curly"),
     ],
 )
 def test_env_file_that_cannot_be_read_is_refused_without_showing_it(shell, content, cause):

@@ -62,6 +62,13 @@ async def test_approvals_are_asked_for_in_line(desk, chat):
     await chat.expect("settled elsewhere", "triage> Result: paid 40")
 
 
+async def test_yes_typed_before_the_question_is_no_consent(chat):
+    await chat.say("refund\ry")
+    await chat.expect("Allow? [y/N]")
+    chat.type("n\r")
+    await chat.expect("← refund: denied")
+
+
 async def test_ctrl_c_cancels_the_run_and_the_chat_goes_on_without_it(desk, chat):
     await chat.say("first")
     for message, sign in ("refund", "Allow? [y/N]"), ("stall", "→ stall()"):

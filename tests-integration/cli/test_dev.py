@@ -140,6 +140,6 @@ def test_no_broker_is_started_for_an_address_that_is_not_localhost(shell):
 
 def test_without_the_extra_it_takes_a_named_binary_or_says_what_to_install(dev):
     start, bare = ("dev", "mesh", "start"), {"CALF_TANSU_BIN": None, "PATH": str(dev.folder)}
-    assert "[mesh]" in dev.refuses(*start, program=WITHOUT_THE_EXTRA, env=bare)
+    assert "pip install" in dev.refuses(*start, program=WITHOUT_THE_EXTRA, env=bare)
     dev.run(*start, program=WITHOUT_THE_EXTRA, env={"CALF_TANSU_BIN": str(find_broker())})
     assert dev.json("dev", "mesh", "status")["pid"]

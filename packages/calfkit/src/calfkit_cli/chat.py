@@ -154,6 +154,7 @@ class _Chat:
                     note_approval(approval, self._host)
 
     async def _settle(self, keyboard: Keyboard, approval: PendingApproval) -> None:
+        keyboard.forget_keys()  # A "yes" that was typed before the question does not answer it.
         say((f"  {one_line(approval.agent)} asks to run {request_text(approval)}", "yellow"))
         asking = asyncio.create_task(self._ask(keyboard))
         watching = asyncio.create_task(self._until_settled(approval))

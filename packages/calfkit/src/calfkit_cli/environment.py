@@ -3,13 +3,19 @@
 import os
 from io import StringIO
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from calfkit_cli.problems import UsageProblem
+
+if TYPE_CHECKING:
+    from dotenv.parser import Binding
 
 INHERITED = dict(os.environ)
 """The environment before any file was read. A reloaded worker reads the file afresh over it."""
 
 DEFAULT_FILE = Path(".env")
+
+_CURLY_QUOTES = ("\u201c", "\u2018")
 
 
 def load_env(named: Path | None = None) -> None:
@@ -32,10 +38,19 @@ def load_env(named: Path | None = None) -> None:
 
     for binding in parse_stream(StringIO(text)):
         # Skipping the line could send the command to the wrong broker. It may hold a secret.
-        if binding.error:
+        if advice := _mistake_in(binding):
             written = binding.original.string
             line = binding.original.line + written[: -len(written.lstrip())].count("\n")
-            raise UsageProblem(
-                f"Cannot read line {line} of {path}. Write NAME=value, or start it with #."
-            )
+            raise UsageProblem(f"Cannot read line {line} of {path}. {advice}")
     load_dotenv(stream=StringIO(text))
+
+
+def _mistake_in(binding: "Binding") -> str | None:
+    name, value = binding.key, binding.value
+    # dotenv takes `NAME:value` for a name with no value, and an invisible mark for a letter.
+    misread = name and not (name.isidentifier() if value is None else name.isprintable())
+    if binding.error or misread:
+        return "Write NAME=value, or start it with #."
+    if value and value.startswith(_CURLY_QUOTES) and f"={value}" in binding.original.string:
+        return "Its quotes are curly. Type straight ones."
+    return None

@@ -2,10 +2,12 @@
 
 import asyncio
 import sys
+import termios
 import threading
 from concurrent.futures import Future
 
 from prompt_toolkit import PromptSession
+from prompt_toolkit.input.typeahead import clear_typeahead
 
 
 class Keyboard:
@@ -16,6 +18,11 @@ class Keyboard:
 
     async def message(self) -> str:
         return await self._messages.prompt_async([("bold", "you> ")], handle_sigint=False)
+
+    def forget_keys(self) -> None:
+        """Drop whatever has been typed and not yet read."""
+        termios.tcflush(sys.stdin, termios.TCIFLUSH)
+        clear_typeahead(self._messages.input)
 
     async def answer(self, question: str) -> str:
         session: PromptSession[str] = PromptSession()

@@ -1,0 +1,108 @@
+"""How soon `ck dev` serves seven nodes and then an edit, and what its mesh costs when idle."""
+
+import asyncio
+import time
+from contextlib import asynccontextmanager
+
+import psutil
+from aiokafka import AIOKafkaProducer
+
+from benchmarks.rig import cpu_seconds
+from calfkit import Client
+from harness import eventually
+from harness.ck import Shell
+from harness.names import free_port, unique
+
+ROUNDS = 3
+SETTLE_SECONDS = 5  # Readers slow down after 3 s without a record.
+IDLE_SECONDS = 10
+BATCHES = 30_000
+
+APP = """
+from calfkit import OpenAIModelClient, StatelessAgent, agent_tool, consumer
+
+model = OpenAIModelClient("gpt-4.1", base_url="{url}", api_key="unused")
+tools = [agent_tool(lambda order: order, name=name) for name in ("find", "refund", "notify")]
+triage = StatelessAgent(
+    "triage",
+    model_client=model,
+    subscribe_topics="tickets",
+    prompt_from=lambda record: None if record.value == b"skip" else "Hello",
+    publish_topic="results",
+    before_node=lambda ctx: "{answer}",
+)
+peers = [StatelessAgent(name, model_client=model, tools=tools) for name in ("billing", "refunds")]
+audit = consumer(name="audit", subscribe_topics="results")(lambda ctx: print("Audited."))
+nodes = [triage, *peers, *tools, audit]
+"""
+
+
+@asynccontextmanager
+async def dev_shell(rig):
+    shell = Shell(rig.folder / unique("dev"), f"127.0.0.1:{free_port()}")
+    shell.write("app.py", APP.format(url=rig.url, answer="first"))
+    try:
+        yield shell
+    finally:
+        await shell.ck("dev", "down")
+
+
+async def timed(awaitable):
+    began = time.monotonic()
+    await awaitable
+    return time.monotonic() - began
+
+
+async def answers(client, expected):
+    return (await client.agent("triage").execute("Hello", timeout=60)).output == expected
+
+
+async def idle_cores(shell):
+    """The broker, the worker and the process that watches for edits, together."""
+    status = shell.json("dev", "status")
+    [watcher] = (psutil.Process(worker["pid"]) for worker in status["workers"])
+    pids = [status["broker"]["pid"], watcher.pid, *(child.pid for child in watcher.children())]
+    await asyncio.sleep(SETTLE_SECONDS)
+    before = cpu_seconds(*pids)
+    elapsed = await timed(asyncio.sleep(IDLE_SECONDS))
+    return (cpu_seconds(*pids) - before) / elapsed
+
+
+async def one_round(rig, *, idles):
+    async with dev_shell(rig) as shell:
+        found = {"online_s": await timed(shell.ck("dev", "run", "-d", "app:nodes"))}
+        async with Client.connect(shell.address) as client:
+            found["first_answer_s"] = await timed(eventually(lambda: answers(client, "first")))
+            shell.write("app.py", APP.format(url=rig.url, answer="second"))
+            found["edit_s"] = await timed(eventually(lambda: answers(client, "second"), 60))
+        if idles:
+            found["idle_cores"] = await idle_cores(shell)
+    return found
+
+
+async def long_topic(rig):
+    """How long a ticket takes to pass two nodes, after many on its partition, each a batch."""
+    async with dev_shell(rig) as shell:
+        await shell.ck("dev", "run", "-d", "app:nodes")
+        log = shell.spawn(rig.processes, "dev", "logs", "--follow")
+        async with AIOKafkaProducer(bootstrap_servers=shell.address) as producer:
+
+            async def ticket(number):
+                await producer.send_and_wait("tickets", b"Help", b"key", partition=0)
+                await log.wait_for("Audited.", count=number, timeout=600)
+
+            for _ in range(BATCHES):
+                await producer.send_and_wait("tickets", b"skip", b"key", partition=0)
+            await ticket(1)
+            took = [await timed(ticket(number)) for number in range(2, 7)]
+        log.kill()
+        return {"ticket_s": took, "idle_cores": await idle_cores(shell)}
+
+
+async def new_meshes(rig):
+    rounds = [await one_round(rig, idles=number == 0) for number in range(ROUNDS)]
+    return {name: [found[name] for found in rounds if name in found] for name in rounds[0]}
+
+
+async def measure(rig):
+    return await new_meshes(rig) | {"long_topic": await long_topic(rig)}
