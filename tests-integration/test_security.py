@@ -1,8 +1,12 @@
 """SCRAM over TLS, and ACLs, on Apache Kafka."""
 
 import asyncio
+import re
 import traceback
-from contextlib import AsyncExitStack
+from collections import defaultdict
+from contextlib import AsyncExitStack, suppress
+from itertools import product
+from pathlib import Path
 
 import pytest
 from faststream.security import SASLScram256, SASLScram512
@@ -15,6 +19,8 @@ from calfkit_client.deadletters import read_dead_letters
 from harness import eventually, unique
 
 pytestmark = pytest.mark.xdist_group("kafka")
+
+PAGE = Path(__file__).parents[1] / "docs" / "deployment.md"
 
 
 def make_nodes():
@@ -30,43 +36,14 @@ def make_nodes():
 
 
 def least_grants(agent, tool):
-    """What each user needs once the topics exist. `docs/deployment.md` has the same list."""
-
-    def of_worker(group, inputs, returns, journal, directory):
-        return [
-            ("Read", "group", group),
-            *(("Read", "topic", t) for t in (inputs, returns, journal, "calf.cancellations")),
-            *(("Write", "topic", t) for t in (returns, journal, "calf.cancellations", directory)),
-            ("DescribeConfigs", "topic", journal),
-            ("Write", "topic", "calf.deadletters"),
-            ("Write", "topic", "calf.inbox.*"),
-        ]
-
-    agent_input, agent_returns = f"agent.{agent}.private.input", f"agent.{agent}.private.return"
-    tool_input, tool_returns = f"tool.{tool}.input", f"tool.{tool}.private.return"
-    return {
-        "agent": [
-            *of_worker(agent, agent_input, agent_returns, f"calf.journal.{agent}", "calf.agents"),
-            ("Write", "topic", tool_input),
-            ("Read", "topic", "calf.approvals"),
-            ("Write", "topic", "calf.approvals"),
-            ("Describe", "topic", "calf.capabilities"),
-        ],
-        "tool": [
-            *of_worker(
-                f"tool.{tool}",
-                *(tool_input, tool_returns, f"calf.journal.tool.{tool}", "calf.capabilities"),
-            ),
-            ("Write", "topic", agent_returns),
-            ("Write", "topic", f"tool.{tool}.output"),
-            ("Describe", "topic", "calf.approvals"),
-            ("Describe", "topic", "calf.agents"),
-        ],
-        "caller": [
-            ("Write", "topic", agent_input),
-            *((operation, "topic", "calf.inbox.*") for operation in ("Create", "Read", "Delete")),
-        ],
-    }
+    """What `docs/deployment.md` says that each user needs, once the topics exist."""
+    grants = defaultdict(list)
+    rows = re.findall(r"^\| (Agent|Tool|Caller) \| (.+) \| (.+) \|$", PAGE.read_text(), re.M)
+    for user, operations, resources in rows:
+        kind = "group" if resources.startswith("The group") else "topic"
+        names = re.findall("`(.+?)`", resources.replace("billing", agent).replace("refund", tool))
+        grants[user.lower()] += product(operations.split(", "), [kind], names)
+    return grants
 
 
 @pytest.fixture
@@ -121,6 +98,19 @@ async def test_worker_that_may_not_create_topics_names_them(log_in):
     with pytest.raises(MissingTopicsError, match="may not create") as raised:
         await Worker(log_in("guest"), [agent]).start()
     assert set(raised.value.topics) == set(topics_for_nodes([agent]))
+
+
+async def test_inbox_that_may_not_be_deleted_is_warned_of(secure_broker, log_in, caplog):
+    await secure_broker.allow("guest", [(op, "topic", "calf.inbox.*") for op in ("Read", "Create")])
+    guest = log_in("guest")
+
+    async def attached():
+        with suppress(MissingTopicsError):  # The broker takes a moment to apply a grant.
+            return await guest.attach("run")
+
+    await eventually(attached)
+    await guest.aclose()
+    assert "would not delete 'calf.inbox." in caplog.text
 
 
 async def test_least_grants_serve_runs_and_a_missing_one_is_named(secure_broker, log_in, caplog):

@@ -1,0 +1,72 @@
+"""The table in `docs/limits.md` has the numbers that the code has."""
+
+import re
+from pathlib import Path
+from types import SimpleNamespace
+
+from calfkit_client import approvals
+from calfkit_client.provisioning import Topics
+from calfkit_core import faults, limits, topics
+from calfkit_mcp import session
+from calfkit_worker.engine import frame
+from calfkit_worker.runtime import host, journal, outbox, partition
+from calfkit_worker.runtime.site import Site
+
+PAGE = Path(__file__).parents[1] / "docs" / "limits.md"
+UNITS = {"MiB": 2**20, "hours": 3600, "days": 24 * 3600}
+
+
+def stated():
+    rows = re.findall(r"^\| (.+?) \| (\d.*?) \|", PAGE.read_text(), re.MULTILINE)
+    return {
+        what: [
+            int(number.replace(",", "")) * UNITS.get(unit, 1)
+            for number, unit in re.findall(r"(\d[\d,]*) ?(\w*)", limit)
+        ]
+        for what, limit in rows
+    }
+
+
+def longest(check):
+    for length in range(1, 1000):
+        try:
+            check("a" * length)
+        except ValueError:
+            return length - 1
+    return None
+
+
+def test_page_agrees_with_the_code():
+    site = SimpleNamespace(services=SimpleNamespace(max_workers=1))
+    letters = Topics(SimpleNamespace(max_message_bytes=1), None).spec(topics.DEAD_LETTERS)
+    assert stated() == {
+        "A message, by default": [limits.DEFAULT_MAX_MESSAGE_BYTES],
+        "Nesting of deps, arguments, results and details": [limits.MAX_JSON_DEPTH],
+        "Nesting of a whole message": [limits.MAX_MESSAGE_DEPTH],
+        "Model turns in a run, by default": [limits.DEFAULT_MAX_TURNS],
+        "Unusable model turns in a row": [limits.MAX_BAD_TURNS],
+        "Calls made together": [limits.MAX_CALLS_PER_TURN],
+        "Nested calls": [limits.MAX_CALL_DEPTH],
+        "Handoffs": [limits.MAX_HANDOFFS],
+        "Steps of one frame": [limits.MAX_STEPS_PER_FRAME],
+        "Open frames of one node in one worker": [limits.MAX_OPEN_FRAMES],
+        "Crashes during one step": [limits.MAX_ATTEMPTS],
+        "Wait for running steps, at a stop or a rebalance": [host.DRAIN_SECONDS],
+        "Records waiting in memory, for each partition of a topic": [Site.buffer_size.fget(site)],
+        "Bytes waiting in memory, likewise": [partition._BUFFER_BYTES],
+        "Step events and taps that a worker has not yet sent": [outbox._MAX_NOTICES_IN_FLIGHT],
+        "Events that an `events()` stream holds, by default": [limits.DEFAULT_FIREHOSE_BUFFER_SIZE],
+        "Memory of an ended call": [*journal.WINDOW],
+        "The same, with `repeat_safe=False`": [*journal.WINDOW_IF_NOT_REPEAT_SAFE],
+        "Memory of a cancel": [frame.CANCEL_MEMORY],
+        "Life of a dead letter": [int(letters.configs["retention.ms"]) / 1000],
+        "A node's name": [longest(limits.check_node_name)],
+        "A tool's name": [longest(limits.check_tool_name)],
+        "A topic's name": [longest(limits.check_topic)],
+        "A correlation id": [longest(limits.check_correlation_id)],
+        "An agent's description": [limits.MAX_DESCRIPTION_CHARS],
+        "The text of an approval's decision": [approvals._MAX_DECISION_CHARS],
+        "A fault's `error_type`": [faults.MAX_ERROR_TYPE_CHARS],
+        "A fault's message": [faults._MAX_TEXT_CHARS],
+        "An MCP server's list of tools": [session.MAX_PAGES],
+    }
