@@ -17,10 +17,11 @@ from harness.processes import Process
 _CLUSTER_ID = "Y2FsZmtpdC10ZXN0cy0wMQ"
 _READY = "Kafka Server started"
 _START_TIMEOUT = 150
+# These start a broker sooner, and leave it slower.
+_QUICK_START = ["-Xmx512m", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1"]
+# The heap and the collector of Kafka's own start script, and the JVM's whole JIT.
+_FULL_SPEED = ["-Xms1g", "-Xmx1g", "-XX:+UseG1GC", "-XX:MaxGCPauseMillis=20"]
 _JVM = [
-    "-Xmx512m",
-    "-XX:+UseSerialGC",
-    "-XX:TieredStopAtLevel=1",
     "-XX:-UsePerfData",
     "-Djava.net.preferIPv4Stack=true",
     "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn",
@@ -62,12 +63,13 @@ _SETTINGS = {
 class KafkaBroker:
     """A broker that is its own controller. Its records survive a restart.
 
-    Entering it starts it. `settings` are added to its server.properties.
+    Entering it starts it. `settings` are added to its server.properties. A benchmark asks for
+    `full_speed`, which sets the JVM up as in production.
     """
 
     name = "kafka"
 
-    def __init__(self, folder, settings=None):
+    def __init__(self, folder, settings=None, *, full_speed=False):
         self.folder = folder
         self.address = f"127.0.0.1:{free_port()}"
         self.controller = f"127.0.0.1:{free_port()}"
@@ -80,7 +82,8 @@ class KafkaBroker:
             "log.dirs": folder / "data",
             **(settings or {}),
         }
-        self._java = ["java", *_JVM, "-cp", kafka_classpath()]
+        self._tuning = _FULL_SPEED if full_speed else _QUICK_START
+        self._java_options = [*_JVM, "-cp", kafka_classpath()]
         self._properties = folder / "server.properties"
         self._format_options = []
         self._process = None
@@ -114,11 +117,11 @@ class KafkaBroker:
         self.folder.mkdir(exist_ok=True)
         self._properties.write_text("".join(f"{k}={v}\n" for k, v in self.settings.items()))
         tool = ["kafka.tools.StorageTool", "format", "-t", _CLUSTER_ID, "-c", self._properties]
-        subprocess.run([*self._java, *tool, *self._format_options], check=True)
+        _run_quietly("java", *_QUICK_START, *self._java_options, *tool, *self._format_options)
 
     def launch(self):
         self.kill()
-        command = [*self._java, "kafka.Kafka", self._properties]
+        command = ["java", *self._tuning, *self._java_options, "kafka.Kafka", self._properties]
         env = clean_environment(self.folder)
         self._process = Process(command, self.folder / "kafka.log", env=env, cwd=self.folder)
 
@@ -231,6 +234,10 @@ class SecureKafkaBroker(KafkaBroker):
         super().format()
         store = ["-keystore", self._keystore, "-storepass", self.password, "-alias", "broker"]
         subject = ["-dname", "CN=127.0.0.1", "-ext", "SAN=ip:127.0.0.1"]
-        subprocess.run(["keytool", "-genkeypair", "-keyalg", "EC", *subject, *store], check=True)
-        export = ["keytool", "-exportcert", "-rfc", "-file", self.certificate, *store]
-        subprocess.run(export, check=True)
+        _run_quietly("keytool", "-genkeypair", "-keyalg", "EC", *subject, *store)
+        _run_quietly("keytool", "-exportcert", "-rfc", "-file", self.certificate, *store)
+
+
+def _run_quietly(*command):
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, f"{command[0]} failed:\n{done.stdout}{done.stderr}"
