@@ -7,7 +7,7 @@ from calfkit_core.events import BackendEvent, TextChunk, TurnEnd
 from calfkit_core.run_events import DISCARDED
 from calfkit_worker.nodes.context import Scope
 
-_TEXT_INTERVAL = 0.025
+_TEXT_INTERVAL = 0.01
 
 
 class Narrator:
