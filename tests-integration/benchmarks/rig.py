@@ -36,7 +36,7 @@ class Rig(AsyncExitStack):
 
     @cached_property
     def kafka(self):
-        return self.enter_context(KafkaBroker(self.folder / "kafka"))
+        return self.enter_context(KafkaBroker(self.folder / "kafka", full_speed=True))
 
     @cached_property
     def tansu(self):
