@@ -134,14 +134,15 @@ async def test_call_that_keeps_killing_its_process_is_set_aside_alone(shop):
 
 
 async def test_handler_that_outlasts_max_poll_interval_runs_once(broker, processes, caplog):
-    async with Shop(broker.address, processes, max_poll_interval_ms=500) as shop:
+    options = {"max_poll_interval_ms": 500, "session_timeout_ms": 1000 * SESSION_SECONDS}
+    async with Shop(broker.address, processes, **options) as shop:
         await shop.worker("agent")
         await shop.worker("charge", seconds=2.5)
         with caplog.at_level("INFO", "aiokafka.consumer.group_coordinator"):
             await shop.order(["slow"], ["charge"])
             assert not await shop.finish()
         assert shop.repeats() == {}
-        assert "LeaveGroup" not in caplog.text
+        assert "Revoking" not in caplog.text
 
 
 async def test_runs_go_on_after_the_broker_was_away(private_broker, processes):

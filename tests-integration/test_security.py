@@ -21,6 +21,7 @@ from harness import eventually, unique
 pytestmark = pytest.mark.xdist_group("kafka")
 
 PAGE = Path(__file__).parents[1] / "docs" / "deployment.md"
+USERS = "caller", "agent", "tool"
 
 
 def make_nodes():
@@ -100,6 +101,11 @@ async def test_worker_that_may_not_create_topics_names_them(log_in):
     assert set(raised.value.topics) == set(topics_for_nodes([agent]))
 
 
+async def test_idempotence_that_the_user_may_not_have_is_the_stated_reason(log_in):
+    with pytest.raises(MeshUnavailableError, match="Grant Write"):
+        await log_in("guest", enable_idempotence=True).mesh.get_agents()
+
+
 async def test_inbox_that_may_not_be_deleted_is_warned_of(secure_broker, log_in, caplog):
     await secure_broker.allow("guest", [(op, "topic", "calf.inbox.*") for op in ("Read", "Create")])
     guest = log_in("guest")
@@ -125,8 +131,9 @@ async def test_least_grants_serve_runs_and_a_missing_one_is_named(secure_broker,
         await Worker(log_in("agent"), [agent]).start()
     await secure_broker.allow("agent", [group])
 
-    clerk = log_in("caller").agent(agent.name)
-    async with Worker(log_in("agent"), [agent]), Worker(log_in("tool"), [tool]):
+    caller, desk, tools = (log_in(user, enable_idempotence=True) for user in USERS)
+    clerk = caller.agent(agent.name)
+    async with Worker(desk, [agent]), Worker(tools, [tool]):
         # An inbox that the worker may not see must not pass for one whose client has left.
         await clerk.send("Add.")
         [letter] = await eventually(lambda: read_dead_letters(log_in()._transport), 60)
@@ -135,6 +142,6 @@ async def test_least_grants_serve_runs_and_a_missing_one_is_named(secure_broker,
         await secure_broker.allow("agent", [inboxes])
         caplog.clear()
         assert (await clerk.execute("Add.", timeout=60)).output == "3"
-    async with Worker(log_in("agent"), [agent]), Worker(log_in("tool"), [tool]):
+    async with Worker(desk, [agent]), Worker(tools, [tool]):
         assert (await clerk.execute("Add.", timeout=60)).output == "3"
     assert caplog.text == ""

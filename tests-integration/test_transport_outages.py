@@ -41,6 +41,15 @@ async def test_silent_server_in_the_list_is_passed_over(opened, tansu_broker, mo
         assert await new_topic(transport)
 
 
+@pytest.mark.xdist_group("tansu")
+async def test_write_that_outlives_its_producer_fails_rather_than_hangs(opened, tansu_broker):
+    transport = await opened.connect(tansu_broker.address, request_timeout_ms=1000)
+    writing = asyncio.create_task(transport.send(unique("unknown"), b"key", b"value"))
+    await transport.close()
+    with pytest.raises(MeshUnavailableError):
+        await asyncio.wait_for(writing, 30)
+
+
 async def test_everything_fails_clearly_in_an_outage_and_works_after_it(
     opened, private_broker, caplog
 ):
@@ -98,6 +107,14 @@ async def test_idempotent_producer_writes_again_after_the_broker_refused_a_recor
         await transport.send(log.topic, b"key", bytes(2000))
     await transport.send(log.topic, b"key", b"after")
     assert await transport.append(log, [(b"key", b"later")]) == [2]
+
+
+@pytest.mark.xdist_group("kafka")
+async def test_refusal_that_aiokafka_has_no_name_for_is_not_called_silence(opened, kafka_broker):
+    transport = await opened.connect(kafka_broker.address)
+    compacted = await new_topic(transport, configs={"cleanup.policy": "compact"})
+    with pytest.raises(MeshUnavailableError, match=r"refused.*log has the reason"):
+        await transport.send(compacted, None, b"no key", partition=0)
 
 
 async def test_reader_and_member_outlive_an_error_inside_aiokafka(opened, broker, monkeypatch):

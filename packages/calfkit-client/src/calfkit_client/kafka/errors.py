@@ -30,6 +30,8 @@ _ADVICE = {
     errors.NotEnoughReplicasError: _TOO_FEW_REPLICAS,
     errors.NotEnoughReplicasAfterAppendError: _TOO_FEW_REPLICAS,
     errors.InvalidTimestampError: "This machine's clock is too far from the broker's.",
+    # aiokafka has no name for newer codes, such as that of a record which fails validation.
+    errors.UnknownError: "Its own log has the reason.",
     errors.InvalidSessionTimeoutError: (
         "Keep session_timeout_ms between its group.min.session.timeout.ms and "
         "group.max.session.timeout.ms."
@@ -66,8 +68,15 @@ def translated(options: KafkaOptions, topic: str | None = None) -> Iterator[None
         ) from error
 
 
-async def explain_failure_to_connect(options: KafkaOptions) -> MeshUnavailableError:
+async def explain_failure_to_connect(
+    options: KafkaOptions, failure: BaseException
+) -> MeshUnavailableError:
     """Connect once more to learn the reason, which aiokafka's bootstrap only logs."""
+    if isinstance(failure, errors.ClusterAuthorizationFailedError):
+        return MeshUnavailableError(
+            "The broker gives an idempotent producer only to a user who may write. Grant Write "
+            "on a topic, or connect without enable_idempotence."
+        )
     host, _, port = options.servers[0].rpartition(":")
     accepted = inspect.signature(create_conn).parameters
     settings = {name: value for name, value in options.admin().items() if name in accepted}

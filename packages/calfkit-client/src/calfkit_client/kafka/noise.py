@@ -22,6 +22,8 @@ _ROUTINE = {
     "OffsetCommit failed for group %s due to group error (%s), will rejoin",
     # This one comes back to the caller as an error, with advice.
     'Unable connect to "%s:%s": %s',
+    # A reader says this whenever it changes its fetch wait.
+    "Updating subscribed topics to: %s",
 }
 
 _ours = ContextVar("calfkit_kafka", default=False)
@@ -39,7 +41,11 @@ def hushed() -> Iterator[None]:
 
 
 def _needs_attention(record: logging.LogRecord) -> bool:
-    if record.levelno < logging.WARNING or not _ours.get():
+    if not _ours.get():
+        return True
+    if str(record.msg) in _ROUTINE:
+        return False
+    if record.levelno < logging.WARNING:
         return True
     # A new cluster has no coordinator, and a new topic no leader, for a moment. Both are retried.
     # A topic that is gone, such as a closed client's inbox, is reported to the caller.
@@ -48,7 +54,7 @@ def _needs_attention(record: logging.LogRecord) -> bool:
         or isinstance(arg, GroupCoordinatorNotAvailableError)
         for arg in record.args or ()
     )
-    if expected or str(record.msg) in _ROUTINE:
+    if expected:
         return False
     line = record.name, record.lineno
     if record.created - _last_logged.get(line, 0) < _REPEAT_AFTER:
@@ -62,6 +68,7 @@ for _module in (
     ".cluster",
     ".consumer.fetcher",
     ".consumer.group_coordinator",
+    ".consumer.subscription_state",
     ".producer.sender",
 ):
     logging.getLogger(f"aiokafka{_module}").addFilter(_needs_attention)

@@ -123,7 +123,7 @@ class KafkaTransport:
         except BaseException as error:
             await self._disconnect()
             if isinstance(error, errors.KafkaError | OSError):
-                raise await explain_failure_to_connect(self.options) from error
+                raise await explain_failure_to_connect(self.options, error) from error
             raise
         self._profile = self.options.profile or profile_for(cluster.get("cluster_id"))
         self._started = True

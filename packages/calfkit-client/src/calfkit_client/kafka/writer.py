@@ -48,7 +48,7 @@ class KafkaWriter:
         self, topic: str, key: bytes, value: bytes | None, partition: int | None, headers: Headers
     ) -> None:
         async def write(producer: AIOKafkaProducer) -> None:
-            count = await _partition_count(producer, topic, partition)
+            count = await self._count(producer, topic, partition)
             number = partition_of(key, count) if partition is None else partition
             sent = await producer.send(topic, value, key, number, headers=list(headers))
             await self._acknowledged(producer, topic, sent)
@@ -75,7 +75,7 @@ class KafkaWriter:
                 # the whole wait so far, so a few hundred of them time out within a second.
                 turn = self._turns.setdefault(partition, asyncio.Lock())
                 async with asyncio.timeout(self._options.patience), turn:
-                    await _partition_count(producer, topic, number)
+                    await self._count(producer, topic, number)
                     sent = await producer.send_batch(batch, topic, partition=number)
                 first = (await self._acknowledged(producer, topic, sent)).offset
                 offsets.extend(range(first, first + count))
@@ -85,7 +85,7 @@ class KafkaWriter:
 
     async def expect(self, partition: TopicPartition) -> None:
         """Raise `MissingTopicsError` unless the partition exists."""
-        await _partition_count(self._producer, *partition)
+        await self._count(self._producer, *partition)
 
     async def _with_producer(
         self, topic: str, write: Callable[[AIOKafkaProducer], Awaitable[None]]
@@ -120,23 +120,25 @@ class KafkaWriter:
         if not sent.done():
             async with asyncio.timeout(self._options.patience):  # Idempotent writes never expire.
                 while not sent.done():
-                    await _partition_count(producer, topic, None)  # It may have been deleted.
+                    await self._count(producer, topic, None)  # It may have been deleted.
                     await asyncio.wait([sent], timeout=0.5)
         return sent.result()
 
-
-async def _partition_count(producer: AIOKafkaProducer, topic: str, needed: int | None) -> int:
-    client = producer.client
-    looks = 0
-    while len(known := client.cluster.partitions_for_topic(topic) or ()) <= (needed or 0):
-        if looks == _LOOKS:
-            await _check_access(producer, topic)
-            raise MissingTopicsError([topic])
-        await asyncio.sleep(0.1 if looks else 0)
-        if not await client.force_metadata_update():
-            raise errors.KafkaConnectionError("no broker gave its topics")
-        looks += 1
-    return len(known)
+    async def _count(self, producer: AIOKafkaProducer, topic: str, needed: int | None) -> int:
+        """Count a topic's partitions, which must include the one that is needed."""
+        client = producer.client
+        looks = 0
+        while len(known := client.cluster.partitions_for_topic(topic) or ()) <= (needed or 0):
+            if looks == _LOOKS:
+                await _check_access(producer, topic)
+                raise MissingTopicsError([topic])
+            await asyncio.sleep(0.1 if looks else 0)
+            # A producer that was replaced or closed meanwhile never answers this.
+            async with asyncio.timeout(self._options.patience):
+                if not await client.force_metadata_update():
+                    raise errors.KafkaConnectionError("no broker gave its topics")
+            looks += 1
+        return len(known)
 
 
 async def _check_access(producer: AIOKafkaProducer, topic: str) -> None:
