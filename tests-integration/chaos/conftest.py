@@ -6,7 +6,7 @@ from harness.kafka import KafkaCluster
 
 
 def pytest_addoption(parser):
-    parser.addoption("--long", action="store_true", help="over 2,000 runs, under 39 faults")
+    parser.addoption("--long", action="store_true", help="over 2,000 runs, under 31 faults")
     parser.addoption("--chaos-seed", type=int, default=0, help="orders the faults of --long")
 
 

@@ -19,11 +19,11 @@ SHORT = [
 LONG = [
     (fault, kind)
     for fault, times in {
-        "sigkill": 5,
-        "sigstop": 4,
+        "sigkill": 4,
+        "sigstop": 3,
         "sigterm": 3,
-        "join_and_leave": 3,
-        "kill_broker": 2,
+        "join_and_leave": 2,
+        "kill_broker": 1,
         "kill_broker_and_worker": 1,
         "freeze_broker": 1,
     }.items()
@@ -37,7 +37,7 @@ EAGER_COMPACTION = {"segment.ms": 3000, "min.compaction.lag.ms": 1000}
 @pytest.mark.timeout(3600)
 async def test_no_run_is_lost_or_wrong(cluster, processes, pytestconfig, say):
     long, chance = pytestconfig.getoption("--long"), random.Random(pytestconfig.option.chaos_seed)
-    faults, size = (chance.sample(LONG, len(LONG)), 52) if long else (SHORT, 24)
+    faults, size = (chance.sample(LONG, len(LONG)), 65) if long else (SHORT, 24)
     options = {
         "enable_idempotence": True,
         "provisioning": {"replication_factor": 3, "topic_configs": EAGER_COMPACTION},

@@ -68,12 +68,13 @@ class Storm:
         """It wakes just as another replica, after the session has run out, takes up its work."""
         victim = await self._strike(kind)
         victim.signal(signal.SIGSTOP)
-        its_runs = {call.run for call in self.shop.calls(runs=self._runs, pid=victim.pid)}
+        # A run's quotes and its charge may belong to different replicas.
+        its_work = {(c.role, c.run) for c in self.shop.calls(runs=self._runs, pid=victim.pid)}
         heirs = [replica.pid for replica in self.replicas[kind] if replica is not victim]
 
         def taken_over():
-            calls = self.shop.calls(runs=its_runs)
-            return any(call.pid in heirs and call.at > self._struck_at for call in calls)
+            since = [c for c in self.shop.calls(runs=self._runs) if c.at > self._struck_at]
+            return any(c.pid in heirs and (c.role, c.run) in its_work for c in since)
 
         await eventually(lambda: batch.done() or taken_over(), PATIENCE)
         victim.signal(signal.SIGCONT)
