@@ -101,7 +101,7 @@ class ReplyMessage(Envelope):
     parts: list[ContentPart] = Field(default_factory=list)
     report: ErrorReport | None = None
     state: State | None = None
-    state_elided: bool = False
+    state_elided: bool | None = None
     deps: dict[str, Any] | None = None
     spent: Spend | None = None
     handoffs: int | None = None
@@ -160,17 +160,6 @@ def _version_error(data: bytes | None) -> ValidationError | None:
     return None
 
 
-def reply_to(call: CallMessage, **fields: Any) -> ReplyMessage:
-    address = call.reply_to
-    return ReplyMessage(
-        correlation_id=call.correlation_id,
-        start_id=call.start_id,
-        frame_id=address.frame_id if address else None,
-        call_id=(address and address.call_id) or call.frame_id,
-        **fields,
-    )
-
-
 class Salvage(Frozen):
     """What is needed to answer for a message that cannot be read whole. No version changes it."""
 
@@ -180,6 +169,17 @@ class Salvage(Frozen):
     frame_id: str | None = None
     call_id: str | None = None
     reply_to: Address | None = None
+
+
+def reply_to(call: CallMessage | Salvage, **fields: Any) -> ReplyMessage:
+    address = call.reply_to
+    return ReplyMessage(
+        correlation_id=call.correlation_id,
+        start_id=call.start_id,
+        frame_id=address.frame_id if address else None,
+        call_id=(address and address.call_id) or call.frame_id,
+        **fields,
+    )
 
 
 def salvage(data: bytes | None) -> Salvage | None:

@@ -1,4 +1,4 @@
-"""The golden files were written by version 1.0.0. Add others beside them, but never change them."""
+"""The golden files hold format version 1. Add to them, but never change what is there."""
 
 import json
 from pathlib import Path
@@ -18,6 +18,11 @@ def golden():
         return [json.loads(line) for line in (_HERE / "golden" / name).read_text().splitlines()]
 
     return golden
+
+
+@pytest.fixture
+def values(golden):
+    return lambda name: [v["value"] for v in golden("values.v1.jsonl") if v["schema"] == name]
 
 
 @pytest.fixture

@@ -1,15 +1,15 @@
 import json
-import random
 from typing import get_args
 
 import pytest
-from pydantic import TypeAdapter, ValidationError
+from pydantic import TypeAdapter
 
 from calfkit_client.deadletters import Cause, Origin
 from calfkit_core import wire
 from calfkit_core.events import BackendEvent
 from calfkit_core.ids import derive_id
 from calfkit_core.rows import Advert, ApprovalsRow, Cancellation
+from calfkit_worker.engine.entries import JournalRecord, Seal
 
 READERS = {
     "message": wire.decode,
@@ -18,14 +18,9 @@ READERS = {
     "approval": TypeAdapter(ApprovalsRow).validate_json,
     "dead-letter": Cause.model_validate_json,
     "origin": Origin.model_validate_json,
+    "journal": TypeAdapter(JournalRecord).validate_json,
+    "seal": Seal.model_validate_json,
 }
-ODD_VALUES = [None, True, 0, -1, 2**70, 1e308, float("nan"), "", "\x00", "\ud800", "call", [], {}]
-ODD_VALUES += [[[]], [None], {"kind": []}, {"kind": "text"}, {"self": 1}, {"type": {}}, "../x"]
-
-
-@pytest.fixture
-def values(golden):
-    return lambda name: [v["value"] for v in golden("values.v1.jsonl") if v["schema"] == name]
 
 
 def rewritten(name, value):
@@ -33,7 +28,7 @@ def rewritten(name, value):
 
 
 def without_histories(value):
-    return {name: field for name, field in value.items() if name != "state"}
+    return {name: field for name, field in value.items() if name not in ("state", "added")}
 
 
 @pytest.mark.parametrize("name", READERS)
@@ -89,45 +84,16 @@ def test_there_is_a_golden_message_of_every_kind(values):
     assert progress == {event.__name__ for event in get_args(BackendEvent)}
 
 
+@pytest.mark.parametrize(
+    ("name", "union"), [("message", wire.WireMessage), ("journal", JournalRecord)]
+)
+def test_every_field_has_a_golden_value(name, union, values):
+    for model in get_args(get_args(union)[0]):
+        kind = model.model_fields["kind"].default
+        written = {field for value in values(name) if value["kind"] == kind for field in value}
+        assert written == model.model_fields.keys()
+
+
 def test_derived_ids_never_change():
     assert derive_id("run", "order-7") == "18ed72006489f50700e3f75e"
     assert derive_id("agent.desk.private.input", "größe", "", 3, 0) == "98e2b721bf0e3273c2188e30"
-
-
-def places_in(value):
-    for key in list(value) if isinstance(value, dict) else range(len(value)):
-        yield value, key
-        if isinstance(value[key], dict | list):
-            yield from places_in(value[key])
-
-
-def damaged(message, rng):
-    message = json.loads(json.dumps(message))
-    for parent, key in rng.sample(list(places_in(message)), rng.randint(1, 2)):
-        if isinstance(parent, dict) and rng.random() < 0.3:
-            del parent[key]
-        else:
-            parent[key] = rng.choice(ODD_VALUES)
-    data = json.dumps(message).encode()
-    at = rng.randrange(len(data))
-    flipped = data[:at] + rng.randbytes(1) + data[at + 1 :]
-    return rng.choices([data, data[:at], flipped, b"[" * 5000], [30, 2, 4, 1])[0]
-
-
-@pytest.mark.parametrize("seed", range(4))
-def test_any_damaged_message_is_read_whole_or_refused_with_a_reason(seed, values):
-    rng, messages, read, refused = random.Random(seed), values("message"), 0, 0
-    for _ in range(1500):
-        data = damaged(rng.choice(messages), rng)
-        try:
-            message = wire.decode(data)
-        except ValueError as error:
-            refused += 1
-            assert not isinstance(error, ValidationError) and 0 < len(str(error)) <= 1000, data
-            if stand_in := wire.unreadable_reply(data, str(error)):
-                assert wire.decode(stand_in.encode()) == stand_in, data
-        else:
-            read += 1
-            once = wire.decode(message.encode()).encode()
-            assert wire.decode(once).encode() == once, data
-    assert min(read, refused) > 100

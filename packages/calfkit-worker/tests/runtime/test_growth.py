@@ -4,11 +4,12 @@ from collections import deque
 
 import pytest
 
-from calfkit import Worker
+from calfkit import Allow, Deny, Interactive, Worker
 from calfkit_client import inbox
 from calfkit_worker.runtime import partition
 from calfkit_worker.runtime.journal import DedupWindow
 from harness import eventually
+from harness.control import pending
 
 JOURNALS = ["calf.journal.desk", "calf.journal.tool.pay"]
 
@@ -89,3 +90,32 @@ async def test_a_journal_grows_in_step_with_the_conversation(broker, client, des
             costs.append((written() - before) / rounds)
     assert costs[1] < costs[0] * 1.1
     assert costs[1] < 2 * 2000
+
+
+async def test_approvals_and_cancels_leave_nothing_behind(
+    broker, client, desk, keys, live, remember
+):
+    async def size_after(rounds):
+        for _ in range(rounds):
+            handles = [await client.agent("desk").start("Pay.") for _ in range(9)]
+            for number, approval in enumerate(await pending(client, 9)):
+                if decision := [Allow(), Deny("No."), None][number % 3]:
+                    await client.approvals.resolve(approval.id, decision)
+                else:
+                    await client.cancel(approval.correlation_id)
+            await asyncio.gather(*(h.result(timeout=30) for h in handles), return_exceptions=True)
+            await handles[0].cancel()  # Too late.
+        assert len(keys) == 3 * rounds
+        await eventually(lambda: not live("calf.approvals") and not live("calf.cancellations"))
+        await eventually(lambda: not any(log.records[-1].value for log in journals))
+        keys.clear()
+        for log in broker.logs.values():
+            log.records.clear()
+        return heap_size()
+
+    remember(10)
+    async with Worker(client, desk(permission=Interactive()), max_workers=10):
+        journals = [broker.logs[topic, 0] for topic in JOURNALS]
+        before = await size_after(5)
+        after = await size_after(30)
+    assert after - before < 90, "That is one object for each cancelled run."

@@ -53,7 +53,7 @@ def test_whatever_the_order_a_restore_admits_exactly_the_unfinished(log, moves):
         assert tracker.resume_at >= resumed_at
         assert {offset for offset in log if offset < tracker.resume_at} <= finished
         assert {offset for offset in log if tracker.is_finished(offset)} == finished
-        assert finished.isdisjoint(tracker.position().open)
+        assert finished.isdisjoint(tracker.position().open or ())
 
 
 def test_one_slow_record_does_not_make_the_position_grow():

@@ -3,9 +3,11 @@ import pytest
 from calfkit import FaultTypes, Worker
 from calfkit_core import wire
 from calfkit_core.topics import DEAD_LETTERS
-from calfkit_worker.runtime import partition
+from calfkit_worker.runtime import alarms, host, partition
 from calfkit_worker.runtime.journal import DedupWindow
+from calfkit_worker.runtime.outbox import Outbox
 from harness import eventually
+from harness.control import Hold, output_of
 
 INPUT = "agent.desk.private.input"
 
@@ -54,3 +56,20 @@ async def test_a_cancelled_run_that_nobody_awaits_is_no_dead_letter(broker, clie
     async with Worker(client, nodes):
         await eventually(lambda: not live("calf.cancellations"))
     assert not live(DEAD_LETTERS)
+
+
+async def test_a_journaled_step_goes_on_when_retention_has_removed_its_input(
+    broker, client, desk, keys, monkeypatch
+):
+    hold = Hold()
+    monkeypatch.setattr(alarms, "SWEEP_INTERVAL", 0.01)
+    with monkeypatch.context() as patch:
+        patch.setattr(host, "DRAIN_SECONDS", 0)
+        patch.setattr(Outbox, "call", lambda *args: hold())
+        async with Worker(client, desk()):
+            handle = await client.agent("desk").start("Pay.")
+            await hold.reached()
+    broker.logs[INPUT, 0].records.clear()
+    async with Worker(client, desk()):
+        assert await output_of(handle) == "Done."
+    assert len(keys) == 1

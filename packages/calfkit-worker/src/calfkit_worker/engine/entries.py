@@ -89,10 +89,10 @@ class Position(Frozen):
     """How far a topic was handled. Below `next`, only the offsets in `open` are unfinished."""
 
     next: int
-    open: dict[int, tuple[int, int]] = Field(
-        default_factory=dict, description="How often each was started, and how often that crashed."
+    open: dict[int, tuple[int, int]] | None = Field(
+        default=None, description="How often each was started, and how often that crashed."
     )
-    newest: int = Field(default=0, description="The latest timestamp that was read.")
+    newest: int | None = Field(default=None, description="The latest timestamp that was read.")
 
 
 class Progress(Versioned):

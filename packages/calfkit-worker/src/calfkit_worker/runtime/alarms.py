@@ -18,8 +18,8 @@ from calfkit_worker.engine.frame import Frame
 from calfkit_worker.engine.outputs import approval_row
 from calfkit_worker.runtime.control import SWEEP_INTERVAL
 from calfkit_worker.runtime.journal import Journal
-from calfkit_worker.runtime.patience import Tasks
 from calfkit_worker.runtime.site import Site
+from calfkit_worker.runtime.tasks import Tasks
 
 _TOO_LATE = Deny("Nobody approved it in time.")
 
@@ -29,6 +29,12 @@ class _Watch:
     timer: asyncio.TimerHandle | None = None
     raised: tuple[object, ...] = ()
     """What was signalled already, since the last sweep."""
+
+    def is_new(self, cause: object) -> bool:
+        if cause in self.raised:
+            return False
+        self.raised += (cause,)
+        return True
 
 
 @dataclass(eq=False)
@@ -83,30 +89,30 @@ class Alarms:
     def watch(self, frame: Frame) -> None:
         """Raise whatever is due for this frame, and set its timer for what is not yet."""
         run, frame_id = frame.call.correlation_id, frame.call.frame_id
-        watches = self._watches.setdefault(run, {})
-        watch = watches.setdefault(frame_id, _Watch())
+        watch = self._watch_of(frame)
         if watch.timer:
             watch.timer.cancel()
         if frame_id not in self._journal.frames:
-            del watches[frame_id]
-            if not watches:
+            del self._watches[run][frame_id]
+            if not self._watches[run]:
                 del self._watches[run]
             self._forget_if_ended(run)
             return
         now, later = self._now(), []
-        if self.is_cancelled(run) and not frame.cancelled_at:
-            self._signal(frame, watch, "cancel", cancel=True)
-        if (wakes_at := frame.wakes_at()) and wakes_at <= now:
-            self._signal(frame, watch, wakes_at)
-        elif wakes_at:
+        if self.is_cancelled(run) and not frame.cancelled_at and watch.is_new("cancel"):
+            self._signal(frame, cancel=True)
+        if (wakes_at := frame.wakes_at()) and wakes_at > now:
             later.append(wakes_at)
+        elif wakes_at and watch.is_new(wakes_at):
+            self._signal(frame)
         for parked in frame.parked.values():
             approval_id = parked.request.id
             if decision := self._control.approvals.decision(approval_id):
-                self._signal(frame, watch, approval_id, approval_id=approval_id, decision=decision)
+                if watch.is_new(approval_id):
+                    self._signal(frame, approval_id=approval_id, decision=decision)
             elif parked.expires and parked.expires > now:
                 later.append(parked.expires)
-            elif parked.expires and _is_new(watch, (approval_id, "expired")):
+            elif parked.expires and watch.is_new((approval_id, "expired")):
                 self._tasks.start(self._time_out(approval_id))
         if later:
             delay = min(later) - now + 0.001
@@ -130,13 +136,16 @@ class Alarms:
             del self._asking[approval_id]
             self._control.withdraw_soon(approval_id)
 
-    def _signal(self, frame: Frame, watch: _Watch, cause: object, **fields: Any) -> None:
-        if _is_new(watch, cause):
-            call = frame.call
-            signal = SignalMessage(
-                correlation_id=call.correlation_id, frame_id=call.frame_id, at=self._now(), **fields
-            )
-            self._tasks.start(self._site.services.outbox.send(self._address, signal))
+    def _watch_of(self, frame: Frame) -> _Watch:
+        watches = self._watches.setdefault(frame.call.correlation_id, {})
+        return watches.setdefault(frame.call.frame_id, _Watch())
+
+    def _signal(self, frame: Frame, **fields: Any) -> None:
+        call = frame.call
+        signal = SignalMessage(
+            correlation_id=call.correlation_id, frame_id=call.frame_id, at=self._now(), **fields
+        )
+        self._tasks.start(self._site.services.outbox.send(self._address, signal))
 
     async def _time_out(self, approval_id: str) -> None:
         # As a decision like any other, so that everyone agrees whether a person was first.
@@ -187,29 +196,26 @@ class Alarms:
 
     async def _sweep(self) -> None:
         """Compare the frames with the tables, after a restore and in case a record was lost."""
+        just_restored = True
         while True:
-            approvals = self._control.approvals
-            for row in approvals.requests():
+            for row in self._control.approvals.requests():
                 self._check_request(row)
             for run in list(self._control.cancellations.rows):
                 self._forget_if_ended(run)
             for frame in list(self._journal.frames.values()):
-                if frame.unsent:
-                    continue  # It is in a step, or its input is about to come again.
-                if watch := self._watches.get(frame.call.correlation_id, {}).get(
-                    frame.call.frame_id
-                ):
-                    watch.raised = ()
-                self.watch(frame)
-                for call_id, parked in frame.parked.items():
-                    if parked.request.id not in approvals.rows:
-                        row = approval_row(self._site.node, self._partition, frame, call_id)
-                        self._tasks.start(self._control.put(approvals, parked.request.id, row))
+                if not frame.unsent:
+                    self._check_waiting(frame)
+                elif not just_restored:
+                    # Its input was to come again, but retention may have removed it.
+                    self._signal(frame)
+            just_restored = False
             await asyncio.sleep(SWEEP_INTERVAL)
 
-
-def _is_new(watch: _Watch, cause: object) -> bool:
-    if cause in watch.raised:
-        return False
-    watch.raised += (cause,)
-    return True
+    def _check_waiting(self, frame: Frame) -> None:
+        self._watch_of(frame).raised = ()
+        self.watch(frame)
+        approvals = self._control.approvals
+        for call_id, parked in frame.parked.items():
+            if parked.request.id not in approvals.rows:
+                row = approval_row(self._site.node, self._partition, frame, call_id)
+                self._tasks.start(self._control.put(approvals, parked.request.id, row))

@@ -19,14 +19,16 @@ from calfkit_worker import lifecycle
 from calfkit_worker.config import ControlPlaneConfig, FanoutConfig
 from calfkit_worker.lifecycle import Lifecycle
 from calfkit_worker.nodes.node import BaseNodeDef
-from calfkit_worker.runtime.control import Presence, RunControl
+from calfkit_worker.runtime.control import RunControl
 from calfkit_worker.runtime.forwarder import Forwarder
 from calfkit_worker.runtime.host import NodeHost
 from calfkit_worker.runtime.outbox import Outbox
-from calfkit_worker.runtime.patience import Patience, all_of
+from calfkit_worker.runtime.patience import Patience
 from calfkit_worker.runtime.preflight import prepare_topics
+from calfkit_worker.runtime.presence import Presence
 from calfkit_worker.runtime.scheduler import Pool, Quarantine
 from calfkit_worker.runtime.site import Services, Site
+from calfkit_worker.runtime.tasks import all_of
 
 if TYPE_CHECKING:
     from faststream.kafka import KafkaBroker
@@ -121,7 +123,7 @@ async def _connected(plan: Plan, nodes: Sequence[BaseNodeDef]) -> AsyncIterator[
 async def _serving(plan: Plan, services: Services, sites: list[Site]) -> AsyncIterator[None]:
     hosts = [NodeHost(site) for site in sites]
     forwarders = [
-        Forwarder(host.site, partial(getattr, host, "load"), from_start=plan.public_from_start)
+        Forwarder(host.site, host.load, from_start=plan.public_from_start)
         for host in hosts
         if host.site.node._public_topics()
     ]

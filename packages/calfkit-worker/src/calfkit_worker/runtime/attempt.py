@@ -21,9 +21,9 @@ from calfkit_worker.engine.step import Step
 from calfkit_worker.runtime.alarms import Alarms, Interruption
 from calfkit_worker.runtime.intake import Delivery
 from calfkit_worker.runtime.journal import Journal
-from calfkit_worker.runtime.patience import all_of
 from calfkit_worker.runtime.site import Site
 from calfkit_worker.runtime.surroundings import PartitionSurroundings
+from calfkit_worker.runtime.tasks import all_of
 from calfkit_worker.user_code import call_user, is_failure
 
 
@@ -229,9 +229,8 @@ class Attempt:
 
     async def _keep(self, report: ErrorReport) -> None:
         """Make a dead letter of the record, from which a call can be replayed."""
-        node, delivery = self._node, self._delivery
-        replay_to = node._topics.input if delivery.inlet == "input" else None
-        await self._services.outbox.dead_letter(node.node_id, report, delivery.record, replay_to)
+        outbox, delivery = self._services.outbox, self._delivery
+        await outbox.dead_letter(self._node.node_id, report, delivery.record, delivery.replay_to)
 
     def _now(self) -> float:
         return self._services.transport.now()

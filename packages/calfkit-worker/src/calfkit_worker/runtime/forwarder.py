@@ -10,8 +10,9 @@ from calfkit_client.deadletters import ORIGIN_HEADER, Origin
 from calfkit_client.transport import Membership, Record, TopicPartition
 from calfkit_core.faults import ErrorReport, FaultTypes
 from calfkit_core.logs import get_logger
-from calfkit_worker.runtime.patience import Tasks, all_of
+from calfkit_worker.runtime.intake import producers_headers
 from calfkit_worker.runtime.site import Site
+from calfkit_worker.runtime.tasks import Tasks, all_of
 
 logger = get_logger("worker")
 
@@ -126,8 +127,7 @@ class Forwarder:
 
     async def _copy(self, record: Record) -> None:
         node, outbox = self._site.node, self._site.services.outbox
-        headers = [(name, value) for name, value in record.headers if name[:5] != "calf."]
-        headers.append((ORIGIN_HEADER, Origin.at(record).encode()))
+        headers = [*producers_headers(record), (ORIGIN_HEADER, Origin.at(record).encode())]
         key = record.key or b"%d.%d" % (record.partition, record.offset)
         try:
             await outbox.send_bytes(node._topics.input, key, record.value, None, headers)

@@ -3,14 +3,15 @@
 import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import astuple
 
 from calfkit_client.transport import Membership, Record, TopicPartition
 from calfkit_core.exceptions import CalfkitError, MissingTopicsError
 from calfkit_core.logs import get_logger
 from calfkit_worker.runtime.fenced_log import FencedError
 from calfkit_worker.runtime.partition import Partition
-from calfkit_worker.runtime.patience import Tasks
 from calfkit_worker.runtime.site import Site
+from calfkit_worker.runtime.tasks import Tasks
 
 logger = get_logger("worker")
 
@@ -35,7 +36,6 @@ class NodeHost:
         self._stopping = False
         self._tasks = Tasks(lambda error: logger.error("Commits have stopped: %r", error))
 
-    @property
     def load(self) -> int:
         return sum(partition.load for partition in self._partitions.values())
 
@@ -119,7 +119,7 @@ class NodeHost:
                 logger.exception("%r will restore partition %d after an error.", node.name, number)
                 if isinstance(error, MissingTopicsError):
                     with suppress(CalfkitError):
-                        await self.site.services.topics.require(node._topic_names()[:3])
+                        await self.site.services.topics.require(astuple(node._topics))
             await self._until_confirmed(partition, membership)
 
     def _report(self, fenced: FencedError, number: int) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pydantic_core import to_jsonable_python
 
 from calfkit_client.deadletters import ORIGIN_HEADER, REPLAY_HEADER, Origin
-from calfkit_client.transport import Record
+from calfkit_client.transport import Headers, Record
 from calfkit_core import wire
 from calfkit_core.faults import ErrorReport, FaultTypes
 from calfkit_core.ids import derive_id
@@ -33,12 +33,21 @@ class Delivery:
     def source(self) -> Source:
         return self.inlet, self.record.offset
 
+    @property
+    def replay_to(self) -> str | None:
+        """Where a dead letter of it can be replayed. A reply is of no use a second time."""
+        return self.record.topic if self.inlet == "input" else None
+
     def as_trigger(self) -> TriggerRecord:
         origin = Origin.of(self.record)
         key = None if origin.key is None else bytes.fromhex(origin.key)
-        headers = {name: value or b"" for name, value in self.record.headers if name[:5] != "calf."}
+        headers = {name: value or b"" for name, value in producers_headers(self.record)}
         where = origin.topic, origin.partition, origin.offset, origin.timestamp
         return TriggerRecord(*where, key, self.record.value or b"", headers)
+
+
+def producers_headers(record: Record) -> Headers:
+    return [(name, value) for name, value in record.headers if not name.startswith("calf.")]
 
 
 def read(node: BaseNodeDef, inlet: Inlet, record: Record) -> Delivery:

@@ -21,6 +21,7 @@ from calfkit_worker.runtime.offsets import OffsetTracker
 INLETS: tuple[Inlet, Inlet] = ("input", "returns")
 
 _GARBAGE_DELAY = 1.0
+_PROGRESS_DELAY = 0.05
 
 
 class DedupWindow(NamedTuple):
@@ -66,6 +67,7 @@ class Journal:
         self._serial = 0
         self._waiters: list[asyncio.Future[None]] = []
         self._dirty = asyncio.Event()
+        self._due: asyncio.TimerHandle | None = None
 
     async def restore(self, group: str, first_offset: Callable[[Inlet], Awaitable[int]]) -> None:
         entries: dict[str, dict[int, Entry]] = defaultdict(dict)
@@ -131,6 +133,11 @@ class Journal:
     def flush_soon(self) -> None:
         self._dirty.set()
 
+    def flush_later(self) -> None:
+        """Wait a moment for an append that is made anyway."""
+        if self._due is None:
+            self._due = asyncio.get_running_loop().call_later(_PROGRESS_DELAY, self.flush_soon)
+
     async def flush(self) -> None:
         """Return once the log has everything so far, which also shows that this is its writer."""
         waiter = asyncio.get_running_loop().create_future()
@@ -155,6 +162,9 @@ class Journal:
                     waiter.set_result(None)
 
     async def _append(self) -> None:
+        if self._due:
+            self._due.cancel()
+            self._due = None
         self._serial += 1
         positions = {inlet: tracker.position() for inlet, tracker in self.offsets.items()}
         finished = {inlet: tracker.resume_at for inlet, tracker in self.offsets.items()}

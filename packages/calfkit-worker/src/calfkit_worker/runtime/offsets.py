@@ -16,13 +16,14 @@ class OffsetTracker:
     """Records finish in any order. After a restore, only the unfinished ones are admitted."""
 
     def __init__(self, position: Position) -> None:
-        self._open = {offset: Attempts(*counts) for offset, counts in sorted(position.open.items())}
+        restored = sorted((position.open or {}).items())
+        self._open = {offset: Attempts(*counts) for offset, counts in restored}
         """Every unfinished offset that is known, in order."""
         self._awaited = list(reversed(self._open))
         """Those that were restored and are not yet read again, the lowest last."""
         self._next = position.next
         """Nothing from here on was started or finished."""
-        self._newest = position.newest
+        self._newest = position.newest or 0
         self._read = self.resume_at
 
     @property
@@ -66,7 +67,7 @@ class OffsetTracker:
 
     def position(self) -> Position:
         behind = takewhile(lambda item: item[0] < self._next, self._open.items())
-        return Position(next=self._next, open=dict(behind), newest=self._newest)
+        return Position(next=self._next, open=dict(behind) or None, newest=self._newest or None)
 
     def _count(self, offset: int, starts: int, crashes: int) -> None:
         if (before := self._open.get(offset)) is not None:

@@ -13,7 +13,8 @@ from calfkit_core.exceptions import MissingTopicsError, TopicConfigError
 from calfkit_core.faults import ErrorReport, FaultTypes, stripped, with_details
 from calfkit_core.logs import get_logger
 from calfkit_core.wire import Address, CallMessage, Envelope, ReplyMessage
-from calfkit_worker.runtime.patience import Patience, Tasks
+from calfkit_worker.runtime.patience import Patience
+from calfkit_worker.runtime.tasks import Tasks
 
 logger = get_logger("worker")
 

@@ -8,7 +8,7 @@ from calfkit_client.transport import Reader, Record, TopicPartition
 from calfkit_core import wire
 from calfkit_core.faults import ErrorReport, FaultTypes
 from calfkit_core.logs import current_run
-from calfkit_core.wire import CallMessage, DuplicateMessage, Envelope, ReplyMessage
+from calfkit_core.wire import CallMessage, DuplicateMessage, Envelope
 from calfkit_worker import telemetry
 from calfkit_worker.engine.entries import Inlet
 from calfkit_worker.engine.frame import Frame
@@ -19,10 +19,10 @@ from calfkit_worker.runtime.fenced_log import FencedLog
 from calfkit_worker.runtime.intake import Delivery
 from calfkit_worker.runtime.journal import INLETS, WINDOW, WINDOW_IF_NOT_REPEAT_SAFE, Journal, Mark
 from calfkit_worker.runtime.outbox import REFUSED
-from calfkit_worker.runtime.patience import Tasks
 from calfkit_worker.runtime.scheduler import Lanes
 from calfkit_worker.runtime.site import Site
 from calfkit_worker.runtime.surroundings import PartitionSurroundings
+from calfkit_worker.runtime.tasks import Tasks
 
 _BUFFER_BYTES = 16 * 1024 * 1024
 _LAST_FLUSH = 1.5
@@ -94,13 +94,16 @@ class Partition:
         message = delivery.message
         current_run.set(message.correlation_id if message else None)
         if delivery.problem:
-            await self._refuse(delivery)
+            await self._refuse(delivery, delivery.problem)
         if frame := await self._frame_for(delivery):
             await Attempt(self._tenure, delivery, frame).run()
             self._alarms.watch(frame)
             self._count_frames(len(self.journal.frames))
         self.journal.offsets[delivery.inlet].finish(delivery.record.offset)
-        self.journal.flush_soon()
+        if self._site.node._is_leaf:
+            self.journal.flush_soon()  # Nothing else keeps a crash from running it again.
+        else:
+            self.journal.flush_later()
         self._buffers[delivery.inlet].remove(delivery.record)
 
     async def _frame_for(self, delivery: Delivery) -> Frame | None:
@@ -121,23 +124,14 @@ class Partition:
                 await self._site.services.outbox.send(message.reply_to, answer)
         return frame
 
-    async def _refuse(self, delivery: Delivery) -> None:
+    async def _refuse(self, delivery: Delivery, problem: ErrorReport) -> None:
         node, outbox, record = self._site.node, self._site.services.outbox, delivery.record
-        assert delivery.problem
-        report = delivery.problem.model_copy(update={"origin_node_id": node.node_id})
-        replay_to = node._topics.input if delivery.inlet == "input" else None
-        await outbox.dead_letter(node.node_id, report, record, replay_to)
+        report = problem.model_copy(update={"origin_node_id": node.node_id})
+        await outbox.dead_letter(node.node_id, report, record, delivery.replay_to)
         found = wire.salvage(record.value)
-        if found and (address := found.reply_to) and node._kind != "consumer":
-            fault = ReplyMessage(
-                correlation_id=found.correlation_id,
-                start_id=found.start_id,
-                frame_id=address.frame_id,
-                call_id=address.call_id or found.frame_id,
-                emitter_node_id=node.node_id,
-                report=report,
-            )
-            await outbox.reply(node.node_id, address, fault)
+        if found and found.reply_to and node._kind != "consumer":
+            fault = wire.reply_to(found, report=report, emitter_node_id=node.node_id)
+            await outbox.reply(node.node_id, found.reply_to, fault)
 
     def _count_frames(self, count: int) -> None:
         if change := count - self._frames_counted:

@@ -1,8 +1,8 @@
-"""Waiting for a broker that is away, and keeping track of background work."""
+"""Waiting for a broker that is away."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine
-from typing import Any, TypeVar
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
 from calfkit_core.exceptions import MeshUnavailableError
 from calfkit_core.logs import get_logger
@@ -36,48 +36,3 @@ class Patience:
                     pause = min(2 * pause, _LONGEST_PAUSE)
         finally:
             self._waiting -= 1
-
-
-class Tasks:
-    """Background tasks that end together. `on_error` hears of any that raises."""
-
-    def __init__(self, on_error: Callable[[BaseException], None]) -> None:
-        self._on_error = on_error
-        self._tasks: dict[asyncio.Task[Any], None] = {}
-
-    def __len__(self) -> int:
-        return len(self._tasks)
-
-    def start(self, work: Coroutine[Any, Any, Any]) -> None:
-        task = asyncio.create_task(work)
-        self._tasks[task] = None
-        task.add_done_callback(self._done)
-
-    async def wait(self, timeout: float) -> None:
-        if self._tasks:
-            await asyncio.wait(self._tasks, timeout=timeout)
-
-    async def cancel(self, timeout: float = 1) -> None:
-        """User code can ignore a cancel, so this waits only for so long."""
-        for task in self._tasks:
-            task.cancel()
-        await self.wait(timeout)
-
-    def _done(self, task: "asyncio.Task[Any]") -> None:
-        del self._tasks[task]
-        if not task.cancelled() and (error := task.exception()):
-            self._on_error(error)
-
-
-async def all_of(work: list[Coroutine[Any, Any, Any]]) -> None:
-    """Run these at once, in order of starting. If one raises, none is left running."""
-    tasks = [asyncio.create_task(each) for each in work]
-    try:
-        await asyncio.gather(*tasks)
-    finally:
-        unfinished = [task for task in tasks if task.cancel()]
-        if unfinished:
-            await asyncio.wait(unfinished)
-        for task in tasks:
-            if not task.cancelled():
-                task.exception()

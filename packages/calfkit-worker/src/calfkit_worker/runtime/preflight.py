@@ -1,6 +1,7 @@
 """Makes sure of a worker's topics before it serves."""
 
 from collections.abc import Sequence
+from dataclasses import astuple
 
 from calfkit_client.provisioning import Topics
 from calfkit_client.transport import TopicInfo, Transport
@@ -8,7 +9,7 @@ from calfkit_core import topics as names
 from calfkit_core.exceptions import TopicConfigError
 from calfkit_core.logs import get_logger
 from calfkit_worker.nodes.node import BaseNodeDef
-from calfkit_worker.runtime.patience import all_of
+from calfkit_worker.runtime.tasks import all_of
 
 logger = get_logger("worker")
 
@@ -31,7 +32,7 @@ async def prepare_topics(
 
 
 def _check_sizes(own: names.NodeTopics, found: dict[str, TopicInfo]) -> None:
-    sizes = {t: found[t].partitions for t in (own.input, own.returns, own.journal) if t in found}
+    sizes = {t: found[t].partitions for t in astuple(own) if t in found}
     small, large = min(sizes, key=sizes.__getitem__), max(sizes, key=sizes.__getitem__)
     if sizes[small] != sizes[large]:
         raise TopicConfigError(

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
 from contextlib import asynccontextmanager, suppress
 from typing import Generic, TypeVar
 
-from calfkit_worker.runtime.patience import Tasks
+from calfkit_worker.runtime.tasks import Tasks
 
 _Job = TypeVar("_Job")
 _LONGEST_QUARANTINE = 30.0

@@ -8,9 +8,10 @@ from calfkit_client.provisioning import Topics
 from calfkit_client.transport import Transport
 from calfkit_worker.config import FanoutConfig
 from calfkit_worker.nodes.node import BaseNodeDef
-from calfkit_worker.runtime.control import Presence, RunControl
+from calfkit_worker.runtime.control import RunControl
 from calfkit_worker.runtime.outbox import Outbox
 from calfkit_worker.runtime.patience import Patience
+from calfkit_worker.runtime.presence import Presence
 from calfkit_worker.runtime.scheduler import Pool, Quarantine
 
 
