@@ -4,7 +4,7 @@ import signal
 import pytest
 
 from calfkit import Client
-from harness import unique
+from harness import eventually, unique
 from harness.ck import CK
 
 pytestmark = pytest.mark.xdist_group("cli")
@@ -55,17 +55,15 @@ def test_misspelt_agent_is_refused_with_the_nearest_name(desk):
     assert "Did you mean 'billing'?" in desk.refuses("call", "biling", "Hello")
 
 
-def test_timeout_leaves_the_run_to_be_traced_and_cancelled(desk):
+async def test_timeout_leaves_the_run_to_be_traced_and_cancelled(desk):
     line = desk.refuses("call", "triage", "stall", "--timeout", "0.2")
     run = run_id_in(line)
     assert f"ck cancel {run}" in line
-    while "stall() no result" not in (drawn := desk.run("trace", run, status=None).stdout):
-        pass
-    assert "not finished" in drawn
+    await eventually(lambda: "stall() no result" in desk.run("trace", run, status=None).stdout)
+    assert "not finished" in desk.run("trace", run).stdout
     desk.run("cancel", run)
-    while (traced := desk.json("trace", run))["outcome"] == "unfinished":
-        pass
-    assert traced["fault"]["error_type"] == "calf.run.cancelled"
+    fault = await eventually(lambda: desk.json("trace", run)["fault"])
+    assert fault["error_type"] == "calf.run.cancelled"
 
 
 async def test_ctrl_c_cancels_a_call_that_waits_for_approval(desk, processes):

@@ -74,10 +74,10 @@ async def test_ctrl_c_cancels_the_run_and_the_chat_goes_on_without_it(desk, chat
     for message, sign in ("refund", "Allow? [y/N]"), ("stall", "→ stall()"):
         await chat.say(message)
         await chat.expect(sign)
-        async with Client.connect(desk.address, inbox_topic="calf.ck.inbox") as client:
-            async with client.events(terminal_only=True) as ends:
-                chat.type(CTRL_C)
-                assert (await anext(aiter(ends))).report.error_type == "calf.run.cancelled"
+        client = Client.connect(desk.address, inbox_topic="calf.ck.inbox")
+        async with client, client.events(terminal_only=True) as ends:
+            chat.type(CTRL_C)
+            assert (await anext(ends)).report.error_type == "calf.run.cancelled"
         await chat.expect("Cancelled.")
     await chat.expect("you>")
     chat.type("half a thought" + CTRL_C)

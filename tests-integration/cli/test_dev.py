@@ -76,6 +76,19 @@ async def test_detached_worker_reloads_and_survives_a_new_broker(dev, processes)
     dev.run("dev", "mesh", "restart")
     await log.wait_for("Serving", count=3)
     assert dev.run("call", "a", "Hello").stdout == "second\n"
+    assert "Cannot read" not in log.output
+
+    dev.run("dev", "mesh", "stop")
+    assert [worker["state"] for worker in dev.json("dev", "status")["workers"]] == ["paused"]
+
+
+async def test_detached_worker_is_reloaded_for_the_successor_of_a_killed_broker(dev, processes):
+    dev.run("dev", "run", "-d", "app:a")
+    log = dev.spawn(processes, "dev", "logs", "-f")
+    ProcessIdentity.of(dev.json("dev", "status")["broker"]["pid"]).stop(grace=0)
+    dev.run("dev", "mesh", "start")
+    await log.wait_for("Serving", count=2)
+    assert dev.run("call", "a", "Hello").stdout == "first\n"
 
 
 async def test_reachable_broker_is_used_and_never_stopped(dev, tansu_broker, processes):

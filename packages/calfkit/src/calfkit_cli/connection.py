@@ -1,11 +1,13 @@
 """The broker that a command talks to, and how."""
 
+import asyncio
 import logging
 import os
 import shlex
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from calfkit_cli.problems import UsageProblem, checking_input, describe_user_error
 from calfkit_cli.targets import load
@@ -20,6 +22,7 @@ INBOX = "calf.ck.inbox"
 """Where the runs of `ck call` and `ck chat` report. It outlives them, so they can be traced."""
 
 _VARIABLE = "CALFKIT_CLIENT"
+_ResultT = TypeVar("_ResultT")
 
 
 def connect(
@@ -46,6 +49,19 @@ def connect(
             deps_factory=model._deps_factory,
             provisioning=model._provisioning,
         )
+
+
+def on_mesh(
+    host: str | None, work: Callable[["Client"], Awaitable[_ResultT]], app_dir: Path = Path()
+) -> _ResultT:
+    """Connect, do one piece of work, and disconnect."""
+
+    async def connected(client: "Client") -> _ResultT:
+        async with client:
+            return await work(client)
+
+    log_briefly()
+    return asyncio.run(connected(connect(host, app_dir=app_dir)))
 
 
 def servers_of(host: str | None, app_dir: Path = Path()) -> tuple[str, ...]:

@@ -18,7 +18,7 @@ from calfkit_cli.dev_state import DevState, DevWorker
 from calfkit_cli.job import Job
 from calfkit_cli.problems import Problem, UsageProblem
 from calfkit_cli.processes import ProcessIdentity, python_command, spawn_detached
-from calfkit_cli.reloading import RELOAD, supervise
+from calfkit_cli.reloading import PAUSE, RELOAD, supervise
 from calfkit_cli.terminal import note, say, show_json, show_table
 
 _LOOPBACK = ("localhost", "127.0.0.1")
@@ -44,18 +44,19 @@ class DevMesh:
                     f"No broker answers at {self._address}, and ck starts one only on localhost. "
                     "Start that one, or use --host localhost:PORT."
                 )
+            paused = self._pause_workers()
             self._state.broker_log.unlink(missing_ok=True)
             broker = start_broker(self._local_port, log=self._state.broker_log, detached=True)
             self._state.save_broker(broker.process)
-            for worker in self._state.running_workers():
-                if worker.status.nodes:  # Their topics went with the last broker.
-                    worker.process.signal(RELOAD)
+            for worker in paused:
+                worker.process.signal(RELOAD)
         note(f"Started a broker at {broker.address}. Stop it with: {self._ck('dev', 'down')}")
         return True
 
     def stop_broker(self) -> None:
         with self._state.locked():
             if broker := self._state.broker():
+                self._pause_workers()
                 broker.stop(grace=2)
                 say(f"Stopped the broker at {self._address}.")
             else:
@@ -151,6 +152,20 @@ class DevMesh:
                 if not follow:
                     return
                 time.sleep(0.2)
+
+    def _pause_workers(self) -> list[DevWorker]:
+        """A worker must not bring one broker's offsets and groups to the next, which is empty."""
+        workers = [worker for worker in self._state.running_workers() if worker.status.nodes]
+
+        def active() -> list[DevWorker]:
+            return [w for w in workers if w.process.is_running() and w.status.state != "paused"]
+
+        for worker in active():
+            worker.process.signal(PAUSE)
+        deadline = time.monotonic() + _STOP_SECONDS
+        while active() and time.monotonic() < deadline:
+            time.sleep(0.03)
+        return workers
 
     def _wait_until_serving(self, worker: DevWorker) -> None:
         try:

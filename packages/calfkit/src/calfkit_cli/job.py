@@ -29,7 +29,7 @@ class Job:
 
 @dataclass(frozen=True)
 class Status:
-    state: Literal["starting", "serving", "failed"] = "starting"
+    state: Literal["starting", "serving", "paused", "failed"] = "starting"
     nodes: list[str] = field(default_factory=list)
     """Those last served."""
 

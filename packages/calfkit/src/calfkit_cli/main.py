@@ -156,7 +156,7 @@ def call(
 def ls(host: Host = None, as_json: Json = False) -> None:
     """List the live nodes, with their replicas and lag."""
     load_env()
-    from calfkit_cli.census import list_nodes
+    from calfkit_cli.live_nodes import list_nodes
 
     list_nodes(host, as_json)
 
@@ -184,7 +184,7 @@ def trace(
 def cancel(run_id: RunId, host: Host = None) -> None:
     """Stop a run, wherever it has got to."""
     load_env()
-    from calfkit_cli.operations import cancel
+    from calfkit_cli.run_control import cancel
 
     cancel(run_id, host)
 

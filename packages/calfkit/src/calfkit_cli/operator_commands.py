@@ -28,9 +28,9 @@ def list_topics(
 ) -> None:
     """List topics with the settings that they need. It contacts no broker."""
     load_env(env_file)
-    from calfkit_cli import operations
+    from calfkit_cli.topics import list_topics
 
-    operations.list_topics(targets or [], app_dir, as_json)
+    list_topics(targets or [], app_dir, as_json)
 
 
 @topics.command()
@@ -39,27 +39,27 @@ def provision(
 ) -> None:
     """Create those of the topics that are missing."""
     load_env(env_file)
-    from calfkit_cli import operations
+    from calfkit_cli.topics import provision
 
-    operations.provision(targets or [], app_dir, host)
+    provision(targets or [], app_dir, host)
 
 
 @approvals.command("list")
 def list_approvals(host: Host = None, as_json: Json = False) -> None:
     """List the calls that wait, oldest first."""
     load_env()
-    from calfkit_cli import operations
+    from calfkit_cli.run_control import list_approvals
 
-    operations.list_approvals(host, as_json)
+    list_approvals(host, as_json)
 
 
 @approvals.command()
 def allow(approval_id: _ApprovalId, host: Host = None) -> None:
     """Let a call run."""
     load_env()
-    from calfkit_cli import operations
+    from calfkit_cli.run_control import allow
 
-    operations.allow(approval_id, host)
+    allow(approval_id, host)
 
 
 @approvals.command()
@@ -72,18 +72,18 @@ def deny(
 ) -> None:
     """Refuse a call."""
     load_env()
-    from calfkit_cli import operations
+    from calfkit_cli.run_control import deny
 
-    operations.deny(approval_id, reason, host)
+    deny(approval_id, reason, host)
 
 
 @deadletters.command("list")
 def list_dead_letters(host: Host = None, as_json: Json = False) -> None:
     """List dead letters, oldest first."""
     load_env()
-    from calfkit_cli import operations
+    from calfkit_cli.deadletters import list_dead_letters
 
-    operations.list_dead_letters(host, as_json)
+    list_dead_letters(host, as_json)
 
 
 @deadletters.command()
@@ -93,6 +93,6 @@ def replay(
 ) -> None:
     """Give records to their nodes again."""
     load_env()
-    from calfkit_cli import operations
+    from calfkit_cli.deadletters import replay_dead_letters
 
-    operations.replay_dead_letters(ids, host)
+    replay_dead_letters(ids, host)

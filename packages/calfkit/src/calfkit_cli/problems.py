@@ -15,7 +15,7 @@ _IN_SHELL_TERMS = {
     "mechanism in security=": "mechanism of CALFKIT_CLIENT",
     "go in security=": "go in CALFKIT_CLIENT",
     "connect with provisioning=ProvisioningConfig(enabled=True)": "add --provision",
-    "with Worker(group_id=...)": "with --group-id",
+    "Worker(group_id=...)": "--group-id",
 }
 _LIBRARY_FOLDERS = ("site-packages", "dist-packages", "calfkit_")
 

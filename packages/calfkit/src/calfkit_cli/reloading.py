@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import tempfile
+from collections import deque
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -23,6 +24,8 @@ logger = logging.getLogger("calfkit.ck")
 
 RELOAD = signal.SIGUSR1
 """Has the effect of an edit."""
+PAUSE = signal.SIGUSR2
+"""Stops the worker until the next edit."""
 
 _TICK_MS = 200
 
@@ -41,11 +44,13 @@ class _Supervisor:
         self._job = job
         self._status_file = status_file
         self._env_file = Path(job.env_file or environment.DEFAULT_FILE).resolve()
-        self._stopping = self._told_to_reload = False
+        self._stopping = False
+        self._requests: deque[int] = deque()
         self._start()
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, self._on_stop)
-        signal.signal(RELOAD, self._on_reload)
+        for number in (RELOAD, PAUSE):
+            signal.signal(number, lambda number, _: self._requests.append(number))
 
     def run(self) -> None:
         try:
@@ -58,8 +63,12 @@ class _Supervisor:
             ):
                 if self._stopping:
                     break
-                if changes or self._told_to_reload:
-                    self._reload(sorted({path for _, path in changes}))
+                request = self._requests.popleft() if self._requests else None
+                paths = sorted({path for _, path in changes})
+                if request == PAUSE:
+                    self._pause(paths)
+                elif paths or request == RELOAD:
+                    self._reload(paths)
                 elif self._child.poll() is not None:
                     self._on_exit()
         finally:
@@ -90,8 +99,13 @@ class _Supervisor:
         if self._child.stdin:
             self._child.stdin.close()
 
+    def _pause(self, paths: list[str]) -> None:
+        logger.info("Pausing until the broker is back.")
+        self._stop()
+        _forget_bytecode(paths)
+        self._report("paused")
+
     def _reload(self, paths: list[str]) -> None:
-        self._told_to_reload = False
         cause = ", ".join(map(os.path.relpath, paths[:3])) or "The broker"
         logger.info("%s changed. Reloading.", cause)
         self._report("starting")
@@ -104,19 +118,16 @@ class _Supervisor:
         status = Status.read(self._status_file)
         if not status.nodes:
             sys.exit(max(self._child.returncode, 1))
-        if status.state != "failed":
+        if status.state not in ("failed", "paused"):
             logger.error("The worker has stopped. It will start again after the next edit.")
             self._report("failed")
 
-    def _report(self, state: Literal["starting", "failed"]) -> None:
+    def _report(self, state: Literal["starting", "paused", "failed"]) -> None:
         replace(Status.read(self._status_file), state=state).write(self._status_file)
 
     def _on_stop(self, *_: object) -> None:
         self._stopping = True
         self._child.terminate()  # As for `ck run`, a second signal skips the wait for steps.
-
-    def _on_reload(self, *_: object) -> None:
-        self._told_to_reload = True
 
 
 def _forget_bytecode(paths: Iterable[str]) -> None:

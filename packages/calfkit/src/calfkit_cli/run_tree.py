@@ -39,7 +39,7 @@ class _Frame:
     calls: dict[str, Branch] = field(default_factory=dict)
 
 
-def grow(events: Iterable[tuple[float, StepEvent]]) -> list[Branch]:
+def build_tree(events: Iterable[tuple[float, StepEvent]]) -> list[Branch]:
     """Return the agents that held the run in turn. Any event may be missing, or come twice."""
     frames: dict[str, _Frame] = {}
     for at, event in events:
@@ -98,8 +98,5 @@ def _leads_to(caller: _Frame, step: Branch, frame: _Frame) -> bool:
     depth = caller.depth + (step.kind == "call")
     # A peer that answered at once sent no events, and its call must not claim a later one's.
     over = step.seconds is not None and step.at + step.seconds + 0.05 < frame.agent.at
-    return caller is not frame and (_peer_of(step), depth, over) == (
-        frame.agent.name,
-        frame.depth,
-        False,
-    )
+    matches = _peer_of(step) == frame.agent.name and depth == frame.depth
+    return caller is not frame and matches and not over

@@ -7,10 +7,9 @@ from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 from typing import Any
 
-from calfkit_cli.connection import INBOX
-from calfkit_cli.operations import on_mesh
+from calfkit_cli.connection import INBOX, on_mesh
 from calfkit_cli.problems import Problem, checking_input
-from calfkit_cli.run_tree import Branch, grow
+from calfkit_cli.run_tree import Branch, build_tree
 from calfkit_cli.steps import OUTCOME_STYLES, PREVIEW_CHARS, call_text, fault_lines, usage_text
 from calfkit_cli.terminal import say, show_json
 from calfkit_cli.text import counted, one_line
@@ -69,7 +68,9 @@ async def _read(client: Client, topic: str, run_id: str) -> list[tuple[float, Wi
 
 def _assemble(run_id: str, messages: list[tuple[float, WireMessage]]) -> _Run:
     started = _start_of(run_id, min(at for at, _ in messages))
-    agents = grow((at - started, m.event) for at, m in messages if isinstance(m, EventMessage))
+    agents = build_tree(
+        (at - started, m.event) for at, m in messages if isinstance(m, EventMessage)
+    )
     replies = ((at - started, m) for at, m in messages if isinstance(m, ReplyMessage))
     seconds, reply = next(replies, (None, None))
     last = reply and reply.emitter_node_id

@@ -9,7 +9,7 @@ import aiokafka
 from aiokafka.admin import AIOKafkaAdminClient
 from aiokafka.errors import KafkaError
 
-from calfkit_cli.connection import connect, kafka_of, log_briefly
+from calfkit_cli.connection import kafka_of, on_mesh
 from calfkit_cli.terminal import show_json, show_table
 from calfkit_cli.text import one_line
 from calfkit_client.client import Client
@@ -25,8 +25,7 @@ _LAG_SECONDS = 15
 
 
 def list_nodes(host: str | None, as_json: bool) -> None:
-    log_briefly()
-    nodes = asyncio.run(_census(connect(host)))
+    nodes = on_mesh(host, _live_nodes)
     if as_json:
         return show_json(nodes)
     rows = [
@@ -37,8 +36,8 @@ def list_nodes(host: str | None, as_json: bool) -> None:
     return show_table(rows, empty="No node is online. Start one with `ck run module:attr`.")
 
 
-async def _census(client: Client) -> list[dict[str, Any]]:
-    async with client, AsyncExitStack() as stack:
+async def _live_nodes(client: Client) -> list[dict[str, Any]]:
+    async with AsyncExitStack() as stack:
         directory = client._directory
         nodes: dict[tuple[str, str], list[Advert]] = {}
         for table in (directory.agents, directory.capabilities):

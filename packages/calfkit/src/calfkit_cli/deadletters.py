@@ -1,0 +1,65 @@
+"""`ck deadletters`: the records that no node could handle."""
+
+from datetime import UTC, datetime
+from typing import Any
+
+from calfkit_cli.connection import on_mesh
+from calfkit_cli.problems import Problem
+from calfkit_cli.steps import PREVIEW_CHARS, fault_text
+from calfkit_cli.terminal import say, show_json, show_table
+from calfkit_cli.text import one_line
+from calfkit_client.client import Client
+from calfkit_client.deadletters import DeadLetter, read_dead_letters, replay
+
+
+def list_dead_letters(host: str | None, as_json: bool) -> None:
+    letters = on_mesh(host, lambda client: read_dead_letters(client._transport))
+    if as_json:
+        return show_json(list(map(_letter_as_json, letters)))
+    rows = [
+        {
+            "id": letter.record.offset,
+            "time": _time_of(letter),
+            "node": letter.cause.node,
+            "replayable": "yes" if letter.is_replayable else "no",
+            "fault": one_line(fault_text(letter.cause.report), PREVIEW_CHARS),
+        }
+        for letter in letters
+    ]
+    return show_table(rows, empty="There are no dead letters.")
+
+
+def replay_dead_letters(ids: list[int], host: str | None) -> None:
+    async def work(client: Client) -> None:
+        letters = {d.record.offset: d for d in await read_dead_letters(client._transport)}
+        for number in ids:  # All are checked before any is sent.
+            if number not in letters:
+                raise Problem(f"There is no dead letter {number}. List them with `ck deadletters`.")
+            if not letters[number].is_replayable:
+                raise Problem(
+                    f"Dead letter {number} holds no call, so it cannot be replayed. Read it with "
+                    "`ck deadletters --json`."
+                )
+        for number in dict.fromkeys(ids):
+            await replay(client._transport, letters[number])
+            say(f"Replayed {number} to {letters[number].cause.node}.")
+
+    on_mesh(host, work)
+
+
+def _letter_as_json(letter: DeadLetter) -> dict[str, Any]:
+    origin, record = letter.cause.origin, letter.record
+    return {
+        "id": record.offset,
+        "time": _time_of(letter),
+        "node": letter.cause.node,
+        "replayable": letter.is_replayable,
+        "fault": letter.cause.report.model_dump(mode="json"),
+        "origin": origin and origin.model_dump(include={"topic", "partition", "offset"}),
+        "key": (record.key or b"").decode(errors="backslashreplace"),
+        "value": (record.value or b"").decode(errors="backslashreplace"),
+    }
+
+
+def _time_of(letter: DeadLetter) -> str:
+    return f"{datetime.fromtimestamp(letter.record.timestamp / 1000, UTC):%Y-%m-%dT%H:%M:%SZ}"
