@@ -27,7 +27,7 @@ SECTIONS = [
         "DEFAULT_MAX_MESSAGE_BYTES __version__",
     ),
     ("A run's events", "streaming", "run_events"),
-    ("Agents", "agents budgets triggers", "agent conversant budget gates"),
+    ("Agents", "agents budgets triggers", "agent triggers budget gates"),
     ("Tools and peers", "tools peers", "tool selectors directory"),
     ("MCP", "mcp", "toolbox parameters"),
     ("Nodes", "nodes", "node custom actions consumer"),
@@ -51,7 +51,7 @@ UNEXPORTED = {
     "calfkit_core.permissions": "PermissionPolicy",
     "calfkit_worker.lifecycle": "Lifecycle",
     "calfkit_worker.nodes.context": "SeamContext",
-    "calfkit_worker.nodes.conversant": "TriggerRecord",
+    "calfkit_worker.nodes.triggers": "TriggerRecord",
     "calfkit_worker.testing.model": "ScriptedRequest",
 }
 MADE_BY_CALFKIT = {

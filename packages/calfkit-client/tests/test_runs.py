@@ -211,5 +211,6 @@ async def test_output_arrives_when_its_history_no_longer_fits():
     async with MemoryMesh(agent, read, max_message_bytes=50_000) as client:
         result = await client.agent("maths").execute("?")
     assert (result.output, result.state_elided) == ("Read.", True)
-    with pytest.raises(Exception, match="did not fit in a message"):
-        len(result.message_history)
+    for name in ("state", "message_history", "metadata"):
+        with pytest.raises(Exception, match="did not fit in a message"):
+            getattr(result, name)

@@ -27,7 +27,7 @@ class InvocationResult(Generic[OutputT]):
         self.emitter_node_kind: str | None = reply.emitter_node_kind
         self.deps: Mapping[str, Any] = reply.deps or {}
         self.usage: Usage = reply.spent.usage if reply.spent else Usage()
-        self.state_elided: bool = reply.state_elided
+        self.state_elided: bool = bool(reply.state_elided)
         self._state = reply.state or State()
 
     @property
@@ -46,7 +46,7 @@ class InvocationResult(Generic[OutputT]):
 
     @property
     def metadata(self) -> Any:
-        return self._state.metadata
+        return self.state.metadata
 
     def __repr__(self) -> str:
         return f"InvocationResult(output={self.output!r}, correlation_id={self.correlation_id!r})"

@@ -5,6 +5,7 @@ from itertools import islice
 from typing import Any
 
 from calfkit_core.faults import MAX_ERROR_TYPE_CHARS, RESERVED_PREFIX, ErrorReport, FaultTypes
+from calfkit_core.logs import printable
 from calfkit_core.values import json_value
 
 
@@ -27,10 +28,9 @@ class NodeFaultError(CalfkitError):
         retryable: bool = False,
         details: dict[str, Any] | None = None,
     ) -> None:
-        if isinstance(error_type, ErrorReport):
-            self.report = error_type
-        else:
-            self.report = _mint(error_type, message, retryable, details or {})
+        if not isinstance(error_type, ErrorReport):
+            error_type = _checked_report(error_type, message, retryable, details or {})
+        self.report: ErrorReport = error_type
         super().__init__(self.report)
 
     def __str__(self) -> str:
@@ -39,7 +39,9 @@ class NodeFaultError(CalfkitError):
         return "\n  ".join(map(_summary, reports))
 
 
-def _mint(error_type: str, message: str, retryable: bool, details: dict[str, Any]) -> ErrorReport:
+def _checked_report(
+    error_type: str, message: str, retryable: bool, details: dict[str, Any]
+) -> ErrorReport:
     if not isinstance(error_type, str) or not error_type.strip():
         raise ValueError("A fault needs an error_type, such as 'billing.quota_exceeded'.")
     if len(error_type) > MAX_ERROR_TYPE_CHARS:
@@ -60,9 +62,7 @@ def _mint(error_type: str, message: str, retryable: bool, details: dict[str, Any
 def _summary(report: ErrorReport) -> str:
     origin = f" in {report.origin_node_id!r}" if report.origin_node_id else ""
     words = [f"{report.error_type}{origin}", report.exception and report.exception.type]
-    line = ": ".join(word for word in [*words, report.message] if word)
-    # The text may be a model's or a user's, and this is bound for a terminal or a log.
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in line)
+    return printable(": ".join(word for word in [*words, report.message] if word))
 
 
 def fault(error_type: str, message: str, **details: Any) -> NodeFaultError:

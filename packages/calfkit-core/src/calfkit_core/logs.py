@@ -13,6 +13,11 @@ def get_logger(name: str) -> logging.Logger:
     return logger
 
 
+def printable(text: str) -> str:
+    """Escape whatever in a model's or a user's text could drive a terminal or forge a log line."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
 def _add_correlation_id(record: logging.LogRecord) -> bool:
     record.correlation_id = current_run.get()
     return True

@@ -14,7 +14,7 @@ import anyio
 import anyio.to_thread
 
 from calfkit_core.faults import ErrorReport
-from calfkit_core.logs import get_logger
+from calfkit_core.logs import get_logger, printable
 
 logger = get_logger("worker")
 
@@ -61,7 +61,7 @@ def log_failure(what: str, error: BaseException, report: ErrorReport) -> None:
     frames = list(traceback.walk_tb(error.__traceback__))
     own = list(dropwhile(_is_plumbing, frames)) or frames
     lines = "".join(traceback.StackSummary.extract(iter(own[-_LOGGED_FRAMES:])).format()).rstrip()
-    logger.warning("%s: %s: %r\n%s", what, type(error).__name__, report.message, lines)
+    logger.warning("%s: %s: %s\n%s", what, type(error).__name__, printable(report.message), lines)
 
 
 def _is_plumbing(step: tuple[FrameType, int]) -> bool:

@@ -49,6 +49,8 @@ async def test_a_consumer_sees_an_agents_result_with_its_context():
     assert (ctx.message_history, ctx.metadata) == (ctx.state.message_history, {"n": 1})
     with pytest.raises(AttributeError):
         ctx.state = State()
+    with pytest.raises(ValueError, match="frozen"):
+        ctx.state.metadata = None
     for mapping in (ctx.deps, ctx.resources):
         with pytest.raises(TypeError):
             mapping["new"] = 1

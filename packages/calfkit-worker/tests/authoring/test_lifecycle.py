@@ -225,7 +225,7 @@ async def test_a_failure_in_shutdown_is_logged_and_the_rest_still_closes(
         pass
 
     assert log[-3:] == ["worker on_shutdown", "worker closes", "worker after_shutdown"]
-    assert caplog.text.count(f"{type(error).__name__}: 'stuck'") == 3
+    assert caplog.text.count(f"{type(error).__name__}: stuck") == 3
 
 
 async def test_a_resource_that_never_yields_stops_the_start(worker):

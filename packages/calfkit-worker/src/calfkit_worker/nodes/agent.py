@@ -23,26 +23,27 @@ from calfkit_core.topics import agent_input
 from calfkit_core.transcript import RawMessage
 from calfkit_worker.lifecycle import HookT
 from calfkit_worker.nodes.actions import Answer, Batch, ReturnCall, TailCall
+from calfkit_worker.nodes.agent_node import AgentNode
 from calfkit_worker.nodes.context import SeamContext
-from calfkit_worker.nodes.conversant import Conversant, TriggerRecord
 from calfkit_worker.nodes.conversation import View
 from calfkit_worker.nodes.gates import QualityGate, objection
 from calfkit_worker.nodes.instructions import Instructions
+from calfkit_worker.nodes.model_calls import ModelCall, read_calls
 from calfkit_worker.nodes.model_faults import describe_failure
 from calfkit_worker.nodes.model_turn import take_turn
 from calfkit_worker.nodes.narrator import Narrator
 from calfkit_worker.nodes.node import Announce, Seams, check_seam
 from calfkit_worker.nodes.offers import Offer
 from calfkit_worker.nodes.output import FINAL_RESULT, StructuredOutput
-from calfkit_worker.nodes.plan import ModelCall, read_calls
 from calfkit_worker.nodes.results import outcome_of, results_message
 from calfkit_worker.nodes.selectors import Handoff, Messaging, refuse_repeats
 from calfkit_worker.nodes.tool_errors import AgentSeamContext
 from calfkit_worker.nodes.toolset import ToolChoice, Toolset
+from calfkit_worker.nodes.triggers import TriggerRecord
 from calfkit_worker.user_code import call_user
 
 
-class StatelessAgent(Conversant):
+class StatelessAgent(AgentNode):
     """A model with tools and peers. It keeps nothing between runs.
 
     Args:
@@ -93,7 +94,7 @@ class StatelessAgent(Conversant):
             prompt_from=prompt_from,
         )
         if not isinstance(model_client, Model | str):
-            raise TypeError("model_client is a model client, or a name such as 'openai:gpt-5'.")
+            raise TypeError("model_client is a model client, or a string: 'provider:name'.")
         if not isinstance(system_prompt, str | None):
             raise TypeError("system_prompt is a string. To compute it, use @agent.instructions.")
         refuse_repeats((gate.name for gate in gates), "gate")
@@ -152,8 +153,10 @@ class StatelessAgent(Conversant):
     @asynccontextmanager
     async def _hosted(self, announce: Announce) -> AsyncIterator[Model]:
         self._model = infer_model(self._model)  # A missing key or SDK stops the start.
-        announce([])
-        yield self._model
+        # Entering renews an HTTP client that was closed, or that belongs to an earlier event loop.
+        async with self._model:
+            announce([])
+            yield self._model
 
     def _describe(self, error: BaseException) -> ErrorReport:
         return describe_failure(error, self._model, self._settings)

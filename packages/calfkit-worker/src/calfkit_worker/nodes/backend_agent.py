@@ -17,12 +17,13 @@ from calfkit_core.parts import to_parts
 from calfkit_core.permissions import approvals_through
 from calfkit_core.run_events import ToolCallEvent, ToolResultEvent
 from calfkit_core.values import json_text, json_value
+from calfkit_worker.nodes.agent_node import AgentNode
 from calfkit_worker.nodes.context import Scope, SeamContext
-from calfkit_worker.nodes.conversant import Conversant, TriggerRecord
 from calfkit_worker.nodes.conversation import View
 from calfkit_worker.nodes.model_faults import context_window_exceeded
 from calfkit_worker.nodes.narrator import Narrator
 from calfkit_worker.nodes.node import Announce, Seams
+from calfkit_worker.nodes.triggers import TriggerRecord
 
 _SPEAKERS = {"user": "user", "assistant": "you", "system": "instructions", "tool": "result"}
 
@@ -35,7 +36,7 @@ class BackendError(Exception):
         self.detail = detail
 
 
-class BackendAgent(Conversant):
+class BackendAgent(AgentNode):
     """Hosts a backend as an agent. Each run is one turn of it.
 
     A backend that remembers its conversation is started afresh for each run. A turn may have

@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, TypeAlias
 
+from pydantic import ConfigDict
 from typing_extensions import TypeVar
 
 from calfkit_core.exceptions import RegistryConfigError
@@ -18,6 +19,10 @@ from calfkit_worker.nodes.node import BaseNodeDef
 from calfkit_worker.user_code import accepts, call_user
 
 OutputT = TypeVar("OutputT", default=Any)
+
+
+class _ReadOnlyState(State):
+    model_config = ConfigDict(frozen=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,7 +92,7 @@ class ConsumerNode(BaseNodeDef, Generic[OutputT]):
             output=read_output(parts, self._output_type) if answered else None,
             output_parts=parts,
             fault=reply.report if reply else None,
-            state=ctx.state,
+            state=_ReadOnlyState(**dict(ctx.state)),
             state_elided=bool(reply and reply.state_elided),
             correlation_id=ctx.correlation_id,
             idempotency_key=ctx.idempotency_key,

@@ -55,13 +55,17 @@ async def _request(
     parameters: ModelRequestParameters,
     narrator: Narrator | None,
 ) -> ModelResponse:
+    # pydantic-ai applies a model's quirks for its own agents, but not in a direct call.
+    messages = model.prepare_messages(messages, parameters)
     options = {"model_settings": settings, "model_request_parameters": parameters}
     if narrator is None:
         return await direct.model_request(model, messages, **options)
     async with direct.model_request_stream(model, messages, **options) as stream:
         async for chunk in turns.text_chunks(stream):
             narrator.tell(chunk)
-    return stream.get()
+    if (response := stream.get()).state == "incomplete":
+        raise exceptions.ModelConnectionError(model.model_name, "The stream ended early.")
+    return response
 
 
 def _content(messages: list[RawMessage]) -> str:

@@ -51,8 +51,8 @@ class Toolset:
         self._toolboxes: list[Toolboxes] = []
         self._problems: dict[str, str] = {}
         for choice in self.choices:
-            self._sort(choice)
-        self._peers = _sorted_peers(agent, self.peers)
+            self._declare(choice)
+        self._peers = _peers_by_tool(agent, self.peers)
         self._reserved = {*reserved, *self._peers}
         names = [node.node_id for node in self.nodes] + [n for t in self._tools for n in t.names]
         boxes = [box for handle in self._toolboxes for box in handle.entries]
@@ -61,8 +61,8 @@ class Toolset:
         refuse_repeats(names, "tool")
         if taken := self._reserved.intersection(names):
             raise ValueError(f"{agent!r} has a built-in tool named {min(taken)!r}. Rename yours.")
-        _refuse_company(self._tools, len(self.nodes))
-        _refuse_company(self._toolboxes)
+        _refuse_beside_discover(self._tools, len(self.nodes))
+        _refuse_beside_discover(self._toolboxes)
         self._fixed = {n.node_id: tool_offer(n._binding, n._validate) for n in self.nodes}
 
     def discovers(self) -> set[str]:
@@ -105,7 +105,7 @@ class Toolset:
                 else:
                     missing.append(f"{name}__{tool}")
 
-    def _sort(self, choice: object) -> None:
+    def _declare(self, choice: object) -> None:
         match choice:
             case ToolNodeDef():
                 self.nodes.append(choice)
@@ -130,7 +130,7 @@ class Toolset:
         self._problems = problems
 
 
-def _sorted_peers(
+def _peers_by_tool(
     agent: str, peers: Sequence[Messaging | Handoff]
 ) -> dict[str, list[Messaging | Handoff]]:
     by_tool: dict[str, list[Messaging | Handoff]] = {}
@@ -142,11 +142,11 @@ def _sorted_peers(
         tool = MESSAGE_AGENT if isinstance(handle, Messaging) else HANDOFF_TO_AGENT
         by_tool.setdefault(tool, []).append(handle)
     for handles in by_tool.values():
-        _refuse_company(handles)
+        _refuse_beside_discover(handles)
     return by_tool
 
 
-def _refuse_company(handles: Sequence[Any], others: int = 0) -> None:
+def _refuse_beside_discover(handles: Sequence[Any], others: int = 0) -> None:
     if len(handles) + others > 1 and any(handle.discover for handle in handles):
         kind = type(handles[0]).__name__
         raise ValueError(f"{kind}(discover=True) covers all of its kind. Remove the others.")

@@ -11,7 +11,6 @@ from calfkit_core.wire import ToolCallRef
 from calfkit_worker.nodes.actions import Request
 from calfkit_worker.nodes.offers import HANDOFF_TO_AGENT, Offer
 from calfkit_worker.nodes.output import FINAL_RESULT, StructuredOutput
-from calfkit_worker.nodes.results import outcome_of as outcome_of
 
 
 @dataclass(slots=True)

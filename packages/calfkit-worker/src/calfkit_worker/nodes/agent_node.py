@@ -1,10 +1,7 @@
 """What model agents and backend agents share: a conversation, a budget and a directory entry."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from typing import Any
-
-from pydantic_core import from_json
 
 from calfkit_client import tracing
 from calfkit_core import transcript
@@ -20,28 +17,10 @@ from calfkit_core.values import json_text
 from calfkit_worker.nodes.context import Scope, SeamContext
 from calfkit_worker.nodes.node import BaseNodeDef
 from calfkit_worker.nodes.tool_errors import AgentSeamContext
+from calfkit_worker.nodes.triggers import TriggerRecord
 
 
-@dataclass(frozen=True, slots=True)
-class TriggerRecord:
-    """Another producer's record, as `prompt_from` sees it. `timestamp` is in milliseconds."""
-
-    topic: str
-    partition: int
-    offset: int
-    timestamp: int
-    key: bytes | None
-    value: bytes
-    headers: dict[str, bytes]
-
-    def text(self) -> str:
-        return self.value.decode("utf-8-sig")
-
-    def json(self) -> Any:
-        return from_json(self.text())
-
-
-class Conversant(BaseNodeDef):
+class AgentNode(BaseNodeDef):
     """A node that clients prompt, and that other agents discover, consult and hand off to."""
 
     _kind = "agent"
