@@ -22,7 +22,7 @@ from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import ConsoleSpanExporter, SimpleSpanProcessor
 from calfkit import (
-    Client, OpenAIModelClient, StatelessAgent, Worker, agent_tool, surface_to_model
+    Client, OpenAIModelClient, StatelessAgent, Worker, agent_tool, consumer, surface_to_model
 )
 
 role, address, name = sys.argv[1:]
@@ -39,6 +39,10 @@ def look_up(card: str) -> str:
         raise KeyError(card)
     return "private-balance"
 
+@consumer(name=name, subscribe_topics=look_up.publish_topic)
+def audit(ctx):
+    print("audited")
+
 async def main():
     async with Client.connect(address) as client:
         if role == "client":
@@ -49,7 +53,7 @@ async def main():
             tools=[look_up],
             on_tool_error=surface_to_model(),
         )
-        worker = Worker(client, [node])
+        worker = Worker(client, [node, audit] if role == "tool" else [node])
         worker.after_startup(lambda ctx: print("ready"))
         await worker.run()
         print("METRICS", reader.get_metrics_data().to_json(indent=None))
@@ -76,6 +80,7 @@ def traced_run(tansu_broker, processes):
             for worker in workers:
                 await worker.wait_for("ready\n")
             assert await (await start("client")).wait() == 0
+            await workers[1].wait_for("audited", count=2)
             assert [await worker.stop() for worker in workers] == [0, 0]
         return name, "".join(process.output for process in processes.started)
 
@@ -113,6 +118,7 @@ async def test_three_processes_make_one_trace_and_metrics_without_any_content(tr
         ("agent", agent, send): 3,
         ("agent", "chat gpt-4.1", agent): 3,
         ("tool", f"execute_tool {name}", agent): 2,
+        ("tool", f"process {name}", f"execute_tool {name}"): 2,
     }
     [failed] = [span for span in spans if span["status"]["status_code"] == "ERROR"]
     assert failed["attributes"]["error.type"] == "calf.exception"
@@ -121,8 +127,8 @@ async def test_three_processes_make_one_trace_and_metrics_without_any_content(tr
     assert (chat["gen_ai.provider.name"], chat["gen_ai.usage.input_tokens"]) == ("openai", 10)
     assert not [text for text in [*SCRIPT_SECRETS, "lost-card"] if text in json.dumps(spans)]
 
-    assert sorted(point["value"] for point in points(output, "calfkit.steps")) == [2, 3]
-    assert sorted(point["count"] for point in points(output, "calfkit.step.duration")) == [2, 3]
+    assert sorted(point["value"] for point in points(output, "calfkit.steps")) == [3, 4]
+    assert sorted(point["count"] for point in points(output, "calfkit.step.duration")) == [3, 4]
     assert [point["value"] for point in points(output, "calfkit.faults")] == [1]
     assert [point["value"] for point in points(output, "calfkit.frames.open")] == [0]
     tokens = points(output, "gen_ai.client.token.usage")
