@@ -8,7 +8,6 @@ from calfkit_worker.runtime.fenced_log import FencedLog
 from calfkit_worker.runtime.journal import WINDOW, Journal
 from calfkit_worker.runtime.patience import Patience
 from calfkit_worker.testing.transport import MemoryTransport
-from simulation.nodes import all_nodes
 
 _PATIENCE = 400
 
@@ -26,7 +25,7 @@ async def reckon(world, callers):
             task.result()
     for host in world.workers:
         host.dead = True
-    for node in all_nodes():
+    for node in world.nodes:
         for partition in world.broker.partitions(node._topics.journal):
             await _restore(world, node, partition)
 

@@ -46,8 +46,8 @@ class Journals:
 
     def on_acknowledged(self, host, target, value):
         """A tool's call is finished with the first append to leave after its reply was taken."""
-        message = json.loads(value or b"{}")
-        if target.topic.endswith(".return") and message.get("emitter_node_id") in LEAVES:
+        message = json.loads(value) if target.topic.endswith(".return") else {}
+        if message.get("emitter_node_id") in LEAVES:
             journal = NodeTopics.of("tool", message["emitter_node_id"]).journal
             # A run has the same partition number everywhere, as all these topics are of one size.
             answered = self._answered[host, (journal, target.partition)]

@@ -1,5 +1,6 @@
 """Watches every write and every piece of user code, and says when a promise is broken."""
 
+import asyncio
 import json
 from collections import Counter
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ from calfkit_core import topics
 from simulation.journals import LEAVES, Journals, handoff_of, turns_in
 
 _COST_A_PARTITION = ("crash", "failed start", "stall", "cut off", "late retry")
+_TRIAGE = topics.agent_input("triage")
 
 
 @dataclass
@@ -21,6 +23,8 @@ class Run:
     cancel_asked: bool = False
     cancel_landed: float | None = None
     outcome: tuple | None = None
+    step_ends: asyncio.Event = field(default_factory=asyncio.Event)
+    """Set just as one of its steps ends, for a cancel to race with."""
 
 
 @dataclass
@@ -44,6 +48,7 @@ class PlannedCall:
     """When the first reply landed, if that was a success."""
     results: list[str] = field(default_factory=list)
     """One for each time that it began to run."""
+    approval_expires: float | None = None
     verdict: str | None = None
     """The first decision in the log."""
 
@@ -59,6 +64,7 @@ class Ledger:
         self._contents = {}
         self._answers = {}
         self._approvals = {}
+        self._copies = set()
 
     def check(self, holds, promise, detail=""):
         if not holds:
@@ -153,7 +159,7 @@ class Ledger:
     # What a process sends.
 
     def on_send(self, host, target, value):
-        if value is None:
+        if value is None or target.topic in (_TRIAGE, topics.DEAD_LETTERS):
             return
         message = json.loads(value)
         kind, emitter = message.get("kind"), message.get("emitter_node_id")
@@ -162,6 +168,7 @@ class Ledger:
         elif kind == "request":
             name = message["request"]["detail"]["args"]["call"]
             self._approvals[message["request"]["id"]] = self.calls[name]
+            self.calls[name].approval_expires = message.get("expires")
             self.check(message["request"]["id"] in self.journals.outputs, "write ahead", name)
             self._act_on(name.partition(".")[0])
         elif kind == "call" and not emitter:
@@ -189,6 +196,8 @@ class Ledger:
             body = message["body"]
             call = self.calls[body if isinstance(body, str) else body["args"]["call"]]
             self.check(call.frame in (None, identity[1]), "derived identity", body)
+            twin = self._contents.setdefault(("callee", identity[1]), call)
+            self.check(twin is call, "derived identity", f"{body} has the id of another call")
             call.frame, call.deadline = identity[1], message.get("deadline")
         elif "report" not in message:
             self._answers[identity[1]] = answer = message["parts"][0]["text"]
@@ -202,7 +211,7 @@ class Ledger:
 
     # What the broker takes.
 
-    def on_landed(self, host, partition, offset, key, value):
+    def on_landed(self, host, partition, offset, key, value, headers):
         if value is None:
             return
         if partition.topic.startswith(topics.JOURNAL):
@@ -210,15 +219,19 @@ class Ledger:
         elif partition.topic == topics.CANCELLATIONS:
             run = self.runs[key.decode()]
             run.cancel_landed = run.cancel_landed or self._now()
+        elif partition.topic == topics.DEAD_LETTERS:
+            self.seen["dead letter"] += 1
+        elif partition.topic == _TRIAGE:
+            self.seen["trigger copied twice"] += (copy := headers[-1]) in self._copies
+            self._copies.add(copy)
         elif partition.topic not in (topics.AGENTS, topics.CAPABILITIES):
             self._on_message(partition.topic, json.loads(value))
 
     def _on_message(self, topic, message):
         kind = message["kind"]
-        if topic == topics.DEAD_LETTERS:
-            self.seen["dead letter"] += 1
-        elif kind == "decision":
+        if kind == "decision":
             call = self._approvals[message["approval_id"]]
+            self.seen["rival decision"] += call.verdict not in (None, *message["decision"])
             call.verdict = call.verdict or next(iter(message["decision"]))
         elif kind == "call" and topic == "tool.pay.input":
             call = self.calls[message["body"]["args"]["call"]]

@@ -1,4 +1,4 @@
-"""The application: two agents, a custom node and three tools, all of which answer at random.
+"""The application: three agents, a custom node and three tools, all of which answer at random.
 
 Every decision gets a new name, such as `t17`, and its calls are `t17.0`, `t17.1` and so on. So a
 step that is decided twice shows as two names at one place in one frame.
@@ -27,6 +27,7 @@ from simulation.loop import current_process
 
 QUOTE_TIMEOUT = 2.0
 APPROVAL_TIMEOUT = 4.0
+TICKETS, TRIAGED = "tickets", "inbox.triaged"
 
 
 def world():
@@ -36,10 +37,11 @@ def world():
 async def work(tool, ctx, call):
     here = world()
     result = here.ledger.on_tool(current_process.get(), tool, call, ctx)
-    fate = here.ledger.calls[call].fate
+    planned = here.ledger.calls[call]
+    fate, seconds = planned.fate, here.effort(planned.run, planned.deadline)
     if fate == "poison":
         here.crash(current_process.get(), "poison")
-    await asyncio.sleep(1e9 if fate in ("hang", "poison") else here.effort())
+    await asyncio.sleep(1e9 if fate in ("hang", "poison") else seconds)
     if fate == "raise":
         raise RuntimeError(call)
     return result
@@ -87,7 +89,7 @@ class FickleModel(Model):
             if isinstance(call, ToolCallPart) and call.tool_call_id == part.tool_call_id
         }
         turn = here.ledger.on_turn(current_process.get(), agent, run, frame, past, results)
-        await asyncio.sleep(here.effort())
+        await asyncio.sleep(here.effort(run))
         return ModelResponse([TextPart(turn), *self._calls(here, agent, turn, len(past))])
 
     def _calls(self, here, agent, turn, turns_before):
@@ -116,7 +118,7 @@ class Router(NodeDef):
         results = {result.tag: result.value for result in ctx.callee_results}
         run, frame = ctx.correlation_id, ctx.idempotency_key
         turn = here.ledger.on_turn(current_process.get(), "router", run, frame, past, results)
-        await asyncio.sleep(here.effort())
+        await asyncio.sleep(here.effort(run))
         ctx.state.metadata = [*past, turn]
         if here.random.random() < 0.25:
             here.ledger.plan(turn, "handoff")
@@ -129,6 +131,10 @@ class Router(NodeDef):
             Call(agent_input(agent), ctx.state, body=call, tag=call, isolate_state=True)
             for agent, call in zip(agents, calls, strict=True)
         ]
+
+
+async def read(record):
+    return record.text()
 
 
 async def whereabouts(ctx):
@@ -144,18 +150,22 @@ async def sometimes_recover(ctx, report):
 @cache
 def all_nodes():
     tools = [lookup, quote, pay]
-    peers = {"desk": [Messaging("expert"), Handoff("expert")], "expert": []}
+    options = {
+        "desk": {"peers": [Messaging("expert"), Handoff("expert")]},
+        "expert": {},
+        "triage": {"subscribe_topics": TICKETS, "publish_topic": TRIAGED, "prompt_from": read},
+    }
     agents = [
         Agent(
             name,
             system_prompt=name,
             model_client=FickleModel(),
             tools=tools,
-            peers=peers[name],
             permission=AskIfMarked(),
             on_callee_error=sometimes_recover,
+            **options[name],
         )
-        for name in peers
+        for name in options
     ]
     for agent in agents:
         agent.instructions(whereabouts)

@@ -1,13 +1,16 @@
-"""Those who start, retry, cancel and approve runs, through two real clients."""
+"""Those who start, retry, cancel and approve runs, through two real clients, and raise tickets."""
 
 import asyncio
 from contextlib import suppress
 
 from calfkit import Allow, Deny, MeshUnavailableError, NodeFaultError
+from calfkit_client.transport import TopicSpec
 from calfkit_core.exceptions import ApprovalNotPendingError
+from calfkit_core.ids import derive_id
 from calfkit_core.topics import APPROVALS
 from simulation.ledger import Run
 from simulation.network import Host
+from simulation.nodes import TICKETS
 
 
 async def insist(operation):
@@ -25,6 +28,8 @@ class Callers:
         self._clients = [world.client(self._host, inbox_topic=f"inbox{n}") for n in range(2)]
         for number in range(self._random.randint(1, 3)):
             self._spawn(self._run(f"run{number}"))
+        for _ in range(self._random.randint(1, 2) * world.has_tickets):
+            self._spawn(self._raise_ticket())
         self._host.spawn(self._keep_approving())
 
     def _spawn(self, work):
@@ -44,6 +49,17 @@ class Callers:
         if chance.random() < 0.25:
             self._spawn(self._follow(chance.choice(self._clients), agent, name, retry=True))
         await self._follow(self._clients[0], agent, name, retry=False)
+
+    async def _raise_ticket(self):
+        """Write a record as some other system would. Its run is named after its place."""
+        broker = self._world.broker
+        await self._pause(1, 15)
+        broker.create(TopicSpec(TICKETS, 2, 1, {}))
+        partition = self._random.choice(broker.partitions(TICKETS))
+        offset = broker.append(partition, b"customer", b"Help.")
+        name = derive_id("triage", derive_id(*partition, offset, int(broker.now() * 1000)))
+        self._ledger.runs[name] = Run(None, False, self._random.random() < 0.6)
+        self._world.note("trigger", name)
 
     async def _follow(self, client, agent, name, *, retry):
         run, gateway = self._ledger.runs[name], client.agent(agent)
@@ -65,8 +81,12 @@ class Callers:
             return self._ledger.check(outcome == run.outcome, "one outcome", f"{name}: {outcome}")
 
     async def _cancel(self, name):
-        await self._pause(0.05, 3, 15)
-        self._ledger.runs[name].cancel_asked = True
+        run = self._ledger.runs[name]
+        at_the_latest = self._random.uniform(0, self._random.choice([0.05, 5, 30, 30]))
+        with suppress(TimeoutError):
+            async with asyncio.timeout(at_the_latest):
+                await run.step_ends.wait()
+        run.cancel_asked = True
         self._world.trace("CANCEL", name)
         await insist(lambda: self._clients[1].cancel(name))
 
@@ -88,7 +108,10 @@ class Callers:
     async def _resolve(self, client, approval_id, call):
         verdict = self._random.choice(["allow", "allow", "deny"])
         decision = Allow() if verdict == "allow" else Deny("No.")
-        await self._pause(0.02, 4, 10)
+        if call.approval_expires and self._random.random() < 0.4:
+            await asyncio.sleep(self._world.around(call.approval_expires - self._world.now()))
+        else:
+            await self._pause(0.02, 4, 10)
         try:
             await insist(lambda: client.approvals.resolve(approval_id, decision))
         except ApprovalNotPendingError:

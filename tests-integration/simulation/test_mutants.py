@@ -53,14 +53,19 @@ def decide_a_redelivered_input_again(patch):
     patch(Journal, "_replay", without_the_unsent)
 
 
-@caught_by("derived identity", "every run ends")
+@caught_by("derived identity")
 def leave_the_step_out_of_a_calls_identity(patch):
     patch(Frame, "callee_id", lambda self, node, _, at: derive_id(node, self.call.frame_id, at))
 
 
 @caught_by("derived identity")
 def give_each_sending_a_fresh_identity(patch):
-    patch(Frame, "callee_id", lambda *parts: new_id())
+    send = Outbox.call
+
+    def afresh(self, node, topic, call):
+        return send(self, node, topic, call.model_copy(update={"frame_id": new_id()}))
+
+    patch(Outbox, "call", afresh)
 
 
 @caught_by("repeat only what was in flight")
@@ -75,7 +80,7 @@ def remember_only_the_finished_prefix(patch):
     patch(OffsetTracker, "position", lambda self: Position(next=self.resume_at))
 
 
-@caught_by("no fork", "write ahead", "at most once")
+@caught_by("no fork")
 def ignore_other_writers(patch):
     async def check(self, offsets):
         pass
@@ -83,9 +88,12 @@ def ignore_other_writers(patch):
     patch(FencedLog, "_check", check)
 
 
-@caught_by("no fork", "no frame left open", "every run ends", "every input is finished")
-def replay_what_a_stale_owner_wrote(patch):
-    patch(fenced_log, "_sealed", lambda values, _: {n: values[n] for n in values if any(n[1:])})
+@caught_by("no fork")
+def let_a_stale_owners_entry_win_in_a_replay(patch):
+    def oldest_epoch_last(values, epoch):
+        return {name: values[name] for name in reversed(values) if any(name[1:])}
+
+    patch(fenced_log, "_sealed", oldest_epoch_last)
 
 
 @caught_by("linear cost")

@@ -17,11 +17,12 @@ FAULTS = [
 CONSEQUENCES = ["stale write", "step repeated", "tool repeated", "outcome sent again"]
 FEATURES = [
     *("consult", "handoff", "start joined", "chunked value", "dead letter"),
+    *("trigger", "trigger copied twice"),
     *("approved", "denied", "approval timed out"),
 ]
 RACES = [
     *("decision too late", "cancel lost the race", "reply after a cancel"),
-    *("reply after its timeout", "reply beat an overdue timer"),
+    *("reply after its timeout", "reply beat an overdue timer", "rival decision"),
 ]
 OUTCOMES = [
     "success",

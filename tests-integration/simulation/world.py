@@ -14,10 +14,11 @@ from unittest.mock import patch
 from calfkit import Client, MeshUnavailableError, ProvisioningConfig, Worker
 from calfkit_core import ids
 from calfkit_worker.runtime import fenced_log
+from calfkit_worker.runtime.site import Site
 from calfkit_worker.testing.broker import MemoryBroker
 from simulation import audit, people
 from simulation.ledger import Ledger
-from simulation.loop import VirtualLoop
+from simulation.loop import VirtualLoop, current_process
 from simulation.network import SESSION, Host, UnreliableTransport, compact
 from simulation.nodes import all_nodes
 
@@ -62,6 +63,9 @@ class World:
         self._faults = chance.sample(_FAULTS, chance.randint(1, 5))
         self._provisioning = ProvisioningConfig(True, num_partitions=chance.choice([1, 1, 2]))
         self._serial = count()
+        self._ambushes = []
+        self.has_tickets = chance.random() < 0.25
+        self.nodes = [node for node in all_nodes() if self.has_tickets or node.name != "triage"]
 
     def now(self):
         return _START + self.loop.time()
@@ -82,8 +86,20 @@ class World:
         self.ledger.seen["delay"] += longest > 1
         return self.random.uniform(0.001, longest)
 
-    def effort(self):
-        return self.random.uniform(0, self.random.choice([0.01, 0.3, 3]))
+    def effort(self, run, deadline=None):
+        """Say how long some user code takes, and aim faults, cancels and timers at it."""
+        if self._ambushes and self._can_strike(host := current_process.get()):
+            self._light_fuse(host, self._ambushes.pop(0), 20)
+        seconds = self.random.uniform(0, self.random.choice([0.01, 0.3, 3]))
+        if deadline and self.random.random() < 0.15:
+            seconds = self.around(deadline - self.now())
+        if self.random.random() < 0.4:
+            self._later(self.around(seconds), self.ledger.runs[run].step_ends.set)
+        return seconds
+
+    def around(self, seconds):
+        """So close to it that the network decides which comes first."""
+        return max(0, seconds + self.random.uniform(-0.03, 0.005))
 
     def mishap(self, name):
         if happens := self.random.random() < self._rates[name]:
@@ -106,7 +122,7 @@ class World:
     def land(self, host, partition, key, value, headers=()):
         offset = self.broker.append(partition, key, value, headers)
         self.trace(host.name, "wrote", *partition, offset, key, value and len(value))
-        self.ledger.on_landed(host, partition, offset, key, value)
+        self.ledger.on_landed(host, partition, offset, key, value, headers)
         return offset
 
     def client(self, host, **options):
@@ -117,6 +133,8 @@ class World:
             self.start_worker()
         callers = people.Callers(self)
         cleaner = asyncio.create_task(self._keep_compacting())
+        if self.random.random() < 0.5:
+            self._ambushes.append(self.random.choice(["crash", "stall"]))
         for _ in range(self.random.randint(1, 4)):
             await self._strike(self.random.choice(self._faults))
         await asyncio.sleep(self.random.uniform(0, 10))
@@ -129,7 +147,8 @@ class World:
     def start_worker(self):
         host = Host(self, f"w{next(self._serial)}")
         client = self.client(host)
-        worker = Worker(client, all_nodes(), self.random.choice([1, 4, 4]), id=host.name)
+        options = {"id": host.name, "extra_subscribe_kwargs": {"auto_offset_reset": "earliest"}}
+        worker = Worker(client, self.nodes, self.random.choice([1, 4, 4]), **options)
 
         async def serve():
             try:
@@ -154,7 +173,7 @@ class World:
 
     async def _strike(self, fault):
         await asyncio.sleep(self.random.uniform(0, self.random.choice([1, 5, 10])))
-        hosts = [host for host in self.workers if not (host.paused or host.cut_off or host.fuse)]
+        hosts = [host for host in self.workers if self._can_strike(host)]
         if fault == "outage":
             self.note("outage")
             self.broker_is_down = True
@@ -163,12 +182,19 @@ class World:
         elif fault == "join" or not hosts:
             self.note("join")
             self.start_worker()
+        elif self.random.random() < 0.5:
+            self._ambushes.append(fault)
         else:
-            host = self.random.choice(hosts)
-            strike = {"crash": self.crash, "stop": self._stop}.get(fault)
-            # A count of its callbacks, not a time, so that this falls between any two awaits.
-            host.fuse = self.random.randint(1, self.random.choice([30, 300]))
-            host.on_fuse = lambda: strike(host) if strike else self._silence(host, fault)
+            self._light_fuse(self.random.choice(hosts), fault, self.random.choice([30, 300]))
+
+    def _can_strike(self, host):
+        return host in self.workers and not (host.paused or host.cut_off or host.fuse)
+
+    def _light_fuse(self, host, fault, longest):
+        strike = {"crash": self.crash, "stop": self._stop}.get(fault)
+        # A count of its callbacks, not a time, so that this falls between any two awaits.
+        host.fuse = self.random.randint(1, longest)
+        host.on_fuse = lambda: strike(host) if strike else self._silence(host, fault)
 
     def _stop(self, host):
         async def stop(worker):
@@ -194,6 +220,8 @@ class World:
             host.cut_off = False
             self.loop.wake(host)
             host.spawn(come_back())
+            if seconds > SESSION and self.random.random() < 0.5:
+                self._ambushes.append("crash")  # So that someone replays what it wrote late.
 
         seconds = self.random.uniform(0.5, 4 * SESSION)
         self.note(how, host.name, seconds)
@@ -231,6 +259,7 @@ def _repeatable(world):
             patch.object(ids, "time", clock),
             patch.object(ids, "os", SimpleNamespace(urandom=world.random.randbytes)),
             patch.object(fenced_log, "_CHUNK_BYTES", chunk_bytes),
+            patch.object(Site, "buffer_size", world.random.choice([2, 256, 256])),
         ):
             yield
     finally:
