@@ -22,7 +22,7 @@ from calfkit_worker.engine.seams import answer_fault, run_node
 from calfkit_worker.nodes.actions import Answer, Batch, Request
 from calfkit_worker.nodes.context import CalleeResult, MessageKind, Scope, SeamContext, Surroundings
 from calfkit_worker.nodes.node import BaseNodeDef
-from calfkit_worker.nodes.plan import outcome_of
+from calfkit_worker.nodes.results import outcome_of
 from calfkit_worker.nodes.tool_errors import render_fault_for_model
 from calfkit_worker.user_code import is_failure
 

@@ -14,8 +14,8 @@ from calfkit_core.values import check_message_depth
 from calfkit_core.wire import Address, CallMessage, ReplyMessage, SignalMessage, WireMessage
 from calfkit_worker.engine.entries import Inlet, Source
 from calfkit_worker.engine.frame import Input
-from calfkit_worker.nodes.conversant import TriggerRecord
 from calfkit_worker.nodes.node import BaseNodeDef
+from calfkit_worker.nodes.triggers import TriggerRecord
 
 
 @dataclass(slots=True)
