@@ -33,5 +33,5 @@ def test_wheel_has_its_whole_source_its_licence_and_exact_pins(dist, source, nam
     assert {file for file in held if not file.startswith(info)} == expected
     assert {f"{folder.name}/py.typed" for folder in src.iterdir()} <= held
     assert f"{info}/licenses/LICENSE" in held
-    ours = [r for r in metadata.get_all("Requires-Dist") if r.startswith("calfkit")]
+    ours = [r for r in metadata.get_all("Requires-Dist", []) if r.startswith("calfkit")]
     assert [r for r in ours if not r.partition(";")[0].endswith(f"=={VERSION}")] == []
