@@ -105,13 +105,14 @@ def kafka39(session: nox.Session) -> None:
 
 def run_lane(session: nox.Session, *resolution: str) -> None:
     # Naming each package makes its dependencies direct ones, and `uv pip` leaves uv.lock alone.
-    members = [f"--editable={manifest.parent}" for manifest in MANIFESTS[1:]]
-    session.install(*resolution, "--editable=.[acp,mesh]", *members)
+    ours = ["--editable=.[acp,mesh]", *(f"--editable={path.parent}" for path in MANIFESTS[1:])]
+    session.install(*resolution, *ours)
     # The test tools must not move what was just chosen.
     chosen = Path(session.create_tmp(), "chosen.txt")
     with chosen.open("w") as pins:
         session.run("uv", "pip", "freeze", "--quiet", "--exclude-editable", stdout=pins)
-    session.install("--group=dev", f"--constraint={chosen}")
+    # The group names `calfkit`, which on PyPI is another project.
+    session.install("--group=dev", f"--constraint={chosen}", *ours)
     tests = ["-o", f"testpaths={UNIT_PATHS} {TESTS}"]
     session.run("pytest", *INTEGRATION, *tests, *session.posargs)
 
