@@ -47,10 +47,8 @@ async def test_turn_end_message_continues_the_conversation(backend, provider):
     results = [Message("tool", c.name.upper(), tool_call_id=c.id) for c in (first, second)]
     assert (await chat(backend, [*messages, end.message, *results]))[-1].text == "Done."
     assert provider.requests[0].tools["add"]["description"] == "Add up."
-    assert (provider.requests[1].system, provider.requests[1].results) == (
-        "Be brief.",
-        ["ADD", "NOW"],
-    )
+    assert provider.requests[1].system.endswith("Be brief.")
+    assert provider.requests[1].results == ["ADD", "NOW"]
 
 
 @pytest.mark.parametrize("call_id", ["call_0", "functions.add:0", "x" * 100], ids=lambda i: i[:16])
@@ -129,6 +127,21 @@ async def test_silent_server_is_a_transport_error_that_names_it(backend, provide
     provider.script = [HANG]
     with pytest.raises(BackendTransportError, match=provider.url):
         await chat(backend, options={"timeout": 0.1, "max_retries": 0})
+
+
+@pytest.mark.parametrize("backend", ["responses", "anthropic"], indirect=True)
+async def test_stream_that_stops_short_is_a_transport_error(backend, provider):
+    provider.script = [Reply("Refund nothing.", stop_short=True)]
+    with pytest.raises(BackendTransportError, match="ended early"):
+        await chat(backend)
+
+
+async def test_later_system_message_keeps_its_place(backend, provider):
+    provider.script = ["Oui."]
+    await chat(backend, [*HELLO, Message("assistant", "Hi."), Message("system", "French!"), *HELLO])
+    body = provider.requests[0].body
+    sent = str(body.get("messages") or body["input"])
+    assert sent.index("Hi.") < sent.index("French!")
 
 
 async def test_bad_input_is_refused_before_any_request(backend, provider):

@@ -150,6 +150,11 @@ def test_setting_of_another_api_is_refused():
         OpenAIModelClient("gpt-5", api_key="k", reasoning_summary="auto")
 
 
+def test_background_mode_is_refused():
+    with pytest.raises(ValueError, match="background=True is not supported"):
+        OpenAIResponsesModelClient("gpt-5", api_key="k", background=True)
+
+
 @pytest.mark.parametrize("kind", CLIENTS)
 def test_missing_key_names_its_variable(kind, monkeypatch):
     for prefix in ("OPENAI", "ANTHROPIC"):

@@ -57,7 +57,8 @@ class Reply:
     `text` is a string, or a list of the chunks to stream. `cut_off` ends it as `max_tokens` does.
     `usage` is the input and output tokens, or `None` to report none. `gate` holds the whole
     answer; `pause` holds a stream after its first chunk of text, which is also where `drop`
-    closes the connection. An answer that is not streamed is held, or dropped, whole.
+    closes the connection, and where `stop_short` ends the body in good order, as a proxy may.
+    An answer that is not streamed is held, or dropped, whole.
     """
 
     text: str | Sequence[str] | None = None
@@ -68,6 +69,7 @@ class Reply:
     gate: Gate | None = None
     pause: Gate | None = None
     drop: bool = False
+    stop_short: bool = False
 
 
 @dataclass(frozen=True)

@@ -177,6 +177,8 @@ class _Handler(BaseHTTPRequestHandler):
         for event in events:
             if event is MIDWAY:
                 self._interrupt(reply)
+                if reply.stop_short:
+                    break
             elif isinstance(event, str):
                 self._write_chunk(f"data: {event}\n\n")
             else:

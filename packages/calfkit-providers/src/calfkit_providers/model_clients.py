@@ -83,6 +83,13 @@ class OpenAIResponsesModelClient(ModelClient):
     _variable_prefix = OpenAIModelClient._variable_prefix
     _usual_url = OpenAIModelClient._usual_url
 
+    def _check_settings(self, settings: Mapping[str, Any]) -> ModelSettings:
+        checked = super()._check_settings(settings)
+        # Only pydantic-ai's own agent polls for such an answer. Ours would find it empty.
+        if checked.get("openai_background"):
+            raise ValueError("background=True is not supported. For slow answers, raise timeout=.")
+        return checked
+
     def _setting_names(self) -> Collection[str]:
         from pydantic_ai.models.openai import OpenAIResponsesModelSettings
 

@@ -92,20 +92,23 @@ class ModelBackend:
     async def invoke(self, request: BackendRequest) -> AsyncGenerator[BackendEvent, None]:
         """Stream one turn. A refusal is an `ErrorEvent`; a failed connection raises."""
         chat = _as_chat(request)
+        parameters = ModelRequestParameters(function_tools=list(map(_definition, chat.tools)))
         text: list[str] = []
         try:
             async with model_request_stream(
                 self._model,
-                list(History(_portable(chat.messages))),
+                # pydantic-ai applies a model's quirks for its own agents, but not in a direct call.
+                self._model.prepare_messages(list(History(_portable(chat.messages))), parameters),
                 model_settings=self._settings(chat.options),
-                model_request_parameters=ModelRequestParameters(
-                    function_tools=[_definition(tool) for tool in chat.tools]
-                ),
+                model_request_parameters=parameters,
             ) as stream:
                 async for chunk in turns.text_chunks(stream):
                     text.append(chunk.text)
                     yield chunk
-                ending = list(_closing_events(encode_message(stream.get())))
+                response = stream.get()
+            if response.state == "incomplete":
+                raise exceptions.ModelConnectionError(stream.model_name, "The stream ended early.")
+            ending = list(_closing_events(encode_message(response)))
         except exceptions.FallbackExceptionGroup as failures:
             ending = [self._failure(failures.exceptions[-1]), TurnEnd("".join(text), "error")]
         except (exceptions.ModelAPIError, exceptions.UnexpectedModelBehavior) as error:
@@ -236,8 +239,8 @@ def _detail(error: Exception) -> dict[str, Any]:
     detail: dict[str, Any] = {"retryable": isinstance(error, _PASSING_ERRORS)}
     if isinstance(error, exceptions.ModelHTTPError):
         detail["status_code"] = error.status_code
-        if error.retry_after:
-            detail["retry_after"] = error.retry_after
+    if isinstance(error, exceptions.ModelAPIError) and error.retry_after:
+        detail["retry_after"] = error.retry_after
     if isinstance(error, exceptions.ModelContextWindowExceededError):
         detail["error_type"] = FaultTypes.MODEL_CONTEXT_WINDOW_EXCEEDED
     return detail
