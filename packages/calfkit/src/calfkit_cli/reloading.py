@@ -4,6 +4,7 @@ import importlib.util
 import logging
 import os
 import signal
+import subprocess
 import sys
 import tempfile
 from collections import deque
@@ -46,7 +47,8 @@ class _Supervisor:
         self._env_file = Path(job.env_file or environment.DEFAULT_FILE).resolve()
         self._stopping = False
         self._requests: deque[int] = deque()
-        self._start()
+        self._report("starting")
+        self._child = self._spawn()
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, self._on_stop)
         for number in (RELOAD, PAUSE):
@@ -87,10 +89,9 @@ class _Supervisor:
     def _matters(self, change: watchfiles.Change, path: str) -> bool:
         return Path(path) == self._env_file or watchfiles.PythonFilter()(change, path)
 
-    def _start(self) -> None:
-        self._report("starting")
+    def _spawn(self) -> "subprocess.Popen[bytes]":
         command = python_command("calfkit_cli.serving", self._job.encode())
-        self._child = spawn_owned(command, env=environment.INHERITED)
+        return spawn_owned(command, env=environment.INHERITED)
 
     def _stop(self) -> None:
         if not self._stopping:
@@ -109,10 +110,13 @@ class _Supervisor:
         cause = ", ".join(map(os.path.relpath, paths[:3])) or "The broker"
         logger.info("%s changed. Reloading.", cause)
         self._report("starting")
-        self._stop()
         _forget_bytecode(paths)
-        if not self._stopping:
-            self._start()
+        successor = self._spawn()  # It imports the libraries while this one stops.
+        self._stop()
+        self._child = successor
+        self._report("starting")  # The last one may have got as far as serving meanwhile.
+        if self._stopping:
+            successor.terminate()
 
     def _on_exit(self) -> None:
         status = Status.read(self._status_file)

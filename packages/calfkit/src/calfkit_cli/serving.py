@@ -1,7 +1,9 @@
 """`ck run`: one worker, in this process."""
 
 import asyncio
+import fcntl
 import logging
+import os
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -70,6 +72,13 @@ async def _announce(job: Job, client: Client, worker: Worker, nodes: list[BaseNo
         Status("serving", names).write(Path(job.status_file))
 
 
+def _serve_in_turn(job: Job) -> None:
+    """Run none of the user's code until the process that this one replaces has gone."""
+    held_until_exit = os.open(f"{job.status_file}.lock", os.O_CREAT | os.O_WRONLY, 0o600)
+    fcntl.flock(held_until_exit, fcntl.LOCK_EX)
+    serve(job)
+
+
 if __name__ == "__main__":
     with reported():
-        serve(Job.decode(sys.argv[1]))
+        _serve_in_turn(Job.decode(sys.argv[1]))
