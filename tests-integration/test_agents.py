@@ -106,7 +106,7 @@ async def test_three_providers_share_one_run_by_consult_and_handoff(client):
 async def test_forty_tool_rounds_cost_little_and_show_the_tool_no_conversation(
     broker, client, inbox, opened
 ):
-    pages = [random.Random(number).randbytes(1024).hex() for number in range(40)]
+    pages = [random.Random(number).randbytes(1000).hex() for number in range(40)]  # 2 kB each.
     read = agent_tool(lambda number: pages[number], name=unique("read"))
     turns = [call(read.name, number=number) for number in range(40)]
     with Provider([Reply("Private thought.", turns[:1]), *turns[1:], "Done."]) as provider:

@@ -202,7 +202,7 @@ async def test_a_history_as_people_trim_it_makes_a_valid_request(run, provider):
     await run(["Oui."], history=history)
     [request] = provider.requests
     assert "Orphan." in request.text and "Use French." in request.text
-    assert [text[:11] for text in request.results] == ["(no output)", "This call h"]
+    assert [text[:11] for text in request.results] == ["This call h", "(no output)"]
 
 
 @streamed_too
