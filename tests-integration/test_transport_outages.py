@@ -1,6 +1,7 @@
 """The Kafka transport when its broker is absent, frozen or restarted."""
 
 import asyncio
+import gc
 import socket
 from contextlib import suppress
 
@@ -8,7 +9,7 @@ import pytest
 from aiokafka import TopicPartition as KafkaPartition
 from aiokafka.admin import AIOKafkaAdminClient, RecordsToDelete
 from aiokafka.client import AIOKafkaClient
-from aiokafka.errors import MessageSizeTooLargeError
+from aiokafka.errors import KafkaConnectionError, MessageSizeTooLargeError
 from ktables import KafkaTable
 
 from calfkit_client.transport import KTableReaderTuning, TopicPartition
@@ -136,6 +137,29 @@ async def test_reader_and_member_outlive_an_error_inside_aiokafka(opened, broker
     await transport.send(log.topic, b"key", b"value")
     await eventually(lambda: values(seen) == [b"value"])
     await eventually(lambda: member.rebalances > rebalances and member.partitions == [log], 60)
+
+
+@pytest.mark.xdist_group("kafka")
+async def test_commit_that_fails_after_it_timed_out_logs_no_traceback(
+    opened, kafka_broker, monkeypatch, caplog
+):
+    transport = await opened.connect(kafka_broker.address, request_timeout_ms=1500)
+    log = TopicPartition(await new_topic(transport), 0)
+    member = await opened.join(transport, unique("group"), [log.topic])
+    send, timed_out = AIOKafkaClient.send, asyncio.Event()
+
+    async def fail_late(client, node, request, **options):
+        if type(request).__name__ == "OffsetCommitRequest" and not timed_out.is_set():
+            await timed_out.wait()
+            raise KafkaConnectionError()
+        return await send(client, node, request, **options)
+
+    monkeypatch.setattr(AIOKafkaClient, "send", fail_late)
+    assert not await member.membership.commit({log: 1})
+    timed_out.set()
+    await eventually(lambda: member.membership.commit({log: 1}))
+    gc.collect()
+    assert "Traceback" not in caplog.text
 
 
 async def remove_records(broker, partition, before):

@@ -2,13 +2,15 @@
 
 import asyncio
 import json
+from itertools import count
 
 import pytest
+from aiokafka.conn import AIOKafkaConnection
 
 from calfkit import Client, FaultTypes, NodeFaultError
 from calfkit.exceptions import TopicConfigError
 from harness import eventually, unique
-from harness.shop import PATIENCE, Shop
+from harness.shop import PATIENCE, Shop, named
 from harness.transports import new_topic
 
 
@@ -47,6 +49,26 @@ async def test_calls_made_before_a_workers_first_start_are_served(broker, proces
         await eventually(lambda: transport.describe([f"tool.quote_{shop.suffix}.input"]))
         await shop.worker("quote")
         assert not await shop.finish()
+
+
+@pytest.mark.xdist_group("kafka")
+@pytest.mark.parametrize("period", [3, 4])
+async def test_worker_starts_while_a_broker_has_not_heard_of_its_topics(
+    kafka_broker, processes, monkeypatch, period
+):
+    send, listings = AIOKafkaConnection.send, count(1)
+
+    async def answer_late(connection, request, **options):
+        response = await send(connection, request, **options)
+        if type(request).__name__ == "MetadataRequest" and response.topics:
+            response.topics = response.topics if next(listings) % period else []
+        return response
+
+    monkeypatch.setattr(AIOKafkaConnection, "send", answer_late)
+    async with Shop(kafka_broker.address, processes, inbox_topic=unique("inbox")) as shop:
+        await shop.worker("agent", "quote")
+        await shop.order(named("run", 8), ["quote"])
+        assert not await shop.finish(timeout=60)
 
 
 async def test_unreadable_records_are_dead_letters_and_their_caller_gets_a_fault(

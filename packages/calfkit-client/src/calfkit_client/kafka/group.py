@@ -123,8 +123,9 @@ class KafkaMembership(aiokafka.ConsumerRebalanceListener):  # type: ignore[misc]
     async def _poll(self, topics: Sequence[str]) -> None:
         while True:
             try:
-                await self._consumer.start()
+                # In this order it waits to hear of a new topic, instead of assigning none of it.
                 self._consumer.subscribe(topics, listener=self)
+                await self._consumer.start()
                 while True:
                     await self._consumer.getmany(timeout_ms=5000)
             except Exception as error:

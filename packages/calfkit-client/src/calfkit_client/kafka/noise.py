@@ -63,6 +63,12 @@ def _needs_attention(record: logging.LogRecord) -> bool:
     return True
 
 
+def _is_not_a_late_commit(record: logging.LogRecord) -> bool:
+    """aiokafka carries on with a commit that timed out, and leaves its error for asyncio to log."""
+    return "coro=<GroupCoordinator._do_commit_offsets()" not in str(record.msg)
+
+
+logging.getLogger("asyncio").addFilter(_is_not_a_late_commit)
 for _module in (
     "",
     ".cluster",

@@ -70,6 +70,7 @@ class KafkaTransport:
         self._profile = PROFILES["kafka"]
         self._started = False
         self._starting = asyncio.Lock()
+        self._described: set[str] = set()
 
     @property
     def max_message_bytes(self) -> int:
@@ -154,9 +155,21 @@ class KafkaTransport:
         return await self._writer.append(partition, records)
 
     async def describe(self, topics: Sequence[str]) -> dict[str, TopicInfo]:
+        # Each look asks any broker, which may not have heard of a topic that another has listed.
+        wanted = set(topics)
+        expected, found = wanted & self._described, await self._look_for(wanted)
+        for _ in range(_LOOKS):
+            if expected.issubset(found):
+                break
+            await asyncio.sleep(0.1)
+            found |= await self._look_for(wanted)
+        self._described -= expected
+        self._described.update(found)
+        return found
+
+    async def _look_for(self, wanted: set[str]) -> dict[str, TopicInfo]:
         with translated(self.options):
             listed = await _from_any_broker(self._admin.describe_topics)
-        wanted = set(topics)
         return {
             topic["topic"]: TopicInfo(len(partitions), len(partitions[0]["replicas"]))
             for topic in listed
@@ -215,6 +228,7 @@ class KafkaTransport:
             await _from_any_broker(lambda: self._admin.describe_topics(list(topics)))
 
     async def delete(self, topic: str) -> None:
+        self._described.discard(topic)
         with translated(self.options, topic):
             response = await _from_any_broker(lambda: self._admin.delete_topics([topic]))
         error = errors.for_code(response.topic_error_codes[0][1])

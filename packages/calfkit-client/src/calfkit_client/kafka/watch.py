@@ -1,11 +1,13 @@
 """A live table, on ktables."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import asdict
 from itertools import count
 
+from aiokafka.errors import UnknownTopicOrPartitionError
 from ktables import KafkaConnectionConfig, KafkaTable
 
 from calfkit_client.kafka.closing import close_quickly
@@ -98,10 +100,15 @@ class KafkaWatch:
 
     async def _catch_up(self, table: KafkaTable[bytes]) -> None:
         self._read_to = 0
-        try:
-            await table.start()
-        except RuntimeError as error:
-            raise table_behind(self._table.topic, self._timeout) from error
+        deadline = time.monotonic() + self._timeout
+        while not table.started:
+            try:
+                await table.start()
+            except RuntimeError as error:  # As every error of aiokafka's is.
+                is_new = isinstance(error, UnknownTopicOrPartitionError)
+                if not is_new or time.monotonic() > deadline:
+                    raise table_behind(table.topic, self._timeout) from error
+                await asyncio.sleep(0.1)  # Not every broker has heard of a new topic yet.
         if not table.is_caught_up:
             await close_quickly(table.stop())
             raise table_behind(self._table.topic, self._timeout)
