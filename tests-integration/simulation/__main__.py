@@ -1,6 +1,7 @@
 """Runs one seed, such as `17`, or a range, such as `0-9999`."""
 
 import argparse
+import gc
 import sys
 import time
 from collections import Counter
@@ -20,6 +21,7 @@ def main():
     parser.add_argument("seeds", type=seeds)
     parser.add_argument("--trace", action="store_true", help="print everything that happens")
     options = parser.parse_args()
+    gc.freeze()  # The imports are most of the heap, and need not be searched after each seed.
     seen, failed, started = Counter(), 0, time.process_time()
     for seed in options.seeds:
         report = simulate(seed)

@@ -23,8 +23,7 @@ class Run:
     cancel_asked: bool = False
     cancel_landed: float | None = None
     outcome: tuple | None = None
-    step_ends: asyncio.Event = field(default_factory=asyncio.Event)
-    """Set just as one of its steps ends, for a cancel to race with."""
+    reply_is_due: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 @dataclass

@@ -38,7 +38,8 @@ async def work(tool, ctx, call):
     here = world()
     result = here.ledger.on_tool(current_process.get(), tool, call, ctx)
     planned = here.ledger.calls[call]
-    fate, seconds = planned.fate, here.effort(planned.run, planned.deadline)
+    fate, seconds = planned.fate, here.effort(planned.deadline)
+    here.race_with_cancel(planned.run, seconds)
     if fate == "poison":
         here.crash(current_process.get(), "poison")
     await asyncio.sleep(1e9 if fate in ("hang", "poison") else seconds)
@@ -89,8 +90,11 @@ class FickleModel(Model):
             if isinstance(call, ToolCallPart) and call.tool_call_id == part.tool_call_id
         }
         turn = here.ledger.on_turn(current_process.get(), agent, run, frame, past, results)
-        await asyncio.sleep(here.effort(run))
-        return ModelResponse([TextPart(turn), *self._calls(here, agent, turn, len(past))])
+        seconds, calls = here.effort(), list(self._calls(here, agent, turn, len(past)))
+        if not calls:
+            here.race_with_cancel(run, seconds)
+        await asyncio.sleep(seconds)
+        return ModelResponse([TextPart(turn), *calls])
 
     def _calls(self, here, agent, turn, turns_before):
         if here.random.random() < (0.1, 0.6, 1)[turns_before]:
@@ -118,7 +122,7 @@ class Router(NodeDef):
         results = {result.tag: result.value for result in ctx.callee_results}
         run, frame = ctx.correlation_id, ctx.idempotency_key
         turn = here.ledger.on_turn(current_process.get(), "router", run, frame, past, results)
-        await asyncio.sleep(here.effort(run))
+        await asyncio.sleep(here.effort())
         ctx.state.metadata = [*past, turn]
         if here.random.random() < 0.25:
             here.ledger.plan(turn, "handoff")

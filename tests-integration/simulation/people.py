@@ -82,10 +82,10 @@ class Callers:
 
     async def _cancel(self, name):
         run = self._ledger.runs[name]
-        at_the_latest = self._random.uniform(0, self._random.choice([0.05, 5, 30, 30]))
+        at_the_latest = self._random.uniform(0, self._random.choice([0.05, 5, 60, 60]))
         with suppress(TimeoutError):
             async with asyncio.timeout(at_the_latest):
-                await run.step_ends.wait()
+                await run.reply_is_due.wait()
         run.cancel_asked = True
         self._world.trace("CANCEL", name)
         await insist(lambda: self._clients[1].cancel(name))

@@ -9,6 +9,7 @@ from calfkit_worker.engine import step
 from calfkit_worker.engine.entries import Position
 from calfkit_worker.engine.frame import Frame, state_change
 from calfkit_worker.runtime import fenced_log
+from calfkit_worker.runtime.alarms import Alarms
 from calfkit_worker.runtime.control import RunControl
 from calfkit_worker.runtime.fenced_log import FencedLog
 from calfkit_worker.runtime.journal import Journal
@@ -136,8 +137,13 @@ def keep_cancels_for_ever(patch):
 
 
 @caught_by("no start after a cancel")
-def drop_a_cancel_once_the_caller_has_heard(patch):
-    patch(Frame, "is_closed", property(lambda self: self.end is not None))
+def hide_cancels_from_tools(patch):
+    is_cancelled = Alarms.is_cancelled
+
+    def only_for_callers(self, run):
+        return is_cancelled(self, run) and not self._site.node._is_leaf
+
+    patch(Alarms, "is_cancelled", only_for_callers)
 
 
 @caught_by("an answer in time counts")

@@ -7,9 +7,11 @@ from pathlib import Path
 import pytest
 
 from calfkit import FaultTypes
-from simulation.world import Report, simulate
+from calfkit_worker.runtime.fenced_log import FencedLog
+from simulation import audit
+from simulation.world import simulate
 
-SEEDS = range(250)
+SEEDS = range(300)
 FAULTS = [
     *("crash", "stop", "join", "stall", "cut off", "stale owner", "outage", "compaction"),
     *("delay", "dropped write", "lost acknowledgement", "duplicate", "late retry", "poison"),
@@ -66,5 +68,15 @@ def test_a_seed_gives_the_same_trace_in_a_fresh_process(reports):
     assert printed[: len(expected)] == expected
 
 
-def test_a_failure_says_how_to_see_it_again():
-    assert "python -m simulation 17 --trace" in str(Report(17, ["no fork"], {}, []))
+def test_a_broken_promise_says_how_to_see_it_again(monkeypatch):
+    monkeypatch.setattr(FencedLog, "supersede", lambda self, keys: None)
+    printed = str(simulate(17))
+    assert printed.startswith("Seed 17 failed.\n  journals stay small")
+    assert printed.endswith("python -m simulation 17 --trace")
+
+
+def test_an_error_in_the_simulation_itself_names_its_seed(monkeypatch):
+    monkeypatch.delattr(audit, "reckon")
+    report = simulate(17)
+    assert "AttributeError" in report.problems[0]
+    assert str(report).startswith("Seed 17 failed.")

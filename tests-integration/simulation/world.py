@@ -4,6 +4,7 @@ import asyncio
 import gc
 import logging
 import random
+import traceback
 from contextlib import contextmanager
 from contextvars import Context
 from dataclasses import dataclass
@@ -42,7 +43,10 @@ class Report:
 def simulate(seed):
     world = World(seed)
     with _repeatable(world), _logged(world):
-        world.loop.run(world.play())
+        try:
+            world.loop.run(world.play())
+        except Exception:
+            world.problems.append(traceback.format_exc())
     trace = [f"{at:9.4f} {' '.join(map(str, words))}" for at, words in world.events]
     return Report(seed, world.problems, dict(+world.ledger.seen), trace)
 
@@ -86,20 +90,23 @@ class World:
         self.ledger.seen["delay"] += longest > 1
         return self.random.uniform(0.001, longest)
 
-    def effort(self, run, deadline=None):
-        """Say how long some user code takes, and aim faults, cancels and timers at it."""
+    def effort(self, deadline=None):
+        """Say how long some user code takes, and aim faults and timers at it."""
         if self._ambushes and self._can_strike(host := current_process.get()):
             self._light_fuse(host, self._ambushes.pop(0), 20)
         seconds = self.random.uniform(0, self.random.choice([0.01, 0.3, 3]))
         if deadline and self.random.random() < 0.15:
             seconds = self.around(deadline - self.now())
-        if self.random.random() < 0.4:
-            self._later(self.around(seconds), self.ledger.runs[run].step_ends.set)
         return seconds
+
+    def race_with_cancel(self, run, seconds):
+        """If the run is to be cancelled, perhaps do so as this reply is on its way."""
+        if self.random.random() < 0.6:
+            self._later(self.around(seconds), self.ledger.runs[run].reply_is_due.set)
 
     def around(self, seconds):
         """So close to it that the network decides which comes first."""
-        return max(0, seconds + self.random.uniform(-0.03, 0.005))
+        return max(0, seconds + self.random.uniform(-0.02, 0))
 
     def mishap(self, name):
         if happens := self.random.random() < self._rates[name]:
