@@ -28,11 +28,14 @@ class Rig(AsyncExitStack):
         self.processes = self.enter_context(Processes(folder))
 
     async def __aenter__(self):
-        port = free_port()
-        self.url = f"http://127.0.0.1:{port}/v1"
-        self.endpoint = self.spawn("endpoint", port)
-        await self.endpoint.wait_for("ready")
+        self.url, _ = await self.start_endpoint()
         return self
+
+    async def start_endpoint(self):
+        port = free_port()
+        endpoint = self.spawn("endpoint", port)
+        await endpoint.wait_for("ready")
+        return f"http://127.0.0.1:{port}/v1", endpoint
 
     @cached_property
     def kafka(self):
