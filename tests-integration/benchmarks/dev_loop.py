@@ -27,7 +27,7 @@ triage = StatelessAgent(
     "triage",
     model_client=model,
     subscribe_topics="tickets",
-    prompt_from=lambda record: None if record.value == b"skip" else "Hello",
+    prompt_from=lambda record: record.text(),
     publish_topic="results",
     before_node=lambda ctx: "{answer}",
 )
@@ -83,16 +83,18 @@ async def one_round(rig, *, idles):
 async def long_topic(rig):
     """How long a ticket takes to pass two nodes, after many on its partition, each a batch."""
     async with dev_shell(rig) as shell:
-        await shell.ck("dev", "run", "-d", "app:nodes")
-        log = shell.spawn(rig.processes, "dev", "logs", "--follow")
+        await shell.ck("dev", "mesh", "start")
+        await shell.ck("topics", "provision", "app:nodes")
         async with AIOKafkaProducer(bootstrap_servers=shell.address) as producer:
+            for _ in range(BATCHES):
+                await producer.send_and_wait("tickets", b"Help", b"key", partition=0)
+            await shell.ck("dev", "run", "-d", "app:nodes")  # It starts at the end of the topic.
+            log = shell.spawn(rig.processes, "dev", "logs", "--follow")
 
             async def ticket(number):
                 await producer.send_and_wait("tickets", b"Help", b"key", partition=0)
-                await log.wait_for("Audited.", count=number, timeout=600)
+                await log.wait_for("Audited.", count=number)
 
-            for _ in range(BATCHES):
-                await producer.send_and_wait("tickets", b"skip", b"key", partition=0)
             await ticket(1)
             took = [await timed(ticket(number)) for number in range(2, 7)]
         log.kill()
