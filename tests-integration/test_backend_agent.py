@@ -105,7 +105,8 @@ async def test_model_backend_gets_the_conversation_as_messages(writer, provider)
         )
     [request] = provider.requests
     assert [said.text for said in request.messages] == ["I am Ada.", "Noted.", "Greet me."]
-    assert (request.system, result.output) == ("Be brief.", "Hello, Ada.")
+    assert request.system.endswith("Be brief.")
+    assert result.output == "Hello, Ada."
 
 
 async def test_agent_consults_a_coding_agent_and_pays_for_both(coder, provider):

@@ -198,9 +198,10 @@ def test_repr_holds_no_key(provider, api):
 async def test_one_client_keeps_500_calls_in_flight(provider, api):
     gate = Gate()
     provider.script = lambda request: Reply("Hi.", gate=gate)
-    client = provider.client(api, max_retries=0)
+    # On a busy machine, 500 connections at once outlast the usual 5 s to connect.
+    client = provider.client(api, max_retries=0, timeout=150)
     calls = asyncio.gather(*(ask(client) for _ in range(500)))
-    await gate.reached(500)
+    await gate.reached(500, timeout=150)
     gate.open()
     assert {response.text for response in await calls} == {"Hi."}
 

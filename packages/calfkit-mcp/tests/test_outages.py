@@ -69,11 +69,19 @@ async def test_model_can_try_again_straight_after_an_exit(server):
 
 @pytest.mark.parametrize("server", ["http-1"], indirect=True)
 async def test_forgotten_session_faults_one_call_and_spares_those_in_flight(server):
+    async def call_on_a_forgotten_session():
+        server.reset()
+        await box.call("forget")
+        try:
+            await box.call("echo", text="lost")
+        except NodeFaultError as error:
+            return error.report
+
     async with hosting(server.parameters()) as box:
         in_flight = await box.start("wait")
         await eventually(lambda: "called wait" in server.events)
-        await box.call("forget")
-        report = await fault_of(box.call("echo", text="lost"))
+        # If a routine check is the first to find out, the call gets a new session and works.
+        report = await eventually(call_on_a_forgotten_session)
         assert (report.error_type, report.retryable) == (FaultTypes.DELIVERY_FAILED, True)
         assert "forgotten the session" in report.message
         assert await box.call("echo", text="next") == "next"
