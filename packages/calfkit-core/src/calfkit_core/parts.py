@@ -10,6 +10,7 @@ from pydantic_core import to_json
 from calfkit_core.exceptions import DeserializationError
 from calfkit_core.values import Frozen, json_text, json_value
 
+_INVALID_CALL = "calf.invalid_call"
 _RETRY = "calf.retry"
 
 
@@ -85,6 +86,15 @@ def retry_text_part(message: str) -> TextPart:
 
 def is_retry(parts: Sequence[ContentPart]) -> bool:
     return any(part.metadata and part.metadata.get(_RETRY) for part in parts)
+
+
+def invalid_call_part(message: str) -> TextPart:
+    """Make the result of a call that was not run, because the model wrote it wrongly."""
+    return TextPart(message, metadata={_RETRY: True, _INVALID_CALL: True})
+
+
+def is_invalid_call(parts: Sequence[ContentPart]) -> bool:
+    return any(part.metadata and part.metadata.get(_INVALID_CALL) for part in parts)
 
 
 def to_parts(value: Any, what: str = "The output") -> list[ContentPart]:

@@ -2,19 +2,23 @@
 
 import asyncio
 import threading
+from datetime import date
 
 import pytest
 from pydantic_ai import ModelRetry, RunContext
 
 from calfkit import (
     FaultTypes,
+    NodeDef,
     NodeFaultError,
     ToolContext,
     ToolNodeDef,
+    Tools,
     Worker,
     agent_tool,
     consumer,
 )
+from calfkit.models import Call
 from calfkit.testing import MemoryMesh, tool_call
 
 
@@ -201,6 +205,34 @@ async def test_a_timeout_ends_the_call_whether_or_not_anyone_hosts_it(scripted, 
     with pytest.raises(NodeFaultError) as raised:
         await run(agent, *[stall] * hosted)
     assert raised.value.report.error_type == FaultTypes.DEADLINE_EXCEEDED
+
+
+async def test_a_timeout_ends_a_custom_nodes_call_too():
+    @agent_tool(timeout=0.05)
+    async def stall() -> None:
+        await asyncio.Event().wait()
+
+    class Caller(NodeDef):
+        async def run(self, ctx):
+            return Call("tool.stall.input", ctx.state, body={})
+
+    async with MemoryMesh(Caller(node_id="caller", subscribe_topics="work"), stall) as client:
+        with pytest.raises(NodeFaultError) as raised:
+            await client.agent(topic="work").execute("Go.", timeout=30)
+    assert raised.value.report.error_type == FaultTypes.DEADLINE_EXCEEDED
+
+
+async def test_arguments_that_only_the_tool_can_refuse_make_an_unusable_turn(scripted, run):
+    @agent_tool
+    def book(day: date) -> str:
+        return "Booked."
+
+    wrong, right = tool_call("book", day="tomorrow"), tool_call("book", day="2030-01-01")
+    agent = scripted("helper", [wrong, wrong, right, *[wrong] * 9], tools=[Tools("book")])
+    with pytest.raises(NodeFaultError) as raised:
+        await run(agent, book)
+    assert raised.value.report.error_type == FaultTypes.AGENT_SELF_RETRY_EXHAUSTED
+    assert len(agent.asked) == 6
 
 
 @pytest.mark.parametrize(

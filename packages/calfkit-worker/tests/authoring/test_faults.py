@@ -203,7 +203,8 @@ async def test_a_handoff_too_large_to_send_ends_the_run():
         return TailCall(topic_of("b"), ctx.state)
 
     report = await fault_of(node("a", body), max_message_bytes=SMALL)
-    assert report.error_type == FaultTypes.DELIVERY_FAILED
+    assert (report.error_type, report.origin_node_id) == (FaultTypes.DELIVERY_FAILED, "a")
+    assert [frame.target_topic for frame in report.frame_chain] == [topic_of("b")]
 
 
 async def test_a_fan_out_with_a_call_that_cannot_be_sent_is_aborted():

@@ -16,7 +16,7 @@ from calfkit_core.exceptions import fault
 from calfkit_core.faults import ErrorReport, FaultTypes
 from calfkit_core.history import Cell
 from calfkit_core.limits import MAX_BAD_TURNS
-from calfkit_core.parts import TextPart, retry_text_part
+from calfkit_core.parts import TextPart, invalid_call_part, retry_text_part
 from calfkit_core.permissions import PermissionPolicy, check_policy
 from calfkit_core.run_events import AgentMessageEvent, HandoffEvent, ToolCallEvent, ToolResultEvent
 from calfkit_core.topics import agent_input
@@ -35,7 +35,7 @@ from calfkit_worker.nodes.narrator import Narrator
 from calfkit_worker.nodes.node import Announce, Seams, check_seam
 from calfkit_worker.nodes.offers import Offer
 from calfkit_worker.nodes.output import FINAL_RESULT, StructuredOutput
-from calfkit_worker.nodes.results import outcome_of, results_message
+from calfkit_worker.nodes.results import outcome_of, problem_with, results_message
 from calfkit_worker.nodes.selectors import Handoff, Messaging, refuse_repeats
 from calfkit_worker.nodes.tool_errors import AgentSeamContext
 from calfkit_worker.nodes.toolset import ToolChoice, Toolset
@@ -175,6 +175,8 @@ class StatelessAgent(AgentNode):
 
     async def _body(self, ctx: SeamContext) -> Any:
         scope = ctx._scope
+        if ctx.callee_results:
+            self._count_turn(ctx, problem_with(ctx.callee_results))
         self._begin_turn(scope)
         offers = await self._toolset.resolve(scope.surroundings)
         held = bool(self._gates or self._output or self._seams["after_node"])
@@ -260,13 +262,12 @@ class StatelessAgent(AgentNode):
         for call in calls:
             if call.is_final:
                 call.problem = "Not accepted yet. Read your other calls' results, and answer again."
-        self._count_turn(ctx, calls[0].problem if all(c.problem for c in calls) else None)
         retries = ctx._scope.memo.get("retries", {})
         batch = Batch([])
         for call in calls:
             args = call.written if call.problem else call.args
             ctx._scope.note(ToolCallEvent, tool_call_id=call.id, name=call.name, args=args)
-            refusal = call.problem and Answer(parts=[retry_text_part(call.problem)], denied=True)
+            refusal = call.problem and Answer(parts=[invalid_call_part(call.problem)], denied=True)
             batch.calls.append((call.request(retries.get(call.name, 0)), refusal or None))
         return batch
 

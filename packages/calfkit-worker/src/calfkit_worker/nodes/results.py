@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic_ai.messages import BinaryContent, ModelRequest, ToolReturnPart
 
-from calfkit_core.parts import ContentPart, FilePart, is_retry, text_of, value_of
+from calfkit_core.parts import ContentPart, FilePart, is_invalid_call, is_retry, text_of, value_of
 from calfkit_core.transcript import RawMessage
 from calfkit_core.values import json_text
 from calfkit_worker.nodes.context import CalleeResult
@@ -19,6 +19,13 @@ def outcome_of(result: CalleeResult) -> Literal["success", "failed", "denied"]:
     return (
         "failed" if is_retry(result.parts) or (result.fault and not result.handled) else "success"
     )
+
+
+def problem_with(results: list[CalleeResult]) -> str | None:
+    """Say why a turn was of no use, if the agent or the tool found each of its calls invalid."""
+    if all(is_invalid_call(result.parts) for result in results):
+        return text_of(results[0].parts)
+    return None
 
 
 def results_message(results: list[CalleeResult]) -> RawMessage:

@@ -1,5 +1,6 @@
 """Functions as nodes."""
 
+import asyncio
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
@@ -16,7 +17,7 @@ from calfkit_client import tracing
 from calfkit_core.exceptions import fault
 from calfkit_core.faults import FaultTypes
 from calfkit_core.limits import check_seconds, check_tool_name
-from calfkit_core.parts import FilePart, explain, retry_text_part, to_parts
+from calfkit_core.parts import FilePart, explain, invalid_call_part, retry_text_part, to_parts
 from calfkit_core.rows import ToolBinding
 from calfkit_core.wire import ToolCallRef
 from calfkit_worker.nodes.context import SeamContext
@@ -121,12 +122,20 @@ class ToolNodeDef(ToolHost, Generic[P, R]):
         try:
             arguments = self._validate(call.args)
         except ValueError as error:
-            return retry_text_part(f"The arguments are not valid: {error}")
+            return invalid_call_part(f"The arguments are not valid: {error}")
         tool_ctx: Any = self._schema.takes_ctx and _tool_context(ctx, call)
+        # An agent times its calls from their sending. A custom node does not know the timeout.
+        limit = asyncio.timeout(self._binding.timeout)
         try:
-            return _with_files(await self._schema.call(arguments, tool_ctx))
+            async with limit:
+                return _with_files(await self._schema.call(arguments, tool_ctx))
         except (ModelRetry, ToolFailed) as error:
             return retry_text_part(error.message)
+        except TimeoutError:
+            if not limit.expired():
+                raise
+            message = f"{self.node_id!r} ran past its timeout of {self._binding.timeout:g} s."
+            raise fault(FaultTypes.DEADLINE_EXCEEDED, message) from None
 
 
 @overload

@@ -13,6 +13,7 @@ from calfkit_core.exceptions import MissingTopicsError, TopicConfigError
 from calfkit_core.faults import ErrorReport, FaultTypes, stripped, with_details
 from calfkit_core.logs import get_logger
 from calfkit_core.wire import Address, CallMessage, Envelope, ReplyMessage
+from calfkit_worker.engine.endings import stamped
 from calfkit_worker.runtime.patience import Patience
 from calfkit_worker.runtime.tasks import Tasks
 
@@ -41,7 +42,7 @@ class Outbox:
         try:
             await self.send(Address(topic=topic), call)
         except REFUSED as error:
-            report = _undeliverable(node, f"The call to {topic!r}", error)
+            report = stamped(_undeliverable(f"The call to {topic!r}", error), node, topic, call)
             report = with_details(report, {"frame_id": call.frame_id, "target_topic": topic})
             fault = wire.reply_to(call, report=report, emitter_node_id=node, spent=call.spent)
             await self.reply(node, call.reply_to, fault)
@@ -55,7 +56,7 @@ class Outbox:
         except REFUSED as error:
             if isinstance(error, MissingTopicsError) and _is_ephemeral(error):
                 return None  # The client has closed, and with that said it is not waiting.
-            report = _undeliverable(node, "The reply", error)
+            report = _undeliverable("The reply", error, origin_node_id=node)
         if report:
             key = reply.correlation_id.encode()
             await self._bury(Cause(node=node, report=report), key, reply.encode())
@@ -149,11 +150,11 @@ def _ever_smaller(node: str, reply: ReplyMessage) -> Iterator[ReplyMessage]:
     yield reply.model_copy(update={"parts": [], "report": stripped(report)})
 
 
-def _undeliverable(node: str, what: str, error: Exception) -> ErrorReport:
+def _undeliverable(what: str, error: Exception, origin_node_id: str | None = None) -> ErrorReport:
     return ErrorReport(
         error_type=FaultTypes.DELIVERY_FAILED,
         message=f"{what} could not be sent. {error}",
-        origin_node_id=node,
+        origin_node_id=origin_node_id,
     )
 
 
