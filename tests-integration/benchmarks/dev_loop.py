@@ -73,8 +73,11 @@ async def one_round(rig, *, idles):
         found = {"online_s": await timed(shell.ck("dev", "run", "-d", "app:nodes"))}
         async with Client.connect(shell.address) as client:
             found["first_answer_s"] = await timed(eventually(lambda: answers(client, "first")))
+            await asyncio.sleep(SETTLE_SECONDS)  # The time that it takes to make an edit.
             shell.write("app.py", APP.format(url=rig.url, answer="second"))
             found["edit_s"] = await timed(eventually(lambda: answers(client, "second"), 60))
+            shell.write("app.py", APP.format(url=rig.url, answer="third"))
+            found["hasty_edit_s"] = await timed(eventually(lambda: answers(client, "third"), 60))
         if idles:
             found["idle_cores"] = await idle_cores(shell)
     return found

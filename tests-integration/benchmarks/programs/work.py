@@ -23,6 +23,9 @@ class FreeModel(Model):
     model_name = "free"
     system = "free"
 
+    def prepare_messages(self, messages, *parameters):
+        return messages
+
     async def request(self, messages, model_settings, model_request_parameters):
         script = dict(word.split("=") for word in messages[0].parts[-1].content.split())
         if len(messages) // 2 >= int(script.get("rounds", 1)):

@@ -4,11 +4,13 @@ import importlib.util
 import logging
 import os
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
 from collections import deque
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
@@ -40,6 +42,29 @@ def supervise(job: Job) -> None:
         _Supervisor(replace(job, status_file=str(status_file)), status_file).run()
 
 
+class _Spare:
+    """The next worker's process. It imports the libraries, which is most of a start, and waits."""
+
+    def __init__(self, job: Job) -> None:
+        # The second of the pair is never descriptor 3, which `spawn_owned` closes.
+        self._gate, theirs = socket.socketpair()
+        with theirs:
+            command = python_command("calfkit_cli.serving", job.encode(), str(theirs.fileno()))
+            self.process = spawn_owned(
+                command, env=environment.INHERITED, pass_fds=[theirs.fileno()]
+            )
+
+    def release(self) -> "subprocess.Popen[bytes]":
+        with suppress(BrokenPipeError), self._gate:
+            self._gate.send(b"go")
+        return self.process
+
+    def discard(self) -> None:
+        self._gate.close()
+        self.process.kill()
+        self.process.communicate()
+
+
 class _Supervisor:
     def __init__(self, job: Job, status_file: Path) -> None:
         self._job = job
@@ -48,7 +73,8 @@ class _Supervisor:
         self._stopping = False
         self._requests: deque[int] = deque()
         self._report("starting")
-        self._child = self._spawn()
+        self._child = _Spare(job).release()
+        self._spare: _Spare | None = None
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, self._on_stop)
         for number in (RELOAD, PAUSE):
@@ -73,7 +99,11 @@ class _Supervisor:
                     self._reload(paths)
                 elif self._child.poll() is not None:
                     self._on_exit()
+                if not self._spare and Status.read(self._status_file).state != "starting":
+                    self._spare = _Spare(self._job)
         finally:
+            if self._spare:
+                self._spare.discard()
             self._stop()
 
     def _folders(self) -> list[Path]:
@@ -88,10 +118,6 @@ class _Supervisor:
 
     def _matters(self, change: watchfiles.Change, path: str) -> bool:
         return Path(path) == self._env_file or watchfiles.PythonFilter()(change, path)
-
-    def _spawn(self) -> "subprocess.Popen[bytes]":
-        command = python_command("calfkit_cli.serving", self._job.encode())
-        return spawn_owned(command, env=environment.INHERITED)
 
     def _stop(self) -> None:
         if not self._stopping:
@@ -111,12 +137,13 @@ class _Supervisor:
         logger.info("%s changed. Reloading.", cause)
         self._report("starting")
         _forget_bytecode(paths)
-        successor = self._spawn()  # It imports the libraries while this one stops.
+        if not self._spare or self._spare.process.poll() is not None:
+            self._spare = _Spare(self._job)
         self._stop()
-        self._child = successor
         self._report("starting")  # The last one may have got as far as serving meanwhile.
+        self._child, self._spare = self._spare.release(), None
         if self._stopping:
-            successor.terminate()
+            self._child.terminate()
 
     def _on_exit(self) -> None:
         status = Status.read(self._status_file)

@@ -1,11 +1,11 @@
 """`ck run`: one worker, in this process."""
 
 import asyncio
-import fcntl
 import logging
-import os
+import select
 import sys
 from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
 
 from calfkit_cli.connection import connect, kafka_of
@@ -22,6 +22,12 @@ from calfkit_worker.nodes.node import BaseNodeDef
 from calfkit_worker.worker import Worker
 
 logger = logging.getLogger("calfkit.ck")
+
+_LIKELY_IMPORTS = (
+    "calfkit_worker.nodes.agent",
+    "pydantic_ai.models.openai",
+    "pydantic_ai.models.anthropic",
+)
 
 
 def serve(job: Job) -> None:
@@ -72,13 +78,15 @@ async def _announce(job: Job, client: Client, worker: Worker, nodes: list[BaseNo
         Status("serving", names).write(Path(job.status_file))
 
 
-def _serve_in_turn(job: Job) -> None:
-    """Run none of the user's code until the process that this one replaces has gone."""
-    held_until_exit = os.open(f"{job.status_file}.lock", os.O_CREAT | os.O_WRONLY, 0o600)
-    fcntl.flock(held_until_exit, fcntl.LOCK_EX)
-    serve(job)
+def _is_released(gate: int) -> bool:
+    """Load what an application is likely to need, until `--reload` asks for this process."""
+    for module in _LIKELY_IMPORTS:
+        if not select.select([gate], [], [], 0)[0]:
+            import_module(module)
+    with open(gate, "rb") as pipe:
+        return bool(pipe.read())
 
 
-if __name__ == "__main__":
+if __name__ == "__main__" and _is_released(int(sys.argv[2])):
     with reported():
-        _serve_in_turn(Job.decode(sys.argv[1]))
+        serve(Job.decode(sys.argv[1]))
