@@ -14,7 +14,7 @@ from harness.ck import Shell
 from harness.names import free_port, unique
 
 ROUNDS = 3
-SETTLE_SECONDS = 5  # Readers slow down after 3 s without a record.
+SETTLE_SECONDS = 10  # Readers slow down after 3 s, and the next worker takes some to import.
 IDLE_SECONDS = 10
 BATCHES = 30_000
 
