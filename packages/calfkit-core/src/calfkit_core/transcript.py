@@ -1,5 +1,6 @@
 """Reading and writing pydantic-ai's message JSON, without importing pydantic-ai."""
 
+import re
 from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 from typing import Any, TypeAlias
@@ -7,10 +8,14 @@ from typing import Any, TypeAlias
 from pydantic_core import from_json
 
 from calfkit_core.events import Message, ToolCallSpec
+from calfkit_core.ids import derive_id
 from calfkit_core.values import json_text, json_value
 
 RawMessage: TypeAlias = dict[str, Any]
 RawPart: TypeAlias = dict[str, Any]
+
+CALL_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
+"""The tool call ids that every provider accepts."""
 
 _AUTHOR = "calf.author"
 _CORRECTION = "calf.correction"
@@ -82,6 +87,14 @@ def arguments_of(call: RawPart) -> dict[str, Any]:
         raise ValueError(f"expected an object, not {type(args).__name__}")
     parsed: dict[str, Any] = json_value(args or {}, "The object")
     return parsed
+
+
+def fresh_call_id(given: str, used: set[str]) -> str:
+    """Keep a call's id if it is usable and new, and otherwise make one up. Add it to `used`."""
+    while given in used or not CALL_ID.fullmatch(given):
+        given = f"call_{derive_id(given, len(used))}"
+    used.add(given)
+    return given
 
 
 def from_message(message: Message, earlier: Iterable[RawMessage]) -> RawMessage:

@@ -1,6 +1,5 @@
 """Backends that ask a model for one turn, and leave its tool calls for the caller to run."""
 
-import re
 from collections import defaultdict, deque
 from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping
 from contextlib import AsyncExitStack
@@ -29,7 +28,6 @@ from calfkit_core.events import (
 from calfkit_core.exceptions import BackendTransportError
 from calfkit_core.faults import FaultTypes, redact
 from calfkit_core.history import History, encode_message
-from calfkit_core.ids import derive_id
 from calfkit_core.limits import check_tool_name
 from calfkit_core.transcript import RawMessage
 from calfkit_providers.model_clients import (
@@ -39,7 +37,6 @@ from calfkit_providers.model_clients import (
     OpenAIModelClient,
 )
 
-_CALL_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
 _BROKEN_CONNECTIONS = (exceptions.ModelConnectionError, exceptions.ModelRequestTimeout)
 _PASSING_ERRORS = (
     exceptions.ModelEmptyResponseError,
@@ -191,10 +188,7 @@ def _portable(messages: Iterable[Message]) -> Iterator[Message]:
     renamed: defaultdict[str | None, deque[str]] = defaultdict(deque)
 
     def fresh(call: ToolCallSpec) -> ToolCallSpec:
-        call_id = call.id
-        while call_id in used or not _CALL_ID.fullmatch(call_id):
-            call_id = f"call_{derive_id(call_id, len(used))}"
-        used.add(call_id)
+        call_id = transcript.fresh_call_id(call.id, used)
         renamed[call.id].append(call_id)
         return replace(call, id=call_id)
 

@@ -21,11 +21,9 @@ from pydantic_ai.messages import (
 
 from calfkit_core import transcript
 from calfkit_core.history import Cell, History, cells_of, decode_message
-from calfkit_core.ids import derive_id
 from calfkit_core.transcript import RawMessage
 from calfkit_core.values import json_text
 
-_CALL_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
 _NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_-]")
 _NO_RESULT = "This call has no result: it may not have been run."
 _SHARED_PARTS = {"system-prompt", "user-prompt", "text", "tool-call", "tool-return"}
@@ -42,11 +40,11 @@ class _Seen:
 
 
 class View:
-    """`messages` is what to send, and `used_ids` the call ids that are in it."""
+    """`messages` is what to send. `fresh_id` gives a new call an id that none of them has."""
 
     def __init__(self, viewer: str, history: History) -> None:
         self.messages: list[ModelMessage] = []
-        self.used_ids: set[str] = set()
+        self._used_ids: set[str] = set()
         # The last response's calls that are unanswered, by the id that the history gives them.
         self._open: list[tuple[str, ToolCallPart]] = []
         self._results: list[Any] = []
@@ -67,11 +65,7 @@ class View:
             self.messages.insert(0, ModelRequest([UserPromptPart("Begin.")]))
 
     def fresh_id(self, given: str) -> str:
-        """Keep a call's id if it is usable and new, and otherwise make one up."""
-        while given in self.used_ids or not _CALL_ID.fullmatch(given):
-            given = "call_" + derive_id(given, len(self.used_ids))
-        self.used_ids.add(given)
-        return given
+        return transcript.fresh_call_id(given, self._used_ids)
 
     def _add(self, seen: _Seen, awaited: _Seen | None) -> _Seen | None:
         """Add a message. Return it if the next one is expected to answer exactly its calls."""
@@ -85,8 +79,8 @@ class View:
                 self.messages.append(replace(message, parts=rest))
             return None
         self._close()
-        if message and seen.ids_are_usable and self.used_ids.isdisjoint(seen.ids):
-            self.used_ids.update(seen.ids)
+        if message and seen.ids_are_usable and self._used_ids.isdisjoint(seen.ids):
+            self._used_ids.update(seen.ids)
             self.messages.append(message)
             return seen
         if message:
@@ -153,7 +147,8 @@ def _with_ids(viewer: str, message: ModelMessage) -> _Seen:
         answered = map(_answered_id, message.parts)
         return _Seen(viewer, message, tuple(found for found in answered if found is not None))
     ids = tuple(call.tool_call_id for call in message.tool_calls)
-    return _Seen(viewer, message, ids, len(set(filter(_CALL_ID.fullmatch, ids))) == len(ids))
+    usable = set(filter(transcript.CALL_ID.fullmatch, ids))
+    return _Seen(viewer, message, ids, len(usable) == len(ids))
 
 
 def _answered_id(part: Any) -> str | None:
