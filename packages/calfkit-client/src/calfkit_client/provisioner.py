@@ -17,7 +17,7 @@ class _Node(Protocol):
 def topics_for_nodes(nodes: Iterable[_Node]) -> list[str]:
     """List the topics that a worker with these nodes reads and writes, each once."""
     own = [topic for node in nodes for topic in node._topic_names()]
-    return list(dict.fromkeys([*own, *names.TABLES, names.DEAD_LETTERS])) if own else []
+    return list(dict.fromkeys([*own, *names.SHARED])) if own else []
 
 
 class TopicProvisioner:

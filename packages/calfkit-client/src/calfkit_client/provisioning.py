@@ -69,7 +69,7 @@ class Topics:
             configs |= {"cleanup.policy": "compact,delete", "retention.ms": str(_DAY_MS)}
         if topic == names.DEAD_LETTERS:
             configs["retention.ms"] = str(30 * _DAY_MS)
-        if topic in (*names.TABLES, names.DEAD_LETTERS) or topic.startswith(names.EPHEMERAL_INBOX):
+        if topic in names.SHARED or topic.startswith(names.EPHEMERAL_INBOX):
             partitions = 1
         return TopicSpec(topic, partitions or self._config.num_partitions, self._replicas, configs)
 
@@ -77,7 +77,7 @@ class Topics:
         """Create those that are missing. A node's topics take the size of those it has already."""
         wanted = list(dict.fromkeys(map(check_topic, topics)))
         families = {topic: NodeTopics.containing(topic) for topic in wanted}
-        relatives = [t for f in families.values() if f for t in (f.input, f.returns, f.journal)]
+        relatives = [topic for family in families.values() if family for topic in family.names]
         found = await self._transport.describe([*wanted, *relatives])
         report = ProvisionReport(existing=[topic for topic in wanted if topic in found])
         missing = [topic for topic in wanted if topic not in found]
@@ -121,5 +121,5 @@ class Topics:
 
 
 def _size(family: NodeTopics | None, found: Mapping[str, TopicInfo]) -> int | None:
-    members = (family.input, family.returns, family.journal) if family else ()
+    members = family.names if family else ()
     return next((found[topic].partitions for topic in members if topic in found), None)

@@ -9,6 +9,7 @@ CANCELLATIONS = "calf.cancellations"
 APPROVALS = "calf.approvals"
 DEAD_LETTERS = "calf.deadletters"
 TABLES = (AGENTS, CAPABILITIES, CANCELLATIONS, APPROVALS)
+SHARED = (*TABLES, DEAD_LETTERS)
 
 EPHEMERAL_INBOX = "calf.inbox."
 JOURNAL = "calf.journal."
@@ -28,6 +29,10 @@ class NodeTopics:
     input: str
     returns: str
     journal: str
+
+    @property
+    def names(self) -> tuple[str, str, str]:
+        return self.input, self.returns, self.journal
 
     @classmethod
     def of(cls, kind: str, name: str) -> "NodeTopics":
@@ -57,5 +62,4 @@ def is_compacted(topic: str) -> bool:
 
 def is_own(topic: str) -> bool:
     """Whether a worker creates this topic when it is missing, even with provisioning off."""
-    shared = topic in TABLES or topic == DEAD_LETTERS
-    return shared or bool(_OWN.fullmatch(topic) or _TOOL_OUTPUT.fullmatch(topic))
+    return topic in SHARED or bool(_OWN.fullmatch(topic) or _TOOL_OUTPUT.fullmatch(topic))

@@ -12,7 +12,7 @@ from calfkit_core.limits import check_node_name, check_topic
 from calfkit_core.parts import ContentPart
 from calfkit_core.permissions import PermissionPolicy
 from calfkit_core.rows import ToolBinding
-from calfkit_core.topics import DEAD_LETTERS, TABLES, NodeTopics, is_compacted
+from calfkit_core.topics import SHARED, NodeTopics, is_compacted
 from calfkit_worker.lifecycle import HookT, Lifecycle
 from calfkit_worker.nodes.context import SeamContext
 from calfkit_worker.user_code import accepts
@@ -90,7 +90,7 @@ class BaseNodeDef(Lifecycle):
         if (published := self.publish_topic) is not None:
             if check_topic(published) in (*self.subscribe_topics, self._topics.input):
                 raise ValueError(f"{self.node_id!r} would read its own output on {published!r}.")
-            if published in (*TABLES, DEAD_LETTERS) or NodeTopics.containing(published):
+            if published in SHARED or NodeTopics.containing(published):
                 taken.append(published)
         if taken:
             raise ValueError(f"The topic {taken[0]!r} is Calfkit's own. Choose another.")
@@ -108,8 +108,7 @@ class BaseNodeDef(Lifecycle):
         return [topic for topic in self.subscribe_topics if topic != self._topics.input]
 
     def _topic_names(self) -> list[str]:
-        own = [self._topics.input, self._topics.returns, self._topics.journal]
-        return [*own, *self._public_topics(), *filter(None, [self.publish_topic])]
+        return [*self._topics.names, *self._public_topics(), *filter(None, [self.publish_topic])]
 
     def _discovers(self) -> set[str]:
         """The kinds of node that it looks up in the directory."""

@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import astuple
 
 from calfkit_client.transport import Membership, Record, TopicPartition
 from calfkit_core.exceptions import CalfkitError, MissingTopicsError
@@ -119,7 +118,7 @@ class NodeHost:
                 logger.exception("%r will restore partition %d after an error.", node.name, number)
                 if isinstance(error, MissingTopicsError):
                     with suppress(CalfkitError):
-                        await self.site.services.topics.require(astuple(node._topics))
+                        await self.site.services.topics.require(node._topics.names)
             await self._until_confirmed(partition, membership)
 
     def _report(self, fenced: FencedError, number: int) -> None:

@@ -1,7 +1,6 @@
 """Makes sure of a worker's topics before it serves."""
 
 from collections.abc import Sequence
-from dataclasses import astuple
 
 from calfkit_client.provisioning import Topics
 from calfkit_client.transport import TopicInfo, Transport
@@ -32,7 +31,7 @@ async def prepare_topics(
 
 
 def _check_sizes(own: names.NodeTopics, found: dict[str, TopicInfo]) -> None:
-    sizes = {t: found[t].partitions for t in astuple(own) if t in found}
+    sizes = {t: found[t].partitions for t in own.names if t in found}
     small, large = min(sizes, key=sizes.__getitem__), max(sizes, key=sizes.__getitem__)
     if sizes[small] != sizes[large]:
         raise TopicConfigError(
