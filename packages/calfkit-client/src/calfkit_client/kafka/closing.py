@@ -11,12 +11,12 @@ logger = get_logger("kafka")
 _closing: set[asyncio.Task[Any]] = set()
 
 
-async def close_quickly(closing: Coroutine[Any, Any, Any], timeout: float = 1.0) -> None:
-    """Wait a moment for `closing`. After that it goes on alone, since it still frees sockets."""
+async def close_quickly(closing: Coroutine[Any, Any, Any]) -> None:
+    """Wait a second for `closing`. After that it goes on alone, since it still frees sockets."""
     task = asyncio.create_task(closing)
     _closing.add(task)
     task.add_done_callback(_closed)
-    await asyncio.wait([task], timeout=timeout)
+    await asyncio.wait([task], timeout=1)
 
 
 def _closed(task: asyncio.Task[Any]) -> None:

@@ -24,11 +24,11 @@ class Tasks:
         if self._tasks:
             await asyncio.wait(self._tasks, timeout=timeout)
 
-    async def cancel(self, timeout: float = 1) -> None:
-        """User code can ignore a cancel, so this waits only for so long."""
+    async def cancel(self) -> None:
+        """User code can ignore a cancel, so this waits only for a second."""
         for task in self._tasks:
             task.cancel()
-        await self.wait(timeout)
+        await self.wait(1)
 
     def _done(self, task: "asyncio.Task[Any]") -> None:
         del self._tasks[task]

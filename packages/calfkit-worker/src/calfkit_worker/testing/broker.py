@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from calfkit_client.transport import GroupListener, Headers, TopicPartition, TopicSpec
 from calfkit_core.exceptions import MissingTopicsError
 
+_RECORDS_PER_READ = 500
+
 
 @dataclass(slots=True)
 class MemoryRecord:
@@ -27,9 +29,9 @@ class Log:
     end: int = 0
     on_append: list[Callable[[], None]] = field(default_factory=list)
 
-    def read(self, offset: int, limit: int = 500) -> list[MemoryRecord]:
+    def read(self, offset: int) -> list[MemoryRecord]:
         start = bisect_left(self.records, offset, key=lambda record: record.offset)
-        return self.records[start : start + limit]
+        return self.records[start : start + _RECORDS_PER_READ]
 
 
 class MemoryBroker:
