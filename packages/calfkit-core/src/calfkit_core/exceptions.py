@@ -1,4 +1,4 @@
-"""Every exception that Calfkit raises on purpose."""
+"""The exceptions that a program may catch by name."""
 
 from collections.abc import Iterable, Mapping
 from itertools import islice

@@ -1,4 +1,4 @@
-"""Every stated limit, and the checks on names and numbers. `docs/limits.md` explains them."""
+"""The limits on a run, and the checks on names and numbers. `docs/limits.md` explains them."""
 
 import math
 import re

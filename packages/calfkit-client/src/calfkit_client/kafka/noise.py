@@ -64,7 +64,10 @@ def _needs_attention(record: logging.LogRecord) -> bool:
 
 
 def _is_not_a_late_commit(record: logging.LogRecord) -> bool:
-    """aiokafka carries on with a commit that timed out, and leaves its error for asyncio to log."""
+    """aiokafka carries on with a commit that timed out, and leaves its error for asyncio to log.
+
+    That happens outside our context, so this one filter covers other clients' commits too.
+    """
     return "coro=<GroupCoordinator._do_commit_offsets()" not in str(record.msg)
 
 

@@ -1,1 +1,1 @@
-"""The state machine of a frame. It does no I/O: one input gives an entry and messages to send."""
+"""The state machine of a frame: an input gives an entry and messages. It touches no broker."""

@@ -78,7 +78,7 @@ class MemoryBroker:
 
 
 class Group:
-    """Deals out partitions as Kafka's range assignor does, once every member has let go."""
+    """Deals out partitions once every member has let go. Equal numbers go to the same member."""
 
     def __init__(self, broker: MemoryBroker) -> None:
         self.offsets: dict[TopicPartition, int] = {}
