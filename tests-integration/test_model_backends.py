@@ -114,6 +114,13 @@ async def test_failure_of_every_fallback_is_an_event_without_the_key(provider):
     assert (API_KEY in error.message, end.stop_reason) == (False, "error")
 
 
+async def test_header_given_for_one_turn_is_hidden_too(backend, provider):
+    provider.script = lambda request: Failure(401, "No such pass: open-sesame-1234")
+    error, _ = await chat(backend, options={"extra_headers": {"X-Pass": "open-sesame-1234"}})
+    assert "No such pass" in error.message
+    assert "open-sesame" not in error.message
+
+
 async def test_options_are_settings_for_one_turn(backend, provider):
     provider.script = ["Hi.", "Hi."]
     await chat(backend, options={"extra_body": {"top_a": 1}})

@@ -164,8 +164,10 @@ async def test_closing_ends_every_wait_and_refuses_new_runs():
             await waiting
         assert raised.value.correlation_id == handle.correlation_id
         assert [event async for event in events] == []
-        with pytest.raises(ClientClosedError):
-            await client.agent("maths").send("?")
+        uses = client.agent("maths").send("?"), client.cancel("run"), client.approvals.list()
+        for use in *uses, client.mesh.get_agents():
+            with pytest.raises(ClientClosedError):
+                await use
         released.set()
 
 

@@ -31,8 +31,8 @@ class PendingApproval:
 class ApprovalTable(Table[ApprovalRow | DecisionRow]):
     """The table, with the keys of each approval's decisions in the order of the log."""
 
-    def __init__(self, transport: Transport) -> None:
-        super().__init__(transport, topics.APPROVALS, ApprovalsRow)
+    def __init__(self, transport: Transport, timeout: float = 30) -> None:
+        super().__init__(transport, topics.APPROVALS, ApprovalsRow, timeout=timeout)
         self.decision_keys: dict[str, list[str]] = {}
         self.listeners.append(self._index)
 

@@ -128,6 +128,7 @@ class Client:
     async def cancel(self, correlation_id: str) -> None:
         """Ask every worker to stop a run. A worker that is down obeys when it comes back."""
         limits.check_correlation_id(correlation_id)
+        self._cancellations.check_open()
         await self._transport.start()
         if topics.CANCELLATIONS not in self._known_topics:
             await self._topics.require([topics.CANCELLATIONS])

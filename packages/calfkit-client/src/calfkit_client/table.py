@@ -7,6 +7,7 @@ from typing import Any, Generic, TypeVar
 from pydantic import ValidationError
 
 from calfkit_client.transport import KTableReaderTuning, Transport, Watch
+from calfkit_core.exceptions import ClientClosedError
 from calfkit_core.logs import get_logger
 from calfkit_core.parts import adapter_for, explain
 from calfkit_core.values import Versioned
@@ -36,10 +37,12 @@ class Table(Generic[RowT]):
         self._timeout = timeout
         self._watch: Watch | None = None
         self._opening = asyncio.Lock()
+        self._closed = False
 
     async def sync(self) -> None:
         """Catch up with every row written so far. A topic that does not exist is empty."""
         async with self._opening:
+            self.check_open()
             if (watch := self._watch) is None:
                 await self._transport.start()
                 if await self._transport.describe([self.topic]):
@@ -55,7 +58,12 @@ class Table(Generic[RowT]):
         value = None if row is None else row.encode()
         await self._transport.send(self.topic, key.encode(), value, partition=0)
 
+    def check_open(self) -> None:
+        if self._closed:
+            raise ClientClosedError()
+
     async def close(self) -> None:
+        self._closed = True
         watch, self._watch = self._watch, None
         if watch:
             await watch.close()

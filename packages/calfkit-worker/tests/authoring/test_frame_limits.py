@@ -131,6 +131,12 @@ async def test_the_deepest_details_survive_a_group_at_every_level_of_the_deepest
     assert report.find("deepest").details == {"d": nested(63)}
 
 
+@pytest.mark.parametrize("name", ["tool.refund", "toolbox.git", "consumer.audit", "a.forward"])
+def test_a_name_that_would_share_another_nodes_journal_or_group_is_refused(name):
+    with pytest.raises(ValueError, match="another node's journal"):
+        node(name, lambda ctx: 1)
+
+
 async def test_the_longest_names_work():
     far = node("n" * 64, lambda ctx: "done", subscribe_topics="t" * 249)
     first = node("a", lambda ctx: TailCall("t" * 249, ctx.state))

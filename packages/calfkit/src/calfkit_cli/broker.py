@@ -16,6 +16,7 @@ from calfkit_cli.problems import Problem
 from calfkit_cli.processes import ProcessIdentity, spawn_detached, spawn_owned
 
 _HOST = "127.0.0.1"
+_STORAGE = "memory://tansu/"
 _CLUSTER_ID = "tansu_cluster"  # Clients choose their timings by it.
 _LOG_TAIL_BYTES = 2000
 
@@ -47,7 +48,6 @@ def start_broker(
     *,
     log: Path | None = None,
     detached: bool = False,
-    storage: str = "memory://tansu/",
     timeout: float = 30,
 ) -> LocalBroker:
     """Start a broker on `port`, or on a free one, and return once it listens.
@@ -57,7 +57,7 @@ def start_broker(
     binary = _find_binary()
     port = _check_free(port)
     url = f"tcp://{_HOST}:{port}"
-    command = [str(binary), "broker", "--cluster-id", _CLUSTER_ID, "--storage-engine", storage]
+    command = [str(binary), "broker", "--cluster-id", _CLUSTER_ID, "--storage-engine", _STORAGE]
     command += ["--listener-url", url, "--advertised-listener-url", url]
     # Tansu takes settings from its environment and from any .env above its working directory.
     # Those of the user's application are not meant for it.

@@ -43,7 +43,7 @@ def fault_lines(report: ErrorReport, depth: int = 0) -> Iterator[str]:
 def usage_text(usage: Usage) -> str:
     figures = [
         f"{usage.input_tokens or 0:,} tokens in, {usage.output_tokens or 0:,} out"
-        if usage.total_tokens
+        if usage.input_tokens or usage.output_tokens
         else "",
         f"${usage.cost_usd:.4f}" if usage.cost_usd is not None else "",
     ]

@@ -39,4 +39,4 @@ def provision(targets: list[str], app_dir: Path, host: str | None) -> None:
 
 def _topics_of(targets: list[str], app_dir: Path) -> list[str]:
     own = topics_for_nodes(load_nodes(targets, app_dir)) if targets else []
-    return list(dict.fromkeys([*own, *topics.TABLES, topics.DEAD_LETTERS, INBOX]))
+    return list(dict.fromkeys([*own, *topics.SHARED, INBOX]))

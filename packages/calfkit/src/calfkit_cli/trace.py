@@ -75,7 +75,8 @@ def _assemble(run_id: str, messages: list[tuple[float, WireMessage]]) -> _Run:
     seconds, reply = next(replies, (None, None))
     last = reply and reply.emitter_node_id
     if last and not (agents and agents[-1].name == last):  # It answered with no step before.
-        agents.append(Branch("agent", last, agents[-1].steps[-1].at if agents else 0))
+        at = (agents[-1].steps or agents)[-1].at if agents else 0
+        agents.append(Branch("agent", last, at))
     if agents:
         agents[0].at = 0
     return _Run(run_id, started, agents, reply, seconds)

@@ -107,33 +107,31 @@ class ModelBackend:
                 raise exceptions.ModelConnectionError(stream.model_name, "The stream ended early.")
             ending = list(_closing_events(encode_message(response)))
         except exceptions.FallbackExceptionGroup as failures:
-            ending = [self._failure(failures.exceptions[-1]), TurnEnd("".join(text), "error")]
+            ending = [self._failure(failures.exceptions[-1], chat), TurnEnd("".join(text), "error")]
         except (exceptions.ModelAPIError, exceptions.UnexpectedModelBehavior) as error:
-            ending = [self._failure(error), TurnEnd("".join(text), "error")]
+            ending = [self._failure(error, chat), TurnEnd("".join(text), "error")]
         for event in ending:
             yield event
 
-    def _failure(self, error: Exception) -> ErrorEvent:
+    def _failure(self, error: Exception, chat: ChatRequest) -> ErrorEvent:
+        # Some servers quote the key that they refuse.
+        sent = [*_keys_of(self._model), *chat.options.get("extra_headers", {}).values()]
+        secrets = [key for key in sent if isinstance(key, str) and len(key) >= _MIN_SECRET_CHARS]
+        cause = redact(str(error), secrets)
         # pydantic-ai counts an HTTP 408 as a connection error, though the server did answer.
         answered = isinstance(error, exceptions.ModelHTTPError)
         if isinstance(error, _BROKEN_CONNECTIONS) and not answered:
-            server = self._describe(self._model.base_url or "its server")
+            server = redact(str(self._model.base_url or "its server"), secrets)
             raise BackendTransportError(
                 f"{self!r} got no whole answer from {server}. Check that it is up, or allow it "
-                f"more time. The cause: {self._describe(error)}"
+                f"more time. The cause: {cause}"
             ) from error
-        return ErrorEvent(self._describe(error), _detail(error))
+        return ErrorEvent(cause, _detail(error))
 
     def _settings(self, options: dict[str, Any]) -> ModelSettings:
         if isinstance(self._model, ModelClient):
             return self._model._check_settings(options)
         return cast(ModelSettings, options)
-
-    def _describe(self, value: object) -> str:
-        """Some servers quote the key that they refuse."""
-        keys = _keys_of(self._model)
-        secrets = [key for key in keys if isinstance(key, str) and len(key) >= _MIN_SECRET_CHARS]
-        return redact(str(value), secrets)
 
 
 class OpenAIBackend(ModelBackend):

@@ -1,5 +1,6 @@
 """What every kind of node has, and what the engine asks of it."""
 
+import re
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager
 from typing import Any, ClassVar, TypeAlias
@@ -22,6 +23,7 @@ Seams: TypeAlias = Seam | Sequence[Seam] | None
 Announce: TypeAlias = Callable[[Sequence[ToolBinding] | None], None]
 """Lists a node in the directory with these tools, or with `None` takes it out."""
 
+_RESERVED_NAME = re.compile(r"^(tool|toolbox|consumer)\.|\.forward$")
 _SEAM_ARGUMENTS = {
     "before_node": ("ctx",),
     "after_node": ("ctx", "output"),
@@ -53,6 +55,11 @@ class BaseNodeDef(Lifecycle):
     ) -> None:
         super().__init__()
         self.node_id: str = check_node_name(node_id)
+        if _RESERVED_NAME.search(node_id):
+            raise ValueError(
+                f"{node_id!r} could be taken for another node's journal or consumer group. A name "
+                "cannot start with 'tool.', 'toolbox.' or 'consumer.', or end with '.forward'."
+            )
         self.description: str | None = description
         given = [subscribe_topics] if isinstance(subscribe_topics, str) else subscribe_topics
         self.subscribe_topics: list[str] = list(dict.fromkeys(map(check_topic, given or ())))

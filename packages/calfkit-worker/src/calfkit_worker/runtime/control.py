@@ -31,7 +31,7 @@ class RunControl:
         self.cancellations: Table[Cancellation] = Table(
             transport, topics.CANCELLATIONS, Cancellation, None, config.catchup_timeout
         )
-        self.approvals = ApprovalTable(transport)
+        self.approvals = ApprovalTable(transport, config.catchup_timeout)
         self._transport = transport
         self._patiently = patiently
         self._cancels_read_at = 0.0
