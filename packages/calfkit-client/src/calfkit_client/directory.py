@@ -87,7 +87,8 @@ class Directory:
             return ""
         by_lowercase = {other.lower(): other for other in online}
         close = difflib.get_close_matches(name.lower(), by_lowercase, 1)
-        advice = f"Did you mean {by_lowercase[close[0]]!r}?" if close else "Start its worker."
+        usual = "Start its worker, or look in its log."
+        advice = f"Did you mean {by_lowercase[close[0]]!r}?" if close else usual
         return f"No agent named {name!r} is online. {advice}"
 
     async def close(self) -> None:

@@ -33,7 +33,7 @@ class ModelClient(WrapperModel):
         key = checked_key(api_key, variable := f"{self._variable_prefix}_API_KEY")
         if key is None and self._needs_key(url):
             raise ValueError(
-                f"{type(self).__name__} needs an API key. Set {variable}, or pass api_key=."
+                f"{type(self).__name__} needs an API key. Set {variable}, or pass api_key."
             )
         super().__init__(self._build(name, url, key or _NO_KEY, checked))
 

@@ -70,7 +70,7 @@ class _Chat:
         agents = await self._client.mesh.get_agents()
         names = sorted(agents)
         if not names:
-            start = command_line(self._host, "dev", "run", "-d", "module:agent")
+            start = command_line(self._host, "dev", "run", "-d", "app.py:nodes")
             raise Problem(f"No agent is online. Start one with: {start}")
         if len(names) == 1:
             return names[0]
@@ -141,8 +141,11 @@ class _Chat:
         if result.state_elided:
             note("The conversation has outgrown a message, so the next one starts it afresh.")
         self._history = History() if result.state_elided else result.message_history
-        if result.emitter_node_kind == "agent" and result.emitter_node_id:
-            self._agent = result.emitter_node_id
+        answerer = result.emitter_node_id if result.emitter_node_kind == "agent" else None
+        if answerer and answerer != self._agent:
+            self._agent = answerer
+            if isinstance(self._input, Keyboard):
+                note(f"Your next message goes to {answerer}.")
 
     async def _attend_to_approvals(self, run_id: str) -> None:
         async for approval in approvals_of(self._client, run_id):

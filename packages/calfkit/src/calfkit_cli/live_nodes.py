@@ -33,7 +33,7 @@ def list_nodes(host: str | None, as_json: bool) -> None:
         | {"description": one_line(node["description"] or "", 60)}
         for node in nodes
     ]
-    return show_table(rows, empty="No node is online. Start one with `ck run module:attr`.")
+    return show_table(rows, empty="No node is online. Start one with `ck run app.py:nodes`.")
 
 
 async def _live_nodes(client: Client) -> list[dict[str, Any]]:
