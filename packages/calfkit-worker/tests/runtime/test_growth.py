@@ -1,6 +1,7 @@
 import asyncio
 import gc
 from collections import deque
+from types import ModuleType
 
 import pytest
 
@@ -35,7 +36,9 @@ def heap_size():
     """Count objects and the items of containers, which unlike bytes no cache or pool blurs."""
     gc.collect()
     objects = gc.get_objects()
-    containers = {id(each): each for each in gc.get_referents(*objects) if type(each) is dict}
+    # On early 3.12, the asyncio module's referents include freed objects.
+    holders = [each for each in objects if type(each) is not ModuleType]
+    containers = {id(each): each for each in gc.get_referents(*holders) if type(each) is dict}
     containers |= {id(each): each for each in objects if type(each) in (dict, list, set, deque)}
     return len(objects) + sum(map(len, containers.values()))
 
