@@ -326,3 +326,17 @@ async def test_table_syncs_past_a_record_that_is_no_row(transport, table, log):
     await prices.put("tea", Price(cents=1))
     await prices.sync()
     assert prices.rows == {"tea": Price(cents=1)}
+
+
+async def test_a_keys_records_keep_their_order_on_a_topic_that_is_new_to_the_writer(opened, broker):
+    writer, other = await opened.connect(broker.address), await opened.connect(broker.address)
+    for _ in range(5):
+        log = TopicPartition(await new_topic(other), 0)
+        _, seen = opened.read(other, log)
+        sent = [b"%d" % number for number in range(300)]
+        async with asyncio.TaskGroup() as sends:
+            for value in sent:
+                sends.create_task(writer.send(log.topic, b"run", value, partition=0))
+                await asyncio.sleep(0)
+        await eventually(lambda seen=seen: len(seen) == 300)
+        assert [record.value for record in seen] == sent

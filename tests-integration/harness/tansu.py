@@ -3,6 +3,9 @@
 import asyncio
 import os
 import signal
+import time
+
+import psutil
 
 from calfkit_cli.broker import start_broker
 from harness.names import free_port
@@ -38,6 +41,10 @@ class TansuBroker:
 
     def pause(self):
         os.kill(self.pid, signal.SIGSTOP)
+        # Its threads may still answer a request before the signal reaches them.
+        while psutil.Process(self.pid).status() != psutil.STATUS_STOPPED:
+            time.sleep(0.01)
+        time.sleep(0.05)
 
     def resume(self):
         os.kill(self.pid, signal.SIGCONT)

@@ -35,7 +35,9 @@ class KafkaWriter:
         self._producer = AIOKafkaProducer(**options.producer())
         self._is_closed = False
         self._replacing = asyncio.Lock()
-        self._turns: WeakValueDictionary[TopicPartition, asyncio.Lock] = WeakValueDictionary()
+        self._turns: WeakValueDictionary[tuple[str, int | bytes], asyncio.Lock] = (
+            WeakValueDictionary()
+        )
 
     async def start(self) -> None:
         await self._producer.start()
@@ -48,7 +50,10 @@ class KafkaWriter:
         self, topic: str, key: bytes, value: bytes | None, partition: int | None, headers: Headers
     ) -> None:
         async def write(producer: AIOKafkaProducer) -> None:
-            count = await self._count(producer, topic, partition)
+            # While one record waits to hear of a new topic, the key's next must not overtake it.
+            turn = self._turns.setdefault((topic, key), asyncio.Lock())
+            async with asyncio.timeout(self._options.patience), turn:
+                count = await self._count(producer, topic, partition)
             number = partition_of(key, count) if partition is None else partition
             sent = await producer.send(topic, value, key, number, headers=list(headers))
             await self._acknowledged(producer, topic, sent)
