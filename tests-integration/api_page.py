@@ -23,14 +23,14 @@ SECTIONS = [
     (
         "Calling agents",
         "client run-control",
-        "client gateway handles results firehose DEFAULT_FIREHOSE_BUFFER_SIZE "
+        "client gateway handles results event_stream DEFAULT_FIREHOSE_BUFFER_SIZE "
         "DEFAULT_MAX_MESSAGE_BYTES __version__",
     ),
     ("A run's events", "streaming", "run_events"),
     ("Agents", "agents budgets triggers", "agent triggers budget gates"),
-    ("Tools and peers", "tools peers", "tool selectors directory"),
+    ("Tools and peers", "tools peers", "tool ToolContext selectors directory"),
     ("MCP", "mcp", "toolbox parameters"),
-    ("Nodes", "nodes", "node custom actions consumer"),
+    ("Nodes", "nodes", "definition custom actions consumer"),
     ("Seams", "seams", "context tool_errors retry_text_part"),
     ("State and messages", "nodes formats", "state history parts wire ToolBinding"),
     ("Faults and exceptions", "faults", "faults exceptions"),
@@ -44,14 +44,14 @@ SECTIONS = [
 ]
 # Types that a user is handed, or whose shape a user supplies, but has no need to import.
 UNEXPORTED = {
-    "calfkit_client.approvals": "Approvals",
-    "calfkit_client.directory": "Mesh",
-    "calfkit_client.gateway": "RunOptions",
+    "calfkit_client.control.approvals": "Approvals",
+    "calfkit_client.control.directory": "Mesh",
+    "calfkit_client.runs.gateway": "RunOptions",
     "calfkit_core.events": "Backend StatefulBackend",
     "calfkit_core.permissions": "PermissionPolicy",
     "calfkit_worker.lifecycle": "Lifecycle",
-    "calfkit_worker.nodes.context": "SeamContext",
-    "calfkit_worker.nodes.triggers": "TriggerRecord",
+    "calfkit_worker.contract.context": "SeamContext",
+    "calfkit_worker.contract.triggers": "TriggerRecord",
     "calfkit_worker.testing.model": "ScriptedRequest",
 }
 MADE_BY_CALFKIT = {

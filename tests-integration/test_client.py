@@ -7,6 +7,7 @@ from aiokafka.errors import MessageSizeTooLargeError
 from calfkit import Client, StatelessAgent, Worker
 from calfkit.exceptions import MeshUnavailableError, MissingTopicsError
 from calfkit.testing import ScriptedModel
+from calfkit_client.client import connection_of
 from harness import eventually, unique
 
 HEALTHY = """
@@ -82,7 +83,7 @@ async def test_large_prompt_passes_and_an_oversized_one_names_the_setting(broker
 async def test_only_an_ephemeral_inbox_is_deleted_on_close(broker, opened, named):
     name, admin = unique("echo"), await opened.connect(broker.address)
     client = Client.connect(broker.address, inbox_topic=unique("inbox") if named else None)
-    inbox = client._inbox.topic
+    inbox = connection_of(client).inbox.topic
     async with client, Worker(client, [echo(name)]):
         await client.agent(name).execute("?")
         assert await admin.describe([inbox])

@@ -4,13 +4,16 @@ import re
 from pathlib import Path
 from types import SimpleNamespace
 
-from calfkit_client import approvals
-from calfkit_client.provisioning import Topics
-from calfkit_core import faults, limits, topics
+from calfkit_client.broker.provisioning import Topics
+from calfkit_client.control import approvals
+from calfkit_core import faults, limits
+from calfkit_core.formats import topics
 from calfkit_mcp import session
 from calfkit_worker.engine import frame
-from calfkit_worker.runtime import host, journal, outbox, partition
-from calfkit_worker.runtime.site import Site
+from calfkit_worker.runtime import host, partition
+from calfkit_worker.runtime.hosted_node import HostedNode
+from calfkit_worker.services import outbox
+from calfkit_worker.store import journal
 
 PAGE = Path(__file__).parents[1] / "docs" / "limits.md"
 UNITS = {"MiB": 2**20, "hours": 3600, "days": 24 * 3600}
@@ -52,7 +55,9 @@ def test_page_agrees_with_the_code():
         "Open frames of one node in one worker": [limits.MAX_OPEN_FRAMES],
         "Crashes during one step": [limits.MAX_ATTEMPTS],
         "Wait for running steps, at a stop or a rebalance": [host.DRAIN_SECONDS],
-        "Records waiting in memory, for each partition of a topic": [Site.buffer_size.fget(site)],
+        "Records waiting in memory, for each partition of a topic": [
+            HostedNode.buffer_size.fget(site)
+        ],
         "Bytes waiting in memory, likewise": [partition._BUFFER_BYTES],
         "Step events and taps that a worker has not yet sent": [outbox._MAX_NOTICES_IN_FLIGHT],
         "Events that an `events()` stream holds, by default": [limits.DEFAULT_FIREHOSE_BUFFER_SIZE],

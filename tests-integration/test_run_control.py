@@ -21,8 +21,9 @@ from calfkit import (
 from calfkit.events import TextChunk, TurnEnd, Usage
 from calfkit.exceptions import ApprovalNotPendingError
 from calfkit.testing import ScriptedModel, tool_call
-from calfkit_client.deadletters import read_dead_letters
-from calfkit_core import wire
+from calfkit_client.client import connection_of
+from calfkit_client.control.deadletters import read_dead_letters
+from calfkit_core.formats import wire
 from harness import eventually, unique
 from harness.control import (
     Hold,
@@ -320,11 +321,11 @@ async def test_records_start_runs_once_each_from_the_first_start_on(broker, clie
         return sorted(wire.decode(r.value).parts[0].text for r in await eventually(enough))
 
     async def dead_letters():
-        letters = await read_dead_letters(client._transport)
+        letters = await read_dead_letters(connection_of(client).transport)
         return [letter.record.value for letter in letters if letter.cause.node == desk.name]
 
-    await client._transport.start()
-    await client._topics.expect([tickets])
+    await connection_of(client).transport.start()
+    await connection_of(client).topics.expect([tickets])
     await file(*(f"old {n}" for n in range(20)))
     [worker] = await serve([desk])
     await produce(client, tickets, b"<ticket/>", b"xml")

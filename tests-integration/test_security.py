@@ -15,7 +15,8 @@ from calfkit import Client, FaultTypes, StatelessAgent, Worker, agent_tool
 from calfkit.exceptions import MeshUnavailableError, MissingTopicsError
 from calfkit.provisioning import provision_topics, topics_for_nodes
 from calfkit.testing import ScriptedModel, tool_call
-from calfkit_client.deadletters import read_dead_letters
+from calfkit_client.client import connection_of
+from calfkit_client.control.deadletters import read_dead_letters
 from harness import eventually, unique
 
 pytestmark = pytest.mark.xdist_group("kafka")
@@ -136,7 +137,9 @@ async def test_least_grants_serve_runs_and_a_missing_one_is_named(secure_broker,
     async with Worker(desk, [agent]), Worker(tools, [tool]):
         # An inbox that the worker may not see must not pass for one whose client has left.
         await clerk.send("Add.")
-        [letter] = await eventually(lambda: read_dead_letters(log_in()._transport), 60)
+        [letter] = await eventually(
+            lambda: read_dead_letters(connection_of(log_in()).transport), 60
+        )
         assert letter.cause.report.error_type == FaultTypes.DELIVERY_FAILED
         assert "ACLs" in letter.cause.report.message
         await secure_broker.allow("agent", [inboxes])

@@ -1,4 +1,4 @@
-"""The Kafka transport keeps the contract in `calfkit_client.transport`, on every broker."""
+"""The Kafka transport keeps the contract in `calfkit_client.broker.transport`, on every broker."""
 
 import asyncio
 import logging
@@ -6,8 +6,8 @@ import logging
 import pytest
 from aiokafka.errors import MessageSizeTooLargeError
 
-from calfkit_client.table import Table
-from calfkit_client.transport import (
+from calfkit_client.broker.table import Table
+from calfkit_client.broker.transport import (
     TopicInfo,
     TopicPartition,
     TopicSpec,

@@ -5,7 +5,7 @@ import asyncio
 import aiokafka
 import pytest
 
-from calfkit_client.transport import KTableReaderTuning, TopicPartition
+from calfkit_client.broker.transport import KTableReaderTuning, TopicPartition
 from harness import eventually, unique
 from harness.transports import new_topic, values
 

@@ -12,7 +12,7 @@ from aiokafka.client import AIOKafkaClient
 from aiokafka.errors import KafkaConnectionError, MessageSizeTooLargeError
 from ktables import KafkaTable
 
-from calfkit_client.transport import KTableReaderTuning, TopicPartition
+from calfkit_client.broker.transport import KTableReaderTuning, TopicPartition
 from calfkit_core.exceptions import MeshUnavailableError
 from harness import eventually, unique
 from harness.names import free_port
@@ -34,7 +34,7 @@ async def test_server_that_never_answers_is_given_up(opened):
 
 @pytest.mark.xdist_group("tansu")
 async def test_silent_server_in_the_list_is_passed_over(opened, tansu_broker, monkeypatch):
-    monkeypatch.setattr("calfkit_client.kafka.transport._CONNECT_TIMEOUT", 1.5)
+    monkeypatch.setattr("calfkit_client.broker.kafka.transport._CONNECT_TIMEOUT", 1.5)
     monkeypatch.setattr("random.shuffle", lambda servers: None)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         servers = f"127.0.0.1:{silent.getsockname()[1]},{tansu_broker.address}"

@@ -9,6 +9,7 @@ from aiokafka.conn import AIOKafkaConnection
 
 from calfkit import Client, FaultTypes, NodeFaultError
 from calfkit.exceptions import TopicConfigError
+from calfkit_client.client import connection_of
 from harness import eventually, unique
 from harness.shop import PATIENCE, Shop, named
 from harness.transports import new_topic
@@ -102,7 +103,7 @@ async def test_run_whose_client_has_left_ends_quietly(shop, broker, transport, c
     async with Client.connect(broker.address) as client:
         await client.agent(shop.agent).send(json.dumps({"run": "left", "turns": [["quote"]]}))
         await shop.until_called("quote", ["left"])
-        inbox = client._inbox.topic
+        inbox = connection_of(client).inbox.topic
     shop.release()
     await eventually(lambda: len(shop.calls("agent", event="ended")) == 2)
     await shop.order(["next"], ["quote"])

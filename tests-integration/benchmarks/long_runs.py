@@ -1,7 +1,8 @@
 """How bytes and CPU grow with the number of tool rounds, each of which returns 2 KB."""
 
 from benchmarks.rig import cpu_seconds
-from calfkit_core.topics import NodeTopics
+from calfkit_client.client import connection_of
+from calfkit_core.formats.topics import NodeTopics
 
 ROUNDS = (40, 400)
 
@@ -13,7 +14,7 @@ async def bytes_written(rig, rounds):
         await mesh.run(f"rounds={rounds} size=2048")
         for worker in mesh.workers:
             await worker.stop()
-        topics = [mesh.client._inbox.topic, f"tool.{mesh.name}.output"]
+        topics = [connection_of(mesh.client).inbox.topic, f"tool.{mesh.name}.output"]
         for own in NodeTopics.of("agent", mesh.name), NodeTopics.of("tool", mesh.name):
             topics += own.input, own.returns, own.journal
         records = [record for topic in topics for record in await mesh.records(topic)]

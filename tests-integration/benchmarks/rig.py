@@ -12,7 +12,8 @@ from pathlib import Path
 import psutil
 
 from calfkit import Client
-from calfkit_client.transport import TopicPartition, read_range
+from calfkit_client.broker.transport import TopicPartition, read_range
+from calfkit_client.client import connection_of
 from harness.kafka import KafkaBroker
 from harness.names import free_port, unique
 from harness.processes import Processes
@@ -82,7 +83,7 @@ class Mesh:
         assert result.output == "Done."
 
     async def records(self, topic):
-        transport, found = self.client._transport, []
+        transport, found = connection_of(self.client).transport, []
         for number in range((await transport.describe([topic]))[topic].partitions):
             partition = TopicPartition(topic, number)
             await read_range(transport, partition, await transport.offsets(partition), found.append)

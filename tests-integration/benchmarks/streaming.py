@@ -5,6 +5,7 @@ import time
 from aiokafka import AIOKafkaConsumer, TopicPartition
 
 from benchmarks.rig import keep_busy, percentiles
+from calfkit_client.client import connection_of
 from harness import unique
 
 GAP = 0.02
@@ -12,7 +13,7 @@ GAP = 0.02
 
 async def bare_hop(rig, mesh, count=300):
     topic = unique("hop")
-    await mesh.client._topics.require([topic])
+    await connection_of(mesh.client).topics.require([topic])
     async with AIOKafkaConsumer(
         bootstrap_servers=rig.kafka.address, auto_offset_reset="earliest"
     ) as consumer:

@@ -14,6 +14,7 @@ from calfkit import (
     consumer,
 )
 from calfkit.testing import ScriptedModel, tool_call
+from calfkit_client.client import connection_of
 from harness import eventually, unique
 from harness.ck import Shell
 
@@ -118,9 +119,9 @@ async def test_topics_are_created_as_they_are_listed(operator):
     assert rows[journal]["settings"]["cleanup.policy"] == "compact"
     assert f"Created {journal}" in operator.run("topics", "provision", "app:node").stdout
     async with Client.connect(operator.address) as client:
-        await client._transport.start()
-        found = await client._transport.describe(list(rows))
-        configs = await client._transport.configs(journal)
+        await connection_of(client).transport.start()
+        found = await connection_of(client).transport.describe(list(rows))
+        configs = await connection_of(client).transport.configs(journal)
     assert found.keys() == rows.keys()
     assert found[journal].partitions == found[f"{name}.public"].partitions == 2
     assert rows[journal]["settings"].items() <= configs.items()

@@ -4,6 +4,7 @@ import signal
 import pytest
 
 from calfkit import Client
+from calfkit_client.client import connection_of
 from harness import eventually, unique
 from harness.ck import Shell
 
@@ -73,7 +74,7 @@ async def test_reload_serves_each_edit_and_outlasts_a_broken_one(project, proces
     assert await worker.wait() == 0
     assert "Traceback" not in worker.output
     async with Client.connect(project.address) as client:
-        await eventually(lambda: client._directory.offline_hint(name))
+        await eventually(lambda: connection_of(client).directory.offline_hint(name))
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,8 @@ from pydantic_ai.models.function import FunctionModel
 
 from calfkit import Client, NodeFaultError, ProgressEvent, StatelessAgent, ToolResultEvent
 from calfkit.testing import tool_call
-from calfkit_client.transport import TopicPartition, read_range
+from calfkit_client.broker.transport import TopicPartition, read_range
+from calfkit_client.client import connection_of
 from harness.waiting import eventually
 
 PATIENCE = 30
@@ -117,17 +118,19 @@ async def pending(client, count=1, *, run=None):
 
 def neighbour(client, **options):
     """Another client of the same in-memory broker."""
-    return Client(client._transport, provisioning=client._provisioning, **options)
+    return Client(
+        connection_of(client).transport, provisioning=connection_of(client).provisioning, **options
+    )
 
 
 async def produce(client, topic, value, key=b"", headers=()):
     """Write a record as some other system would."""
-    await client._transport.start()
-    await client._transport.send(topic, key, value, headers=headers)
+    await connection_of(client).transport.start()
+    await connection_of(client).transport.send(topic, key, value, headers=headers)
 
 
 async def records_in(client, topic):
-    transport, records = client._transport, []
+    transport, records = connection_of(client).transport, []
     await transport.start()
     found = (await transport.describe([topic])).get(topic)
     for number in range(found.partitions if found else 0):

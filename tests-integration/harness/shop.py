@@ -9,7 +9,8 @@ from contextlib import AsyncExitStack
 from pathlib import Path
 from types import SimpleNamespace
 
-from calfkit_client.deadletters import read_dead_letters
+from calfkit_client.client import connection_of
+from calfkit_client.control.deadletters import read_dead_letters
 from harness import shop_worker
 from harness.waiting import eventually
 
@@ -127,7 +128,7 @@ class Shop(AsyncExitStack):
         return interrupted
 
     async def dead_letters(self):
-        letters = await read_dead_letters(self.client._transport)
+        letters = await read_dead_letters(connection_of(self.client).transport)
         return [letter for letter in letters if letter.cause.node.endswith(self.suffix)]
 
 

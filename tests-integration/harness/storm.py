@@ -9,7 +9,8 @@ from aiokafka.admin import AIOKafkaAdminClient
 from aiokafka.errors import KafkaError
 
 from calfkit.exceptions import MeshUnavailableError
-from calfkit_client.transport import TopicPartition, read_range
+from calfkit_client.broker.transport import TopicPartition, read_range
+from calfkit_client.client import connection_of
 from harness.shop import PATIENCE, named
 from harness.waiting import eventually
 
@@ -115,7 +116,7 @@ class Storm:
         await shop.order(runs, *TURNS)
         await shop.until_called("charge", runs)
         journal = [TopicPartition(f"calf.journal.{shop.agent}", n) for n in range(4)]
-        transport = shop.client._transport
+        transport = connection_of(shop.client).transport
         ends = [(await transport.offsets(partition)).stop for partition in journal]
 
         async def share_removed():

@@ -2,9 +2,9 @@
 
 from contextlib import AsyncExitStack
 
-from calfkit_client.kafka.options import KafkaOptions
-from calfkit_client.kafka.transport import KafkaTransport
-from calfkit_client.transport import TopicSpec
+from calfkit_client.broker.kafka.options import KafkaOptions
+from calfkit_client.broker.kafka.transport import KafkaTransport
+from calfkit_client.broker.transport import TopicSpec
 from harness.names import unique
 
 MAX_MESSAGE_BYTES = 5 * 2**20

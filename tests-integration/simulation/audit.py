@@ -3,10 +3,11 @@
 import asyncio
 
 from calfkit import FanoutConfig
-from calfkit_core import topics
-from calfkit_worker.runtime.fenced_log import FencedLog
-from calfkit_worker.runtime.journal import WINDOW, Journal
-from calfkit_worker.runtime.patience import Patience
+from calfkit_client.broker.retry import BrokerRetry
+from calfkit_core.formats import topics
+from calfkit_worker.contract.node import node_of
+from calfkit_worker.store.fenced_log import FencedLog
+from calfkit_worker.store.journal import WINDOW, Journal
 from calfkit_worker.testing.transport import MemoryTransport
 
 _PATIENCE = 400
@@ -26,7 +27,7 @@ async def reckon(world, callers):
     for host in world.workers:
         host.dead = True
     for node in world.nodes:
-        for partition in world.broker.partitions(node._topics.journal):
+        for partition in world.broker.partitions(node_of(node).topics.journal):
             await _restore(world, node, partition)
 
 
@@ -63,13 +64,13 @@ async def _restore(world, node, partition):
         return 0
 
     broker, check = world.broker, world.ledger.check
-    log = FencedLog(MemoryTransport(broker), partition, FanoutConfig(), Patience())
+    log = FencedLog(MemoryTransport(broker), partition, FanoutConfig(), BrokerRetry())
     journal = Journal(log, WINDOW, world.now)
     await journal.restore("audit", first_offset)
     await log.append()
     check(not journal.frames, "no frame left open", f"{[*journal.frames]} in {partition}")
     for inlet, tracker in journal.offsets.items():
-        end = broker.logs[getattr(node._topics, inlet), partition.partition].end
+        end = broker.logs[getattr(node_of(node).topics, inlet), partition.partition].end
         check(tracker.resume_at == end, "every input is finished", f"{inlet} of {partition}")
     values = {key.rsplit(b".", 2)[0] for key in _live(broker.logs[partition])}
     spare = len(values) - len(journal.closed) - len(["claim", "seal", "progress"])

@@ -5,7 +5,7 @@ import json
 import re
 from collections import defaultdict
 
-from calfkit_core.topics import NodeTopics
+from calfkit_core.formats.topics import NodeTopics
 
 LEAVES = ("lookup", "quote", "pay")
 

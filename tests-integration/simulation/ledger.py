@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from math import inf
 
 from calfkit import FaultTypes
-from calfkit_core import topics
+from calfkit_core.formats import topics
 from simulation.journals import LEAVES, Journals, handoff_of, turns_in
 
 _COST_A_PARTITION = ("crash", "failed start", "stall", "cut off", "late retry")

@@ -3,9 +3,9 @@
 import asyncio
 from contextvars import Context
 
-from calfkit_client.transport import TopicPartition, partition_of
-from calfkit_core import topics
+from calfkit_client.broker.transport import TopicPartition, partition_of
 from calfkit_core.exceptions import MeshUnavailableError
+from calfkit_core.formats import topics
 from calfkit_worker.testing.broker import Member
 from calfkit_worker.testing.transport import MemoryTransport
 from simulation.loop import Process

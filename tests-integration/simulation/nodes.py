@@ -22,7 +22,7 @@ from calfkit import (
     agent_tool,
 )
 from calfkit.models import Call, TailCall
-from calfkit_core.topics import agent_input
+from calfkit_core.formats.topics import agent_input
 from simulation.loop import current_process
 
 QUOTE_TIMEOUT = 2.0

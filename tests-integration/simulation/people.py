@@ -4,10 +4,10 @@ import asyncio
 from contextlib import suppress
 
 from calfkit import Allow, Deny, MeshUnavailableError, NodeFaultError
-from calfkit_client.transport import TopicSpec
+from calfkit_client.broker.transport import TopicSpec
 from calfkit_core.exceptions import ApprovalNotPendingError
+from calfkit_core.formats.topics import APPROVALS
 from calfkit_core.ids import derive_id
-from calfkit_core.topics import APPROVALS
 from simulation.ledger import Run
 from simulation.network import Host
 from simulation.nodes import TICKETS

@@ -3,18 +3,19 @@
 import pytest
 
 from calfkit import Allow
+from calfkit_core.formats.wire import Decision, SignalMessage
 from calfkit_core.ids import derive_id, new_id
-from calfkit_core.wire import Decision, SignalMessage
+from calfkit_worker.contract.node import node_of
 from calfkit_worker.engine import step
 from calfkit_worker.engine.entries import Position
 from calfkit_worker.engine.frame import Frame, state_change
-from calfkit_worker.runtime import fenced_log
-from calfkit_worker.runtime.alarms import Alarms
-from calfkit_worker.runtime.control import RunControl
-from calfkit_worker.runtime.fenced_log import FencedLog
-from calfkit_worker.runtime.journal import Journal
-from calfkit_worker.runtime.offsets import OffsetTracker
-from calfkit_worker.runtime.outbox import Outbox
+from calfkit_worker.runtime.timers import Timers
+from calfkit_worker.services.control import RunControl
+from calfkit_worker.services.outbox import Outbox
+from calfkit_worker.store import fenced_log
+from calfkit_worker.store.fenced_log import FencedLog
+from calfkit_worker.store.journal import Journal
+from calfkit_worker.store.offsets import OffsetTracker
 from simulation import nodes
 from simulation.world import simulate
 
@@ -123,7 +124,7 @@ def send_no_faults(patch):
 
 @caught_by("at most once")
 def repeat_what_is_not_safe_to(patch):
-    patch(nodes.pay, "_repeat_safe", True)
+    patch(node_of(nodes.pay), "repeat_safe", True)
 
 
 @caught_by("only if approved")
@@ -138,12 +139,12 @@ def keep_cancels_for_ever(patch):
 
 @caught_by("no start after a cancel")
 def hide_cancels_from_tools(patch):
-    is_cancelled = Alarms.is_cancelled
+    is_cancelled = Timers.is_cancelled
 
     def only_for_callers(self, run):
-        return is_cancelled(self, run) and not self._site.node._is_leaf
+        return is_cancelled(self, run) and not self._site.node.is_leaf
 
-    patch(Alarms, "is_cancelled", only_for_callers)
+    patch(Timers, "is_cancelled", only_for_callers)
 
 
 @caught_by("an answer in time counts")
@@ -151,7 +152,7 @@ def let_an_overdue_timer_overtake_a_reply(patch):
     receive = step.Step._receive
 
     async def timers_first(self, message):
-        now = self.scope.surroundings.now()
+        now = self.scope.services.now()
         if message and self._frame.expired(now):
             message = SignalMessage(correlation_id=message.correlation_id, frame_id="", at=now)
         await receive(self, message)

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from calfkit import FaultTypes
-from calfkit_worker.runtime.fenced_log import FencedLog
+from calfkit_worker.store.fenced_log import FencedLog
 from simulation import audit
 from simulation.world import simulate
 

@@ -14,8 +14,8 @@ from unittest.mock import patch
 
 from calfkit import Client, MeshUnavailableError, ProvisioningConfig, Worker
 from calfkit_core import ids
-from calfkit_worker.runtime import fenced_log
-from calfkit_worker.runtime.site import Site
+from calfkit_worker.runtime.hosted_node import HostedNode
+from calfkit_worker.store import fenced_log
 from calfkit_worker.testing.broker import MemoryBroker
 from simulation import audit, people
 from simulation.ledger import Ledger
@@ -266,7 +266,7 @@ def _repeatable(world):
             patch.object(ids, "time", clock),
             patch.object(ids, "os", SimpleNamespace(urandom=world.random.randbytes)),
             patch.object(fenced_log, "_CHUNK_BYTES", chunk_bytes),
-            patch.object(Site, "buffer_size", world.random.choice([2, 256, 256])),
+            patch.object(HostedNode, "buffer_size", world.random.choice([2, 256, 256])),
         ):
             yield
     finally:

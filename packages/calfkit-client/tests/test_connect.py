@@ -4,10 +4,11 @@ import sys
 import pytest
 
 from calfkit import Client, Worker
+from calfkit_client.client import connection_of
 
 
 def servers(client):
-    return client._transport.options.servers
+    return connection_of(client).transport.options.servers
 
 
 @pytest.mark.parametrize(
@@ -81,7 +82,7 @@ def test_worker_cannot_size_its_consumers_apart_from_the_producers(option):
 
 @pytest.mark.parametrize(("size", "fetch"), [(2**20, 50 * 2**20), (2**26, 2**26)])
 def test_one_size_reaches_producers_and_consumers(size, fetch):
-    options = Client.connect(max_message_bytes=size)._transport.options
+    options = connection_of(Client.connect(max_message_bytes=size)).transport.options
     assert options.producer()["max_request_size"] == size
     assert options.consumer()["max_partition_fetch_bytes"] == size
     assert options.consumer()["fetch_max_bytes"] == fetch

@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from calfkit_client.kafka import gaps
+from calfkit_client.broker.kafka import gaps
 
 
 @pytest.fixture

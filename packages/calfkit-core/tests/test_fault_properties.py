@@ -4,8 +4,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from calfkit import ErrorReport, FaultTypes
-from calfkit_core import wire
 from calfkit_core.faults import report_exception, sendable, stripped
+from calfkit_core.formats import wire
 from calfkit_core.values import check_message_depth
 
 SEEDED = settings(max_examples=100, derandomize=True, deadline=None, database=None)

@@ -1,23 +1,22 @@
 """The caller's side of the mesh."""
 
-import asyncio
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self, overload
 
-from calfkit_client.approvals import Approvals, ApprovalTable
-from calfkit_client.directory import Directory, Mesh
-from calfkit_client.firehose import EventStream
-from calfkit_client.gateway import AgentGateway
-from calfkit_client.handles import InvocationHandle
-from calfkit_client.inbox import Inbox
-from calfkit_client.provisioning import ProvisioningConfig, Topics
-from calfkit_client.results import OutputT
-from calfkit_client.table import Table
-from calfkit_client.transport import Transport
-from calfkit_client.urls import parse_servers
-from calfkit_core import limits, topics
-from calfkit_core.parts import adapter_for
-from calfkit_core.rows import Cancellation
+from calfkit_client.broker.provisioning import ProvisioningConfig
+from calfkit_client.broker.transport import Transport
+from calfkit_client.broker.urls import parse_servers
+from calfkit_client.connection import Connection
+from calfkit_client.control.approvals import Approvals
+from calfkit_client.control.directory import Mesh
+from calfkit_client.inbox.event_stream import EventStream
+from calfkit_client.runs.gateway import AgentGateway
+from calfkit_client.runs.handles import InvocationHandle
+from calfkit_client.runs.results import OutputT
+from calfkit_core import limits
+from calfkit_core.content.parts import adapter_for
+from calfkit_core.formats import topics
+from calfkit_core.formats.rows import Cancellation
 
 
 class Client:
@@ -34,20 +33,13 @@ class Client:
     ) -> None:
         if inbox_topic is not None:
             limits.check_topic(inbox_topic)
-        self._transport = transport
-        self._provisioning = provisioning
+        self._connection = Connection(transport, provisioning, inbox_topic=inbox_topic)
         self._deps_factory = deps_factory
         self._buffer_size = limits.check_count("firehose_buffer_size", firehose_buffer_size)
-        self._topics = Topics(transport, provisioning)
-        self._known_topics: set[str] = set()
-        self._inbox = Inbox(transport, self._topics, inbox_topic)
-        self._directory = Directory(transport)
-        self._approvals = ApprovalTable(transport)
-        self._cancellations: Table[Cancellation] = Table(
-            transport, topics.CANCELLATIONS, Cancellation
+        self.mesh: Mesh = Mesh(self._connection.directory)
+        self.approvals: Approvals = Approvals(
+            self._connection.approvals, self._connection.cancellations
         )
-        self.mesh: Mesh = Mesh(self._directory)
-        self.approvals: Approvals = Approvals(self._approvals, self._cancellations)
 
     @classmethod
     def connect(
@@ -75,8 +67,8 @@ class Client:
             max_message_bytes: The largest message that is sent, and that can be read.
             **broker_kwargs: `security=`, `broker_profile=`, and aiokafka's options.
         """
-        from calfkit_client.kafka.options import KafkaOptions
-        from calfkit_client.kafka.transport import KafkaTransport
+        from calfkit_client.broker.kafka.options import KafkaOptions
+        from calfkit_client.broker.kafka.transport import KafkaTransport
 
         if enable_idempotence is not None:
             broker_kwargs["enable_idempotence"] = enable_idempotence
@@ -109,7 +101,7 @@ class Client:
 
     def events(self, *, terminal_only: bool = False) -> EventStream:
         """Watch every run that reports to this client's inbox."""
-        return EventStream(self._inbox, self._buffer_size, terminal_only)
+        return EventStream(self._connection.inbox, self._buffer_size, terminal_only)
 
     @overload
     async def attach(self, correlation_id: str) -> InvocationHandle[str]: ...
@@ -120,33 +112,34 @@ class Client:
     async def attach(self, correlation_id: str, output_type: Any = str) -> InvocationHandle[Any]:
         """Follow a run from its first step, whichever client on this inbox started it."""
         limits.check_correlation_id(correlation_id)
-        await self._inbox.open()
-        feed = self._inbox.feed(correlation_id)
-        self._inbox.replay(feed, self._inbox.topic)
+        await self._connection.inbox.open()
+        feed = self._connection.inbox.feed(correlation_id)
+        self._connection.inbox.replay(feed, self._connection.inbox.topic)
         return InvocationHandle(self, feed, output_type)
 
     async def cancel(self, correlation_id: str) -> None:
         """Ask every worker to stop a run. A worker that is down obeys when it comes back."""
         limits.check_correlation_id(correlation_id)
-        self._cancellations.check_open()
-        await self._transport.start()
-        if topics.CANCELLATIONS not in self._known_topics:
-            await self._topics.require([topics.CANCELLATIONS])
-            self._known_topics.add(topics.CANCELLATIONS)
-        await self._cancellations.put(correlation_id, Cancellation(at=self._transport.now()))
+        self._connection.cancellations.check_open()
+        await self._connection.transport.start()
+        if topics.CANCELLATIONS not in self._connection.known_topics:
+            await self._connection.topics.require([topics.CANCELLATIONS])
+            self._connection.known_topics.add(topics.CANCELLATIONS)
+        await self._connection.cancellations.put(
+            correlation_id, Cancellation(at=self._connection.transport.now())
+        )
 
     async def aclose(self) -> None:
         """Disconnect. Runs go on; whoever still waits for one gets `ClientClosedError`."""
-        await asyncio.gather(
-            self._inbox.close(),
-            self._directory.close(),
-            self._approvals.close(),
-            self._cancellations.close(),
-        )
-        await self._transport.close()
+        await self._connection.close()
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
         await self.aclose()
+
+
+def connection_of(client: Client) -> Connection:
+    """Return what is behind a client, for Calfkit's other packages."""
+    return client._connection  # noqa: SLF001

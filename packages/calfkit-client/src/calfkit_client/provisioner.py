@@ -3,20 +3,20 @@
 from collections.abc import Iterable
 from typing import Any, Protocol
 
-from calfkit_client.client import Client
-from calfkit_client.provisioning import ProvisioningConfig, Topics
-from calfkit_client.transport import ProvisionReport
-from calfkit_core import topics as names
+from calfkit_client.broker.provisioning import ProvisioningConfig, Topics
+from calfkit_client.broker.transport import ProvisionReport
+from calfkit_client.client import Client, connection_of
 from calfkit_core.exceptions import MissingTopicsError
+from calfkit_core.formats import topics as names
 
 
 class _Node(Protocol):
-    def _topic_names(self) -> list[str]: ...
+    __calfkit_node__: Any
 
 
 def topics_for_nodes(nodes: Iterable[_Node]) -> list[str]:
     """List the topics that a worker with these nodes reads and writes, each once."""
-    own = [topic for node in nodes for topic in node._topic_names()]
+    own = [topic for node in nodes for topic in node.__calfkit_node__.topic_names()]
     return list(dict.fromkeys([*own, *names.SHARED])) if own else []
 
 
@@ -24,8 +24,8 @@ class TopicProvisioner:
     """Creates topics through a client. `config` defaults to the client's."""
 
     def __init__(self, client: Client, config: ProvisioningConfig | None = None) -> None:
-        self._transport = client._transport
-        self._topics = Topics(self._transport, config or client._provisioning)
+        self._transport = connection_of(client).transport
+        self._topics = Topics(self._transport, config or connection_of(client).provisioning)
 
     async def provision(self, topics: Iterable[str]) -> ProvisionReport:
         """Create the topics that are missing. Those that exist are left as they are."""
@@ -48,8 +48,8 @@ class StartupTopicEnsurer:
     """Collects the topics that a program needs, to check them all as it starts."""
 
     def __init__(self, client: Client, config: ProvisioningConfig | None = None) -> None:
-        self._transport = client._transport
-        self._topics = Topics(self._transport, config or client._provisioning)
+        self._transport = connection_of(client).transport
+        self._topics = Topics(self._transport, config or connection_of(client).provisioning)
         self._declared: list[str] = []
 
     def declare(self, topics: Iterable[str]) -> None:

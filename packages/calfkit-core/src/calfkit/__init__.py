@@ -8,16 +8,17 @@ from typing import TYPE_CHECKING
 from calfkit_core.optional import lazy_exports
 
 if TYPE_CHECKING:
-    from calfkit_client.approvals import PendingApproval
+    from calfkit_client.broker.provisioning import ProvisioningConfig
+    from calfkit_client.broker.transport import KTableReaderTuning
     from calfkit_client.client import Client
-    from calfkit_client.directory import AgentInfo, ToolboxInfo, ToolNodeInfo
-    from calfkit_client.firehose import EventStream
-    from calfkit_client.gateway import AgentGateway, Dispatch
-    from calfkit_client.handles import InvocationHandle
-    from calfkit_client.provisioning import ProvisioningConfig
-    from calfkit_client.results import InvocationResult
-    from calfkit_client.transport import KTableReaderTuning
+    from calfkit_client.control.approvals import PendingApproval
+    from calfkit_client.control.directory import AgentInfo, ToolboxInfo, ToolNodeInfo
+    from calfkit_client.inbox.event_stream import EventStream
+    from calfkit_client.runs.gateway import AgentGateway, Dispatch
+    from calfkit_client.runs.handles import InvocationHandle
+    from calfkit_client.runs.results import InvocationResult
     from calfkit_core.budget import Budget, Pricing
+    from calfkit_core.content.parts import retry_text_part
     from calfkit_core.events import Allow, Deny
     from calfkit_core.exceptions import (
         ClientClosedError,
@@ -28,10 +29,7 @@ if TYPE_CHECKING:
         NodeFaultError,
     )
     from calfkit_core.faults import ErrorReport, ExceptionInfo, FaultTypes
-    from calfkit_core.limits import DEFAULT_FIREHOSE_BUFFER_SIZE, DEFAULT_MAX_MESSAGE_BYTES
-    from calfkit_core.parts import retry_text_part
-    from calfkit_core.permissions import AllowAll, DenyAll, Interactive, ToolAllowlist
-    from calfkit_core.run_events import (
+    from calfkit_core.formats.run_events import (
         AgentMessageEvent,
         HandoffEvent,
         ProgressEvent,
@@ -41,6 +39,8 @@ if TYPE_CHECKING:
         ToolCallEvent,
         ToolResultEvent,
     )
+    from calfkit_core.limits import DEFAULT_FIREHOSE_BUFFER_SIZE, DEFAULT_MAX_MESSAGE_BYTES
+    from calfkit_core.permissions import AllowAll, DenyAll, Interactive, ToolAllowlist
     from calfkit_core.version import __version__
     from calfkit_providers.model_clients import (
         AnthropicModelClient,
@@ -48,36 +48,37 @@ if TYPE_CHECKING:
         OpenAIResponsesModelClient,
     )
     from calfkit_worker.config import ControlPlaneConfig, FanoutConfig
+    from calfkit_worker.contract.context import render_fault_for_model
     from calfkit_worker.lifecycle import LifecycleContext, ResourceSetupContext, ServingContext
-    from calfkit_worker.nodes.agent import Agent, StatelessAgent
-    from calfkit_worker.nodes.backend_agent import BackendAgent
-    from calfkit_worker.nodes.consumer import ConsumerFn, ConsumerNode, consumer
-    from calfkit_worker.nodes.custom import NodeDef, handler
-    from calfkit_worker.nodes.gates import GateResult, QualityGate
-    from calfkit_worker.nodes.node import BaseNodeDef
-    from calfkit_worker.nodes.selectors import Handoff, Messaging, Toolbox, Toolboxes, Tools
-    from calfkit_worker.nodes.tool import ToolContext, ToolNodeDef, agent_tool
-    from calfkit_worker.nodes.tool_errors import (
+    from calfkit_worker.nodes.agent.agent import Agent, StatelessAgent
+    from calfkit_worker.nodes.agent.backend_agent import BackendAgent
+    from calfkit_worker.nodes.agent.gates import GateResult, QualityGate
+    from calfkit_worker.nodes.agent.selectors import Handoff, Messaging, Toolbox, Toolboxes, Tools
+    from calfkit_worker.nodes.agent.tool_errors import (
         AgentSeamContext,
         ToolCall,
         ToolErrorHandler,
-        render_fault_for_model,
         surface_to_model,
     )
+    from calfkit_worker.nodes.consumer import ConsumerFn, ConsumerNode, consumer
+    from calfkit_worker.nodes.custom import NodeDef, handler
+    from calfkit_worker.nodes.definition import BaseNodeDef
+    from calfkit_worker.nodes.tool.context import ToolContext
+    from calfkit_worker.nodes.tool.tool import ToolNodeDef, agent_tool
     from calfkit_worker.worker import Worker
 else:
     __getattr__, __dir__ = lazy_exports(
         __name__,
         {
-            "calfkit_client.approvals": "PendingApproval",
+            "calfkit_client.control.approvals": "PendingApproval",
             "calfkit_client.client": "Client",
-            "calfkit_client.directory": "AgentInfo ToolNodeInfo ToolboxInfo",
-            "calfkit_client.firehose": "EventStream",
-            "calfkit_client.gateway": "AgentGateway Dispatch",
-            "calfkit_client.handles": "InvocationHandle",
-            "calfkit_client.provisioning": "ProvisioningConfig",
-            "calfkit_client.results": "InvocationResult",
-            "calfkit_client.transport": "KTableReaderTuning",
+            "calfkit_client.control.directory": "AgentInfo ToolNodeInfo ToolboxInfo",
+            "calfkit_client.inbox.event_stream": "EventStream",
+            "calfkit_client.runs.gateway": "AgentGateway Dispatch",
+            "calfkit_client.runs.handles": "InvocationHandle",
+            "calfkit_client.broker.provisioning": "ProvisioningConfig",
+            "calfkit_client.runs.results": "InvocationResult",
+            "calfkit_client.broker.transport": "KTableReaderTuning",
             "calfkit_core.budget": "Budget Pricing",
             "calfkit_core.events": "Allow Deny",
             "calfkit_core.exceptions": (
@@ -86,9 +87,9 @@ else:
             ),
             "calfkit_core.faults": "ErrorReport ExceptionInfo FaultTypes",
             "calfkit_core.limits": "DEFAULT_FIREHOSE_BUFFER_SIZE DEFAULT_MAX_MESSAGE_BYTES",
-            "calfkit_core.parts": "retry_text_part",
+            "calfkit_core.content.parts": "retry_text_part",
             "calfkit_core.permissions": "AllowAll DenyAll Interactive ToolAllowlist",
-            "calfkit_core.run_events": (
+            "calfkit_core.formats.run_events": (
                 "AgentMessageEvent HandoffEvent ProgressEvent RunCompleted RunEvent RunFailed "
                 "ToolCallEvent ToolResultEvent"
             ),
@@ -98,16 +99,18 @@ else:
             ),
             "calfkit_worker.config": "ControlPlaneConfig FanoutConfig",
             "calfkit_worker.lifecycle": "LifecycleContext ResourceSetupContext ServingContext",
-            "calfkit_worker.nodes.agent": "Agent StatelessAgent",
-            "calfkit_worker.nodes.backend_agent": "BackendAgent",
+            "calfkit_worker.contract.context": "render_fault_for_model",
+            "calfkit_worker.nodes.agent.agent": "Agent StatelessAgent",
+            "calfkit_worker.nodes.agent.backend_agent": "BackendAgent",
             "calfkit_worker.nodes.consumer": "ConsumerFn ConsumerNode consumer",
             "calfkit_worker.nodes.custom": "NodeDef handler",
-            "calfkit_worker.nodes.gates": "GateResult QualityGate",
-            "calfkit_worker.nodes.node": "BaseNodeDef",
-            "calfkit_worker.nodes.selectors": "Handoff Messaging Toolbox Toolboxes Tools",
-            "calfkit_worker.nodes.tool": "ToolContext ToolNodeDef agent_tool",
-            "calfkit_worker.nodes.tool_errors": (
-                "AgentSeamContext ToolCall ToolErrorHandler render_fault_for_model surface_to_model"
+            "calfkit_worker.nodes.agent.gates": "GateResult QualityGate",
+            "calfkit_worker.nodes.definition": "BaseNodeDef",
+            "calfkit_worker.nodes.agent.selectors": "Handoff Messaging Toolbox Toolboxes Tools",
+            "calfkit_worker.nodes.tool.context": "ToolContext",
+            "calfkit_worker.nodes.tool.tool": "ToolNodeDef agent_tool",
+            "calfkit_worker.nodes.agent.tool_errors": (
+                "AgentSeamContext ToolCall ToolErrorHandler surface_to_model"
             ),
             "calfkit_worker.worker": "Worker",
         },

@@ -5,15 +5,14 @@ from typing import TYPE_CHECKING
 from calfkit_core.optional import lazy_exports
 
 if TYPE_CHECKING:
-    from calfkit_client.approvals import PendingApproval
     from calfkit_client.client import Client
-    from calfkit_client.directory import AgentInfo, ToolboxInfo, ToolNodeInfo
-    from calfkit_client.firehose import EventStream
-    from calfkit_client.gateway import AgentGateway, Dispatch
-    from calfkit_client.handles import InvocationHandle
-    from calfkit_client.results import InvocationResult
-    from calfkit_core.limits import DEFAULT_FIREHOSE_BUFFER_SIZE, DEFAULT_MAX_MESSAGE_BYTES
-    from calfkit_core.run_events import (
+    from calfkit_client.control.approvals import PendingApproval
+    from calfkit_client.control.directory import AgentInfo, ToolboxInfo, ToolNodeInfo
+    from calfkit_client.inbox.event_stream import EventStream
+    from calfkit_client.runs.gateway import AgentGateway, Dispatch
+    from calfkit_client.runs.handles import InvocationHandle
+    from calfkit_client.runs.results import InvocationResult
+    from calfkit_core.formats.run_events import (
         AgentMessageEvent,
         HandoffEvent,
         ProgressEvent,
@@ -23,19 +22,20 @@ if TYPE_CHECKING:
         ToolCallEvent,
         ToolResultEvent,
     )
+    from calfkit_core.limits import DEFAULT_FIREHOSE_BUFFER_SIZE, DEFAULT_MAX_MESSAGE_BYTES
 else:
     __getattr__, __dir__ = lazy_exports(
         __name__,
         {
-            "calfkit_client.approvals": "PendingApproval",
+            "calfkit_client.control.approvals": "PendingApproval",
             "calfkit_client.client": "Client",
-            "calfkit_client.directory": "AgentInfo ToolboxInfo ToolNodeInfo",
-            "calfkit_client.firehose": "EventStream",
-            "calfkit_client.gateway": "AgentGateway Dispatch",
-            "calfkit_client.handles": "InvocationHandle",
-            "calfkit_client.results": "InvocationResult",
+            "calfkit_client.control.directory": "AgentInfo ToolboxInfo ToolNodeInfo",
+            "calfkit_client.inbox.event_stream": "EventStream",
+            "calfkit_client.runs.gateway": "AgentGateway Dispatch",
+            "calfkit_client.runs.handles": "InvocationHandle",
+            "calfkit_client.runs.results": "InvocationResult",
             "calfkit_core.limits": "DEFAULT_FIREHOSE_BUFFER_SIZE DEFAULT_MAX_MESSAGE_BYTES",
-            "calfkit_core.run_events": (
+            "calfkit_core.formats.run_events": (
                 "AgentMessageEvent HandoffEvent ProgressEvent RunCompleted RunEvent RunFailed "
                 "ToolCallEvent ToolResultEvent"
             ),

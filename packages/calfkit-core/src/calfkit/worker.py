@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from calfkit_core.optional import lazy_exports
 
 if TYPE_CHECKING:
-    from calfkit_client.transport import KTableReaderTuning
+    from calfkit_client.broker.transport import KTableReaderTuning
     from calfkit_worker.config import ControlPlaneConfig, FanoutConfig
     from calfkit_worker.lifecycle import LifecycleContext, ResourceSetupContext, ServingContext
     from calfkit_worker.worker import Worker
@@ -13,7 +13,7 @@ else:
     __getattr__, __dir__ = lazy_exports(
         __name__,
         {
-            "calfkit_client.transport": "KTableReaderTuning",
+            "calfkit_client.broker.transport": "KTableReaderTuning",
             "calfkit_worker.config": "ControlPlaneConfig FanoutConfig",
             "calfkit_worker.lifecycle": "LifecycleContext ResourceSetupContext ServingContext",
             "calfkit_worker.worker": "Worker",

@@ -7,8 +7,8 @@ from typing import Any
 
 from mcp.types import Tool
 
+from calfkit_core.formats.rows import ToolBinding
 from calfkit_core.logs import get_logger
-from calfkit_core.rows import ToolBinding
 from calfkit_core.values import json_text
 
 logger = get_logger("mcp")

@@ -7,7 +7,14 @@ from typing import Any
 from mcp import types
 from pydantic_core import from_json
 
-from calfkit_core.parts import ContentPart, DataPart, FilePart, TextPart, retry_text_part, text_of
+from calfkit_core.content.parts import (
+    ContentPart,
+    DataPart,
+    FilePart,
+    TextPart,
+    retry_text_part,
+    text_of,
+)
 from calfkit_core.values import json_text
 from calfkit_mcp.redaction import Secrets
 

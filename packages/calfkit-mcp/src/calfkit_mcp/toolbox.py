@@ -5,10 +5,10 @@ from contextlib import asynccontextmanager
 
 from mcp.types import Tool
 
+from calfkit_core.content.parts import ContentPart
 from calfkit_core.faults import ErrorReport
+from calfkit_core.formats.wire import ToolCallRef
 from calfkit_core.limits import check_tool_name
-from calfkit_core.parts import ContentPart
-from calfkit_core.wire import ToolCallRef
 from calfkit_mcp.bindings import SEPARATOR, bindings_of
 from calfkit_mcp.link import CallFailedError, Link
 from calfkit_mcp.parameters import (
@@ -17,19 +17,18 @@ from calfkit_mcp.parameters import (
     StreamableHttpParameters,
 )
 from calfkit_mcp.results import parts_of
-from calfkit_worker.nodes.context import SeamContext
-from calfkit_worker.nodes.node import Announce
-from calfkit_worker.nodes.tool import ToolHost
+from calfkit_worker.contract.context import SeamContext, step_of
+from calfkit_worker.contract.node import Announce, Definition
+from calfkit_worker.nodes.definition import BaseNodeDef
+from calfkit_worker.nodes.tool.host import ToolHost
 
 
-class MCPToolboxNode(ToolHost):
+class MCPToolboxNode(BaseNodeDef):
     """Hosts the tools of one MCP server. Models see each as `<name>__<tool>`.
 
     Only the worker that hosts the node connects to the server. An agent selects it by name, with
     `Toolboxes(name)`, or by having the node in its `tools`.
     """
-
-    _kind = "toolbox"
 
     def __init__(
         self, name: str, connection_params: StdioServerParameters | StreamableHttpParameters
@@ -46,21 +45,30 @@ class MCPToolboxNode(ToolHost):
                 f"calfkit.mcp, not a {given.__module__}.{given.__name__}."
             )
         super().__init__(name)
-        self.subscribe_topics = [self._topics.input]
-        self._parameters = connection_params
+        node = _Toolbox(self, connection_params)
+        self._define(node)
+        self.subscribe_topics = [node.topics.input]
+
+
+class _Toolbox(ToolHost):
+    kind = "toolbox"
+
+    def __init__(self, definition: Definition, parameters: ServerParameters) -> None:
+        super().__init__(definition)
+        self._parameters = parameters
 
     @asynccontextmanager
-    async def _hosted(self, announce: Announce) -> AsyncIterator[Link]:
+    async def hosted(self, announce: Announce) -> AsyncIterator[Link]:
         def on_tools(tools: list[Tool] | None) -> None:
-            announce(None if tools is None else bindings_of(self.name, self._topics.input, tools))
+            announce(None if tools is None else bindings_of(self.name, self.topics.input, tools))
 
         async with Link(self.name, self._parameters, on_tools).connected() as link:
             yield link
 
-    async def _body(self, ctx: SeamContext) -> list[ContentPart]:
+    async def body(self, ctx: SeamContext) -> list[ContentPart]:
         call: ToolCallRef = ctx.payload
-        link: Link = ctx._scope.surroundings.hosted
+        link: Link = step_of(ctx).services.hosted
         return parts_of(await link.call(call.name, call.args), link.secrets)
 
-    def _describe(self, error: BaseException) -> ErrorReport:
-        return error.report if isinstance(error, CallFailedError) else super()._describe(error)
+    def describe(self, error: BaseException) -> ErrorReport:
+        return error.report if isinstance(error, CallFailedError) else super().describe(error)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from calfkit_client.transport import KTableReaderTuning
+from calfkit_client.broker.transport import KTableReaderTuning
 from calfkit_core.limits import check_seconds
 
 

@@ -61,7 +61,7 @@ class Lifecycle:
     """The decorators. Hooks may be sync or async, and run on the event loop in the order given."""
 
     def __init__(self) -> None:
-        self._hooks: dict[str, list[Callable[..., Any] | _Resource]] = {}
+        self.__calfkit_hooks__: dict[str, list[Callable[..., Any] | _Resource]] = {}
 
     def on_startup(self, hook: HookT) -> HookT:
         """Run before the nodes serve. These hooks and resources start in the order declared."""
@@ -87,7 +87,7 @@ class Lifecycle:
         def register(setup: HookT) -> HookT:
             if not (inspect.isasyncgenfunction(setup) or inspect.isgeneratorfunction(setup)):
                 raise LifecycleConfigError(f"Resource {key!r} must be a generator: yield it once.")
-            steps = self._hooks.setdefault("on_startup", [])
+            steps = self.__calfkit_hooks__.setdefault("on_startup", [])
             if any(isinstance(step, _Resource) and step.key == key for step in steps):
                 raise LifecycleConfigError(f"Resource {key!r} is declared twice. Rename one.")
             steps.append(_Resource(key, _checked(setup)))
@@ -98,12 +98,12 @@ class Lifecycle:
     def _add_hook(self, phase: str, hook: HookT) -> HookT:
         if inspect.isasyncgenfunction(hook) or inspect.isgeneratorfunction(hook):
             raise LifecycleConfigError(f"An {phase} hook cannot yield. Use @x.resource('key').")
-        self._hooks.setdefault(phase, []).append(_checked(hook))
+        self.__calfkit_hooks__.setdefault(phase, []).append(_checked(hook))
         return hook
 
 
 def has_serving_hooks(owner: Lifecycle) -> bool:
-    return "after_startup" in owner._hooks or "on_shutdown" in owner._hooks
+    return "after_startup" in owner.__calfkit_hooks__ or "on_shutdown" in owner.__calfkit_hooks__
 
 
 def resources_of(
@@ -122,7 +122,7 @@ def serving(
 
 @asynccontextmanager
 async def _bracket(owner: Lifecycle, first: str, last: str, ctx: Any) -> AsyncIterator[None]:
-    steps = owner._hooks.get(first, [])
+    steps = owner.__calfkit_hooks__.get(first, [])
     # If the very first step fails, nothing was opened that the closing hooks could close.
     begun = not steps
     try:
@@ -135,7 +135,7 @@ async def _bracket(owner: Lifecycle, first: str, last: str, ctx: Any) -> AsyncIt
                 begun = True
             yield
     finally:
-        for hook in owner._hooks.get(last, ()) if begun else ():
+        for hook in owner.__calfkit_hooks__.get(last, ()) if begun else ():
             await _quietly(f"An {last} hook", _call, hook, ctx)
 
 

@@ -8,15 +8,16 @@ from contextlib import ExitStack
 from contextvars import ContextVar
 from typing import Any, Self
 
-from calfkit_client.client import Client
+from calfkit_client.client import Client, connection_of
 from calfkit_core.exceptions import LifecycleConfigError
 from calfkit_core.ids import new_id
 from calfkit_core.limits import check_count
 from calfkit_core.logs import current_run, get_logger
 from calfkit_worker.config import ControlPlaneConfig, FanoutConfig
+from calfkit_worker.contract.node import node_of
 from calfkit_worker.lifecycle import Lifecycle
-from calfkit_worker.nodes.node import BaseNodeDef
-from calfkit_worker.nodes.selectors import Toolbox, Toolboxes, Tools
+from calfkit_worker.nodes.agent.selectors import Toolbox, Toolboxes, Tools
+from calfkit_worker.nodes.definition import BaseNodeDef
 from calfkit_worker.runtime.assembly import Plan, running
 
 logger = get_logger("worker")
@@ -59,13 +60,16 @@ class Worker(Lifecycle):
         start_at = str(consumer.pop("auto_offset_reset", "latest")).strip().lower()
         if start_at not in ("earliest", "latest"):
             raise ValueError(f"auto_offset_reset is 'earliest' or 'latest', not {start_at!r}.")
-        transport = client._transport.fork(producer=extra_publish_kwargs, consumer=consumer)
+        connection = connection_of(client)
+        transport = connection.transport.fork(producer=extra_publish_kwargs, consumer=consumer)
         servers = control_plane.bootstrap_servers
         self._plan = Plan(
             name=self.name,
             transport=transport,
-            directory_transport=client._transport.fork(servers=servers) if servers else transport,
-            provisioning=client._provisioning,
+            directory_transport=connection.transport.fork(servers=servers)
+            if servers
+            else transport,
+            provisioning=connection.provisioning,
             control_plane=control_plane,
             fanout=fanout or FanoutConfig(),
             max_workers=check_count("max_workers", max_workers),
@@ -87,7 +91,8 @@ class Worker(Lifecycle):
                 raise TypeError(f"{node!r} only names a node. Deploy the node itself.")
             if not isinstance(node, BaseNodeDef):
                 raise TypeError(f"{node!r:.80} is not a node. For a function, use @agent_tool.")
-            twin = next((other for other in self._nodes if other._topics == node._topics), None)
+            topics = node_of(node).topics
+            twin = next((other for other in self._nodes if node_of(other).topics == topics), None)
             if twin is None:
                 self._nodes.append(node)
             elif twin is not node:

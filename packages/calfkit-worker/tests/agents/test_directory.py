@@ -14,12 +14,13 @@ from calfkit import (
     agent_tool,
 )
 from calfkit.testing import MemoryMesh
+from calfkit_client.client import connection_of
 from harness import eventually
 
 
 def skip_ahead(client, seconds):
     """Move the mesh's clock on, with no heartbeat in between."""
-    broker = client._transport.broker
+    broker = connection_of(client).transport.broker
     now = broker.now
     broker.now = lambda: now() + seconds
 
@@ -126,7 +127,9 @@ async def test_a_heartbeat_brings_a_stale_node_back(add):
 
 async def test_a_row_that_cannot_be_read_hides_nothing_else(add, caplog):
     async with MemoryMesh(add) as client:
-        await client._transport.send("calf.capabilities", b"junk", b"\xff{", partition=0)
+        await connection_of(client).transport.send(
+            "calf.capabilities", b"junk", b"\xff{", partition=0
+        )
         assert list(await client.mesh.get_tools()) == ["add"]
     assert "Ignoring row 'junk'" in caplog.text
 

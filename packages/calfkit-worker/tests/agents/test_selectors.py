@@ -7,6 +7,7 @@ from typing import Literal
 import pytest
 
 from calfkit import (
+    BaseNodeDef,
     Handoff,
     Messaging,
     Toolbox,
@@ -18,34 +19,37 @@ from calfkit import (
 )
 from calfkit.models import ToolBinding
 from calfkit.testing import MemoryMesh, tool_call
-from calfkit_worker.nodes.tool import ToolHost
+from calfkit_worker.nodes.tool.host import ToolHost
 
 every_handle = pytest.mark.parametrize("handle", [Tools, Messaging, Handoff, Toolboxes])
 
 
-class Shelf(ToolHost):
+class Shelf(BaseNodeDef):
     """A toolbox with no server behind it. Each tool answers with its own name."""
-
-    _kind = "toolbox"
 
     def __init__(self, name, *tools, schema=None):
         super().__init__(name)
+        self._define(host := ShelfHost(self))
         self.bindings = [
             ToolBinding(
                 name=f"{name}__{tool}",
                 remote_name=tool,
                 parameters_schema=schema or {"type": "object"},
-                topic=self._topics.input,
+                topic=host.topics.input,
             )
             for tool in tools
         ]
 
+
+class ShelfHost(ToolHost):
+    kind = "toolbox"
+
     @asynccontextmanager
-    async def _hosted(self, announce):
-        announce(self.bindings)
+    async def hosted(self, announce):
+        announce(self.definition.bindings)
         yield
 
-    async def _body(self, ctx):
+    async def body(self, ctx):
         return ctx.payload.name
 
 

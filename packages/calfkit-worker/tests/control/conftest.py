@@ -2,6 +2,7 @@ import pytest
 
 from calfkit import StatelessAgent, agent_tool
 from calfkit.testing import ScriptedModel
+from calfkit_client.client import connection_of
 from harness.control import Hold
 
 
@@ -53,7 +54,7 @@ def skip():
     """Moves a mesh's clock on. Timers that are set already do not notice, so stop workers first."""
 
     def skip(client, seconds):
-        broker = client._transport.broker
+        broker = connection_of(client).transport.broker
         before = broker.now
         broker.now = lambda: before() + seconds
 

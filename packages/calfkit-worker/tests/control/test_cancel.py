@@ -279,7 +279,7 @@ async def test_another_runs_cancel_is_an_ordinary_fault_of_the_tool_that_started
 
 
 async def test_cancel_of_no_run_is_forgotten_after_a_week(agent, skip, monkeypatch):
-    monkeypatch.setattr("calfkit_worker.runtime.control.SWEEP_INTERVAL", 0.01)
+    monkeypatch.setattr("calfkit_worker.services.control.SWEEP_INTERVAL", 0.01)
     async with MemoryMesh() as client:
         await client.cancel("old")
         skip(client, 2 * 24 * 3600)

@@ -14,6 +14,7 @@ from calfkit import (
 )
 from calfkit.events import TextChunk
 from calfkit.testing import MemoryMesh, tool_call
+from calfkit_client.client import connection_of
 from harness import eventually
 from harness.control import (
     all_of,
@@ -182,4 +183,4 @@ async def test_client_keeps_nothing_for_a_handle_that_was_dropped(agent):
         await client.attach("run")
         await client.attach("never")
         assert await records_in(client, "web")
-        await eventually(lambda: gc.collect() >= 0 and not client._inbox._feeds)
+        await eventually(lambda: gc.collect() >= 0 and not connection_of(client).inbox._feeds)

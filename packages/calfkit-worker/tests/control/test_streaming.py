@@ -45,7 +45,7 @@ def discarded(progress):
 
 
 async def test_first_chunk_goes_alone_and_waits_for_no_timer(hold, monkeypatch):
-    monkeypatch.setattr("calfkit_worker.nodes.narrator._TEXT_INTERVAL", 3600)
+    monkeypatch.setattr("calfkit_worker.nodes.model.progress._TEXT_INTERVAL", 3600)
     async with MemoryMesh(streaming("One ", "two ", hold, *["more "] * 500)) as client:
         text = (await client.agent("desk").start("Go", progress=True)).text()
         assert await next_of(text) == "One "

@@ -2,7 +2,8 @@ import pytest
 
 from calfkit import FaultTypes, Interactive, Worker, consumer
 from calfkit.testing import MemoryMesh, tool_call
-from calfkit_client.deadletters import read_dead_letters, replay
+from calfkit_client.client import connection_of
+from calfkit_client.control.deadletters import read_dead_letters, replay
 from calfkit_worker.testing.broker import Member
 from harness import eventually
 from harness.control import output_of, pending, produce, records_in, results_in, tables_empty
@@ -43,7 +44,7 @@ async def file(client, *bodies):
 
 
 async def dead_letters(client):
-    return await eventually(lambda: read_dead_letters(client._transport))
+    return await eventually(lambda: read_dead_letters(connection_of(client).transport))
 
 
 async def test_record_starts_a_run_whose_result_is_published(desk_with, sink, published):
@@ -93,7 +94,7 @@ async def test_none_and_tombstones_are_skipped_and_equal_records_are_not(
             await produce(client, "tickets", value, b"customer")
         await file(client, "Hi", "Hi")
         await eventually(lambda: published == ["Re: Hi"] * 2)
-        assert await read_dead_letters(client._transport) == []
+        assert await read_dead_letters(connection_of(client).transport) == []
 
 
 @pytest.mark.parametrize(
@@ -120,7 +121,7 @@ async def test_dead_letter_runs_once_the_agent_can_read_it(desk_with, sink, publ
             [letter] = await dead_letters(client)
         assert "prompt_from=" in letter.cause.report.message
         async with Worker(client, [desk_with()]):
-            await replay(client._transport, letter)
+            await replay(connection_of(client).transport, letter)
             await eventually(lambda: published == ["Re: Hi"])
 
 
@@ -208,7 +209,7 @@ async def test_record_forwarded_twice_runs_once(desk_with, sink, published, monk
 async def test_backlog_stays_on_its_topic_while_the_runs_are_stuck(
     desk_with, refund, sink, published, monkeypatch
 ):
-    monkeypatch.setattr("calfkit_worker.runtime.site.Site.buffer_size", 8)
+    monkeypatch.setattr("calfkit_worker.runtime.hosted_node.HostedNode.buffer_size", 8)
     monkeypatch.setattr("calfkit_worker.runtime.forwarder._SLICE", 4)
 
     def script(request):
@@ -229,7 +230,7 @@ async def test_backlog_stays_on_its_topic_while_the_runs_are_stuck(
 async def test_runs_that_wait_for_a_person_do_not_hold_the_topic_back_and_can_be_cancelled(
     desk_with, refund, sink, published, monkeypatch
 ):
-    monkeypatch.setattr("calfkit_worker.runtime.site.Site.buffer_size", 2)
+    monkeypatch.setattr("calfkit_worker.runtime.hosted_node.HostedNode.buffer_size", 2)
     monkeypatch.setattr("calfkit_worker.runtime.forwarder._SLICE", 2)
     desk = desk_with(
         lambda _: tool_call("refund", amount=1), tools=[refund], permission=Interactive()
@@ -255,7 +256,7 @@ async def test_cancelled_run_is_no_dead_letter(desk_with, slow, hold, step, publ
         await client.cancel(runs[0])
         await tables_empty(client)
         assert hold.cancelled == 1
-        assert await read_dead_letters(client._transport) == []
+        assert await read_dead_letters(connection_of(client).transport) == []
 
 
 def test_mistakes_are_refused_when_the_agent_is_made(desk_with):

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from calfkit import Agent, Client, NodeDef, ProvisioningConfig, Worker, agent_tool, consumer
 from calfkit.testing import ScriptedModel, tool_call
-from calfkit_core import wire
+from calfkit_core.formats import wire
 from calfkit_worker.testing.broker import MemoryBroker
 from calfkit_worker.testing.transport import MemoryTransport
 from harness import eventually

@@ -23,8 +23,9 @@ from calfkit import (
 )
 from calfkit.exceptions import TopicConfigError
 from calfkit.testing import ScriptedModel
-from calfkit_client.deadletters import read_dead_letters
-from calfkit_client.provisioning import Topics
+from calfkit_client.broker.provisioning import Topics
+from calfkit_client.client import connection_of
+from calfkit_client.control.deadletters import read_dead_letters
 from calfkit_worker.testing.broker import MemoryBroker, MemoryRecord
 from calfkit_worker.testing.transport import MemoryTransport
 from harness.control import fault_of, output_of, pending, results_in, tables_empty
@@ -124,7 +125,7 @@ async def test_the_run_ends_with_nothing_repeated(form, records, extended):
         await client.approvals.resolve(approval.id, Allow())
         result = await (await client.attach("order-7")).result(timeout=30)
         await tables_empty(client)
-        assert await read_dead_letters(client._transport) == []
+        assert await read_dead_letters(connection_of(client).transport) == []
     assert result.output == "All done."
     assert sorted(shop.ran) == [
         ("refund", 40, "acme", "8866d7d65aa03bd499c3e40c"),
@@ -158,7 +159,7 @@ async def test_a_newer_journal_stops_the_worker_and_is_left_whole(kind, records)
     async with shop.client as client:
         with pytest.raises(TopicConfigError, match="format version 2 needs a newer Calfkit"):
             await shop.worker.start()
-        added = client._transport.broker.logs[JOURNAL, 0].records[len(records) :]
+        added = connection_of(client).transport.broker.logs[JOURNAL, 0].records[len(records) :]
     assert {record.key.partition(b".")[0] for record in added} == {b"claim"}
 
 
@@ -179,7 +180,7 @@ async def test_a_newer_message_ends_its_run_with_a_fault_and_is_kept(kind, recor
         [approval] = await pending(client)
         await client.approvals.resolve(approval.id, Allow())
         report = await fault_of(await client.attach("order-7"))
-        [letter] = await read_dead_letters(client._transport)
+        [letter] = await read_dead_letters(connection_of(client).transport)
     assert report.error_type == FaultTypes.DELIVERY_UNDECODABLE
     assert "format version 2 needs a newer Calfkit" in report.message
     assert json.loads(letter.record.value)["v"] == 2

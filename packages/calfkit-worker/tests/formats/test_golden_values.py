@@ -4,16 +4,16 @@ from typing import get_args
 import pytest
 from pydantic import TypeAdapter
 
-from calfkit_client.deadletters import Cause, Origin
-from calfkit_core import wire
+from calfkit_client.control.deadletters import Cause, Origin
 from calfkit_core.events import BackendEvent
+from calfkit_core.formats import wire
+from calfkit_core.formats.rows import ApprovalsRow, Cancellation, Heartbeat
 from calfkit_core.ids import derive_id
-from calfkit_core.rows import Advert, ApprovalsRow, Cancellation
 from calfkit_worker.engine.entries import JournalRecord, Seal
 
 READERS = {
     "message": wire.decode,
-    "advert": Advert.model_validate_json,
+    "advert": Heartbeat.model_validate_json,
     "cancellation": Cancellation.model_validate_json,
     "approval": TypeAdapter(ApprovalsRow).validate_json,
     "dead-letter": Cause.model_validate_json,

@@ -8,15 +8,15 @@ from jsonschema import Draft202012Validator
 from pydantic import TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema
 
-from calfkit_client.deadletters import Cause, Origin
-from calfkit_core.rows import Advert, ApprovalsRow, Cancellation
-from calfkit_core.wire import WireMessage
+from calfkit_client.control.deadletters import Cause, Origin
+from calfkit_core.formats.rows import ApprovalsRow, Cancellation, Heartbeat
+from calfkit_core.formats.wire import WireMessage
 from calfkit_worker.engine.entries import JournalRecord, Seal
 
 FOLDER = Path(__file__).parents[4] / "docs/schemas"
 FORMATS = {
     "message": WireMessage,
-    "advert": Advert,
+    "advert": Heartbeat,
     "cancellation": Cancellation,
     "approval": ApprovalsRow,
     "dead-letter": Cause,

@@ -1,9 +1,9 @@
 import pytest
 
 from calfkit import FanoutConfig
-from calfkit_client.transport import TopicPartition, TopicSpec
-from calfkit_worker.runtime.fenced_log import FencedError, FencedLog
-from calfkit_worker.runtime.patience import Patience
+from calfkit_client.broker.retry import BrokerRetry
+from calfkit_client.broker.transport import TopicPartition, TopicSpec
+from calfkit_worker.store.fenced_log import FencedError, FencedLog
 from calfkit_worker.testing.transport import MemoryTransport
 
 JOURNAL = TopicPartition("journal", 0)
@@ -15,7 +15,9 @@ def claim(broker):
     broker.create(TopicSpec("journal", 1, 1, {}))
 
     async def claim(transport=None):
-        log = FencedLog(transport or MemoryTransport(broker), JOURNAL, FanoutConfig(), Patience())
+        log = FencedLog(
+            transport or MemoryTransport(broker), JOURNAL, FanoutConfig(), BrokerRetry()
+        )
         values = await log.claim("group")
         await log.append()
         await log.append()

@@ -6,9 +6,9 @@ from types import ModuleType
 import pytest
 
 from calfkit import Allow, Deny, Interactive, Worker
-from calfkit_client import inbox
+from calfkit_client.inbox import reader as inbox
 from calfkit_worker.runtime import partition
-from calfkit_worker.runtime.journal import DedupWindow
+from calfkit_worker.store.journal import DedupWindow
 from harness import eventually
 from harness.control import pending
 

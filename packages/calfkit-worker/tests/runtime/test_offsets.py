@@ -2,7 +2,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from calfkit_worker.engine.entries import Position
-from calfkit_worker.runtime.offsets import OffsetTracker
+from calfkit_worker.store.offsets import OffsetTracker
 
 LOGS = st.lists(st.integers(0, 60), unique=True, max_size=25).map(sorted)
 MOVES = st.lists(
@@ -47,7 +47,7 @@ def test_whatever_the_order_a_restore_admits_exactly_the_unfinished(log, moves):
             for offset in running:
                 crashes[offset] += move == "crash"
                 if move == "stop":
-                    tracker.excuse(offset)
+                    tracker.forgive_crash(offset)
             tracker, admitted, running = restored(tracker), [], set()
             unread = [offset for offset in log if offset >= tracker.resume_at]
         assert tracker.resume_at >= resumed_at

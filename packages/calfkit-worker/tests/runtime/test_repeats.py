@@ -1,11 +1,12 @@
 import pytest
 
 from calfkit import FaultTypes, Worker
-from calfkit_core import wire
-from calfkit_core.topics import DEAD_LETTERS
-from calfkit_worker.runtime import alarms, host, partition
-from calfkit_worker.runtime.journal import DedupWindow
-from calfkit_worker.runtime.outbox import Outbox
+from calfkit_core.formats import wire
+from calfkit_core.formats.topics import DEAD_LETTERS
+from calfkit_worker.runtime import host, partition
+from calfkit_worker.runtime import timers as alarms
+from calfkit_worker.services.outbox import Outbox
+from calfkit_worker.store.journal import DedupWindow
 from harness import eventually
 from harness.control import Hold, output_of
 

@@ -8,12 +8,12 @@ from calfkit_cli.connection import command_line
 from calfkit_cli.problems import Problem, checking_input
 from calfkit_cli.steps import call_text, fault_lines
 from calfkit_cli.terminal import note
-from calfkit_client.approvals import PendingApproval
-from calfkit_client.client import Client
+from calfkit_client.client import Client, connection_of
+from calfkit_client.control.approvals import PendingApproval
 from calfkit_core.exceptions import CalfkitError
 from calfkit_core.faults import ErrorReport
+from calfkit_core.formats.topics import agent_input
 from calfkit_core.limits import check_node_name
-from calfkit_core.topics import agent_input
 
 APPROVAL_POLL = 0.3
 _RESTART_SECONDS = 8
@@ -23,13 +23,13 @@ async def require_online(client: Client, name: str) -> None:
     """Refuse an agent that is not there, after a wait for one that may only be reloading."""
     with checking_input():
         topic = agent_input(check_node_name(name))
-    await client._transport.start()
-    hint = await client._directory.offline_hint(name)
-    if hint and await client._transport.describe([topic]):
+    await connection_of(client).transport.start()
+    hint = await connection_of(client).directory.offline_hint(name)
+    if hint and await connection_of(client).transport.describe([topic]):
         note(f"Waiting for {name} to come back online.")
         with suppress(TimeoutError):
             async with asyncio.timeout(_RESTART_SECONDS):
-                while hint := await client._directory.offline_hint(name):  # noqa: ASYNC110
+                while hint := await connection_of(client).directory.offline_hint(name):  # noqa: ASYNC110
                     await asyncio.sleep(0.1)
     if hint:
         raise Problem(hint)

@@ -8,7 +8,7 @@ from calfkit_cli.connection import INBOX, command_line, connect, log_briefly
 from calfkit_cli.problems import Problem, UsageProblem, checking_input
 from calfkit_cli.terminal import note
 from calfkit_cli.text import inert
-from calfkit_client.client import Client
+from calfkit_client.client import Client, connection_of
 from calfkit_core.exceptions import ClientTimeoutError, NodeFaultError
 from calfkit_core.ids import new_id
 from calfkit_core.limits import check_seconds
@@ -20,7 +20,7 @@ def call(name: str, prompt: str, host: str | None, timeout: float | None) -> Non
         check_seconds("--timeout", timeout)
     client = connect(host, inbox=INBOX)
     if prompt == "-":
-        prompt = _read_stdin(client._transport.max_message_bytes)
+        prompt = _read_stdin(connection_of(client).transport.max_message_bytes)
     if not prompt.strip():
         raise UsageProblem("The prompt is empty. Give one, or - to read it from stdin.")
     run_id = new_id()

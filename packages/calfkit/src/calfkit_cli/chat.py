@@ -21,11 +21,11 @@ from calfkit_cli.keyboard import Keyboard, Pipe
 from calfkit_cli.problems import Problem, UsageProblem, explain
 from calfkit_cli.terminal import note, say
 from calfkit_cli.text import one_line
-from calfkit_client.approvals import PendingApproval
-from calfkit_client.client import Client
+from calfkit_client.client import Client, connection_of
+from calfkit_client.control.approvals import PendingApproval
+from calfkit_core.content.history import History
 from calfkit_core.events import Allow, Deny
 from calfkit_core.exceptions import ApprovalNotPendingError, CalfkitError, NodeFaultError
-from calfkit_core.history import History
 from calfkit_core.ids import new_id
 
 
@@ -128,7 +128,7 @@ class _Chat:
         return False
 
     async def _follow(self, message: str, run_id: str) -> None:
-        if hint := await self._client._directory.offline_hint(self._agent):
+        if hint := await connection_of(self._client).directory.offline_hint(self._agent):
             note(f"{hint} The message will wait for it.")
         handle = await self._client.agent(self._agent).start(
             message, correlation_id=run_id, message_history=self._history, progress=True

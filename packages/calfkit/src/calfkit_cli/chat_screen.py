@@ -3,9 +3,14 @@
 from calfkit_cli.steps import OUTCOME_STYLES, PREVIEW_CHARS, call_text, result_text
 from calfkit_cli.terminal import say
 from calfkit_cli.text import one_line
-from calfkit_client.answer_text import AnswerText
+from calfkit_client.runs.answer_text import AnswerText
 from calfkit_core.events import GateEvent
-from calfkit_core.run_events import HandoffEvent, ProgressEvent, ToolCallEvent, ToolResultEvent
+from calfkit_core.formats.run_events import (
+    HandoffEvent,
+    ProgressEvent,
+    ToolCallEvent,
+    ToolResultEvent,
+)
 
 
 class ChatScreen:

@@ -12,11 +12,12 @@ from typing import TYPE_CHECKING, TypeVar
 from calfkit_cli.problems import UsageProblem, checking_input, describe_user_error
 from calfkit_cli.targets import load
 from calfkit_cli.terminal import log_to_stderr
-from calfkit_client.urls import parse_servers
+from calfkit_client.broker.urls import parse_servers
+from calfkit_client.client import connection_of
 
 if TYPE_CHECKING:
+    from calfkit_client.broker.kafka.transport import KafkaTransport
     from calfkit_client.client import Client
-    from calfkit_client.kafka.transport import KafkaTransport
 
 INBOX = "calf.ck.inbox"
 """Where the runs of `ck call` and `ck chat` report. It outlives them, so they can be traced."""
@@ -33,8 +34,8 @@ def connect(
     idempotent: bool = False,
 ) -> "Client":
     """Make a client with the settings of the one that `CALFKIT_CLIENT` names, if it names one."""
+    from calfkit_client.broker.kafka.transport import KafkaTransport
     from calfkit_client.client import Client
-    from calfkit_client.kafka.transport import KafkaTransport
 
     with checking_input():
         model = _users_client(app_dir) or Client.connect(host)
@@ -47,7 +48,7 @@ def connect(
             KafkaTransport(options),
             inbox_topic=inbox,
             deps_factory=model._deps_factory,
-            provisioning=model._provisioning,
+            provisioning=connection_of(model).provisioning,
         )
 
 
@@ -73,11 +74,12 @@ def servers_of(host: str | None, app_dir: Path = Path()) -> tuple[str, ...]:
 
 
 def kafka_of(client: "Client") -> "KafkaTransport":
-    from calfkit_client.kafka.transport import KafkaTransport
+    from calfkit_client.broker.kafka.transport import KafkaTransport
 
-    if not isinstance(client._transport, KafkaTransport):
+    transport = connection_of(client).transport
+    if not isinstance(transport, KafkaTransport):
         raise UsageProblem(f"{_VARIABLE} must name a client made with Client.connect().")
-    return client._transport
+    return transport
 
 
 def command_line(host: str | None, *words: str) -> str:

@@ -8,12 +8,12 @@ from calfkit_cli.problems import Problem
 from calfkit_cli.steps import PREVIEW_CHARS, fault_text
 from calfkit_cli.terminal import say, show_json, show_table
 from calfkit_cli.text import one_line
-from calfkit_client.client import Client
-from calfkit_client.deadletters import DeadLetter, read_dead_letters, replay
+from calfkit_client.client import Client, connection_of
+from calfkit_client.control.deadletters import DeadLetter, read_dead_letters, replay
 
 
 def list_dead_letters(host: str | None, as_json: bool) -> None:
-    letters = on_mesh(host, lambda client: read_dead_letters(client._transport))
+    letters = on_mesh(host, lambda client: read_dead_letters(connection_of(client).transport))
     if as_json:
         return show_json(list(map(_letter_as_json, letters)))
     rows = [
@@ -31,7 +31,9 @@ def list_dead_letters(host: str | None, as_json: bool) -> None:
 
 def replay_dead_letters(ids: list[int], host: str | None) -> None:
     async def work(client: Client) -> None:
-        letters = {d.record.offset: d for d in await read_dead_letters(client._transport)}
+        letters = {
+            d.record.offset: d for d in await read_dead_letters(connection_of(client).transport)
+        }
         for number in ids:  # All are checked before any is sent.
             if number not in letters:
                 raise Problem(f"There is no dead letter {number}. List them with `ck deadletters`.")
@@ -41,7 +43,7 @@ def replay_dead_letters(ids: list[int], host: str | None) -> None:
                     "`ck deadletters --json`."
                 )
         for number in dict.fromkeys(ids):
-            await replay(client._transport, letters[number])
+            await replay(connection_of(client).transport, letters[number])
             say(f"Replayed {number} to {letters[number].cause.node}.")
 
     on_mesh(host, work)

@@ -16,8 +16,8 @@ from calfkit_cli.steps import OUTCOME_STYLES, call_text, fault_text, result_text
 from calfkit_cli.terminal import say
 from calfkit_cli.text import counted
 from calfkit_client.client import Client
-from calfkit_core.parts import text_of
-from calfkit_core.run_events import (
+from calfkit_core.content.parts import text_of
+from calfkit_core.formats.run_events import (
     AgentMessageEvent,
     RunCompleted,
     RunFailed,

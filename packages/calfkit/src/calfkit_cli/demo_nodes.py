@@ -10,9 +10,9 @@ from pydantic_ai.models import Model
 
 from calfkit_cli.problems import Problem, reported
 from calfkit_client.client import Client
-from calfkit_worker.nodes.agent import StatelessAgent
-from calfkit_worker.nodes.node import BaseNodeDef
-from calfkit_worker.nodes.tool import agent_tool
+from calfkit_worker.nodes.agent.agent import StatelessAgent
+from calfkit_worker.nodes.definition import BaseNodeDef
+from calfkit_worker.nodes.tool.tool import agent_tool
 from calfkit_worker.testing.model import ScriptedModel, ScriptedRequest, tool_call
 from calfkit_worker.worker import Worker
 

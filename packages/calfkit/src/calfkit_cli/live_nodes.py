@@ -12,12 +12,12 @@ from aiokafka.errors import KafkaError
 from calfkit_cli.connection import kafka_of, on_mesh
 from calfkit_cli.terminal import show_json, show_table
 from calfkit_cli.text import one_line
-from calfkit_client.client import Client
-from calfkit_client.kafka.profile import PROFILES
-from calfkit_client.transport import TopicPartition
-from calfkit_core import topics as names
+from calfkit_client.broker.kafka.profile import PROFILES
+from calfkit_client.broker.transport import TopicPartition
+from calfkit_client.client import Client, connection_of
 from calfkit_core.exceptions import CalfkitError
-from calfkit_core.rows import Advert
+from calfkit_core.formats import topics as names
+from calfkit_core.formats.rows import Heartbeat
 from calfkit_worker.runtime.forwarder import forwarding_group
 
 _AT_ONCE = 16
@@ -38,12 +38,12 @@ def list_nodes(host: str | None, as_json: bool) -> None:
 
 async def _live_nodes(client: Client) -> list[dict[str, Any]]:
     async with AsyncExitStack() as stack:
-        directory = client._directory
-        nodes: dict[tuple[str, str], list[Advert]] = {}
+        directory = connection_of(client).directory
+        nodes: dict[tuple[str, str], list[Heartbeat]] = {}
         for table in (directory.agents, directory.capabilities):
             await table.sync()
-            for advert in directory.replicas(table):
-                nodes.setdefault((advert.kind, advert.name), []).append(advert)
+            for heartbeat in directory.replicas(table):
+                nodes.setdefault((heartbeat.kind, heartbeat.name), []).append(heartbeat)
         admin = AIOKafkaAdminClient(**kafka_of(client).options.admin())
         stack.push_async_callback(admin.close)
         await admin.start()
@@ -72,7 +72,7 @@ class _LagMeter:
         self._sizes = {topic["topic"]: len(topic["partitions"]) for topic in listed}
         self._turns = asyncio.Semaphore(_AT_ONCE)
 
-    async def lag(self, node: Advert) -> int | None:
+    async def lag(self, node: Heartbeat) -> int | None:
         """Count the records that it has not finished. `None` if this user may not know."""
         own, group = names.NodeTopics.of(node.kind, node.name), node.group or node.name
         try:

@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from calfkit_core.content.parts import text_of
 from calfkit_core.events import GateEvent, PermissionRequest, TurnEnd, Usage
-from calfkit_core.parts import text_of
-from calfkit_core.run_events import (
+from calfkit_core.formats.run_events import (
     DISCARDED,
     AgentMessageEvent,
     HandoffEvent,

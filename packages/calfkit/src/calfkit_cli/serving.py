@@ -14,17 +14,17 @@ from calfkit_cli.job import Job, Status
 from calfkit_cli.problems import Problem, checking_input, describe_user_error, explain, reported
 from calfkit_cli.targets import load_nodes
 from calfkit_cli.terminal import LOG_LAYOUT, log_to_stderr
-from calfkit_client.client import Client
+from calfkit_client.broker.provisioning import ProvisioningConfig
+from calfkit_client.client import Client, connection_of
 from calfkit_client.provisioner import topics_for_nodes
-from calfkit_client.provisioning import ProvisioningConfig
-from calfkit_core.topics import AGENTS
-from calfkit_worker.nodes.node import BaseNodeDef
+from calfkit_core.formats.topics import AGENTS
+from calfkit_worker.nodes.definition import BaseNodeDef
 from calfkit_worker.worker import Worker
 
 logger = logging.getLogger("calfkit.ck")
 
 _LIKELY_IMPORTS = (
-    "calfkit_worker.nodes.agent",
+    "calfkit_worker.nodes.agent.agent",
     "pydantic_ai.models.openai",
     "pydantic_ai.models.anthropic",
 )
@@ -42,7 +42,7 @@ def serve(job: Job) -> None:
 async def _serve(job: Job, nodes: list[BaseNodeDef]) -> None:
     async with connect(job.host, app_dir=Path(job.app_dir), idempotent=job.idempotent) as client:
         if job.provision:
-            client._provisioning = await _provisioning(client, nodes)
+            connection_of(client).provisioning = await _provisioning(client, nodes)
         with checking_input():
             worker = Worker(client, nodes, job.max_workers, job.group_id)
         announcing = asyncio.create_task(_announce(job, client, worker, nodes))
@@ -61,12 +61,12 @@ def _is_builtin(error: Exception) -> bool:
 
 
 async def _provisioning(client: Client, nodes: list[BaseNodeDef]) -> ProvisioningConfig:
-    if client._provisioning:
-        return replace(client._provisioning, enabled=True)
+    if given := connection_of(client).provisioning:
+        return replace(given, enabled=True)
     # A bare config means one replica. With none, topics are replicated as the cluster allows.
-    await client._transport.start()
-    await client._topics.require(topics_for_nodes(nodes))
-    found = await client._transport.describe([AGENTS])
+    await connection_of(client).transport.start()
+    await connection_of(client).topics.require(topics_for_nodes(nodes))
+    found = await connection_of(client).transport.describe([AGENTS])
     return ProvisioningConfig(enabled=True, replication_factor=found[AGENTS].replicas)
 
 

@@ -4,10 +4,10 @@ import json
 from collections.abc import Iterator
 
 from calfkit_cli.text import one_line
+from calfkit_core.content.parts import text_of
 from calfkit_core.events import Usage
 from calfkit_core.faults import ErrorReport
-from calfkit_core.parts import text_of
-from calfkit_core.run_events import ToolResultEvent
+from calfkit_core.formats.run_events import ToolResultEvent
 
 PREVIEW_CHARS = 160
 OUTCOME_STYLES = {"success": "green", "failed": "red", "denied": "yellow"}

@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING
 from calfkit_cli.problems import UsageProblem, describe_user_error
 
 if TYPE_CHECKING:
-    from calfkit_worker.nodes.node import BaseNodeDef
+    from calfkit_worker.nodes.definition import BaseNodeDef
 
 
 def load_nodes(targets: Sequence[str], app_dir: Path) -> "list[BaseNodeDef]":
     """Return the nodes that the targets name, each once."""
-    from calfkit_worker.nodes.node import BaseNodeDef
+    from calfkit_worker.nodes.definition import BaseNodeDef
 
     nodes: dict[BaseNodeDef, None] = {}
     for target in targets:

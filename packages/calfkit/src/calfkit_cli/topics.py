@@ -8,12 +8,14 @@ from calfkit_cli.problems import Problem
 from calfkit_cli.targets import load_nodes
 from calfkit_cli.terminal import say, show_json, show_table
 from calfkit_cli.text import counted
+from calfkit_client.client import connection_of
 from calfkit_client.provisioner import TopicProvisioner, topics_for_nodes
-from calfkit_core import topics
+from calfkit_core.formats import topics
 
 
 def list_topics(targets: list[str], app_dir: Path, as_json: bool) -> None:
-    specs = map(connect(None, app_dir=app_dir)._topics.spec, _topics_of(targets, app_dir))
+    connection = connection_of(connect(None, app_dir=app_dir))
+    specs = map(connection.topics.spec, _topics_of(targets, app_dir))
     listed: list[dict[str, Any]] = [
         {"topic": s.name, "partitions": s.partitions, "replicas": s.replicas, "settings": s.configs}
         for s in specs

@@ -13,12 +13,12 @@ from calfkit_cli.run_tree import Branch, build_tree
 from calfkit_cli.steps import OUTCOME_STYLES, PREVIEW_CHARS, call_text, fault_lines, usage_text
 from calfkit_cli.terminal import say, show_json
 from calfkit_cli.text import counted, one_line
-from calfkit_client.client import Client
-from calfkit_client.transport import Record, TopicPartition, partition_of, read_range
-from calfkit_core import wire
+from calfkit_client.broker.transport import Record, TopicPartition, partition_of, read_range
+from calfkit_client.client import Client, connection_of
+from calfkit_core.content.parts import text_of
+from calfkit_core.formats import wire
+from calfkit_core.formats.wire import EventMessage, ReplyMessage, WireMessage
 from calfkit_core.limits import check_correlation_id, check_topic
-from calfkit_core.parts import text_of
-from calfkit_core.wire import EventMessage, ReplyMessage, WireMessage
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ def trace(run_id: str, inbox: str | None, host: str | None, as_json: bool) -> No
 
 
 async def _read(client: Client, topic: str, run_id: str) -> list[tuple[float, WireMessage]]:
-    transport, key = client._transport, run_id.encode()
+    transport, key = connection_of(client).transport, run_id.encode()
     messages: list[tuple[float, WireMessage]] = []
 
     def keep(record: Record) -> None:

@@ -1,6 +1,6 @@
 """Step events."""
 
-from calfkit_core.run_events import (
+from calfkit_core.formats.run_events import (
     AgentMessageEvent,
     AgentThinkingEvent,
     HandoffEvent,

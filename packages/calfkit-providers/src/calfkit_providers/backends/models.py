@@ -13,7 +13,9 @@ from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.settings import ModelSettings
 from pydantic_ai.tools import ToolDefinition
 
-from calfkit_core import transcript, turns
+from calfkit_core.content import transcript, turns
+from calfkit_core.content.history import History, encode_message
+from calfkit_core.content.transcript import RawMessage
 from calfkit_core.events import (
     BackendEvent,
     BackendRequest,
@@ -27,9 +29,7 @@ from calfkit_core.events import (
 )
 from calfkit_core.exceptions import BackendTransportError
 from calfkit_core.faults import FaultTypes, redact
-from calfkit_core.history import History, encode_message
 from calfkit_core.limits import check_tool_name
-from calfkit_core.transcript import RawMessage
 from calfkit_providers.model_clients import (
     AnthropicModelClient,
     ModelClient,

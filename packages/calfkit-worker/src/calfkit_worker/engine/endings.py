@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 from calfkit_core import limits
 from calfkit_core.faults import ErrorReport, FaultTypes, FrameRef, sendable
-from calfkit_core.wire import CallMessage
+from calfkit_core.formats.wire import CallMessage
+from calfkit_worker.contract.actions import Answer, Request
 from calfkit_worker.engine.frame import Frame
-from calfkit_worker.nodes.actions import Answer, Request
 
 
 def cancelled(correlation_id: str) -> ErrorReport:

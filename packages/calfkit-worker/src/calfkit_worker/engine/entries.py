@@ -5,16 +5,16 @@ from typing import Annotated, Any, Literal, TypeAlias
 from pydantic import Field
 
 from calfkit_core.budget import Budget, Spend
+from calfkit_core.content.history import History
+from calfkit_core.content.parts import ContentPart
 from calfkit_core.events import PermissionRequest
 from calfkit_core.faults import ErrorReport
-from calfkit_core.history import History
-from calfkit_core.parts import ContentPart
+from calfkit_core.formats.wire import CallMessage, Decision
 from calfkit_core.values import Frozen, Versioned
-from calfkit_core.wire import CallMessage, Decision
-from calfkit_worker.nodes.actions import Answer, Request
+from calfkit_worker.contract.actions import Answer, Request
 
-Inlet: TypeAlias = Literal["input", "returns"]
-Source: TypeAlias = tuple[Inlet, int]
+SourceTopic: TypeAlias = Literal["input", "returns"]
+Source: TypeAlias = tuple[SourceTopic, int]
 """One of a node's two topics, and an offset in it."""
 
 

@@ -4,12 +4,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from calfkit_core.budget import Spend
-from calfkit_core.history import Cell, cells_of, history_of
+from calfkit_core.content.history import Cell, cells_of, history_of
+from calfkit_core.content.state import State
+from calfkit_core.formats.wire import CallMessage, ReplyMessage, SignalMessage
 from calfkit_core.ids import derive_id
-from calfkit_core.state import State
-from calfkit_core.wire import CallMessage, ReplyMessage, SignalMessage
+from calfkit_worker.contract.actions import Answer, Request
 from calfkit_worker.engine.entries import Ending, Entry, Extras, Parked, Terms
-from calfkit_worker.nodes.actions import Answer, Request
 
 CANCEL_MEMORY = 7 * 24 * 3600.0
 """How long a cancel waits for workers that are down."""

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass, field
 
-from calfkit_core import wire
 from calfkit_core.faults import FrameRef
-from calfkit_core.rows import ApprovalRow
-from calfkit_core.wire import Address, CallMessage, ReplyMessage
+from calfkit_core.formats import wire
+from calfkit_core.formats.rows import ApprovalRow
+from calfkit_core.formats.wire import Address, CallMessage, ReplyMessage
+from calfkit_worker.contract.node import Node
 from calfkit_worker.engine.entries import Entry, Terms
 from calfkit_worker.engine.frame import Frame
-from calfkit_worker.nodes.node import BaseNodeDef
 
 
 @dataclass(slots=True)
@@ -21,7 +21,7 @@ class Outputs:
     """For the node's `publish_topic`."""
 
 
-def outputs_of(node: BaseNodeDef, partition: int, frame: Frame, entry: Entry) -> Outputs:
+def outputs_of(node: Node, partition: int, frame: Frame, entry: Entry) -> Outputs:
     """`entry` must be the last that was applied to the frame."""
     call, outputs = frame.call, Outputs()
     for call_id, terms in (entry.sent or {}).items():
@@ -34,11 +34,11 @@ def outputs_of(node: BaseNodeDef, partition: int, frame: Frame, entry: Entry) ->
     elif end and (end.report or end.parts is not None):
         whole = wire.reply_to(
             call,
-            emitter_node_id=node.node_id,
-            emitter_node_kind=node._kind,
+            emitter_node_id=node.name,
+            emitter_node_kind=node.kind,
             parts=end.parts or [],
             report=end.report,
-            state=None if node._is_leaf else frame.state(),
+            state=None if node.is_leaf else frame.state(),
             deps=call.deps or None,
             spent=frame.spent if frame.spent.turns else None,
             handoffs=call.handoffs,
@@ -51,25 +51,25 @@ def outputs_of(node: BaseNodeDef, partition: int, frame: Frame, entry: Entry) ->
     return outputs
 
 
-def approval_row(node: BaseNodeDef, partition: int, frame: Frame, call_id: str) -> ApprovalRow:
+def approval_row(node: Node, partition: int, frame: Frame, call_id: str) -> ApprovalRow:
     parked = frame.parked[call_id]
     return ApprovalRow(
         correlation_id=frame.call.correlation_id,
-        agent=node.node_id,
+        agent=node.name,
         request=parked.request,
         waiter=waiter(node, partition, frame.call, call_id),
         expires=min(filter(None, [parked.expires, frame.call.deadline]), default=None),
     )
 
 
-def waiter(node: BaseNodeDef, partition: int, call: CallMessage, call_id: str | None) -> Address:
+def waiter(node: Node, partition: int, call: CallMessage, call_id: str | None) -> Address:
     return Address(
-        topic=node._topics.returns, partition=partition, frame_id=call.frame_id, call_id=call_id
+        topic=node.topics.returns, partition=partition, frame_id=call.frame_id, call_id=call_id
     )
 
 
 def _call(
-    node: BaseNodeDef, frame: Frame, entry: Entry, call_id: str, terms: Terms, address: Address
+    node: Node, frame: Frame, entry: Entry, call_id: str, terms: Terms, address: Address
 ) -> tuple[str, CallMessage]:
     call, request = frame.call, frame.batch[call_id]
     body = request.body
@@ -80,9 +80,9 @@ def _call(
         start_id=None if request.tool else call.start_id,
         frame_id=call_id,
         reply_to=address,
-        emitter_node_id=node.node_id,
-        emitter_node_kind=node._kind,
-        callers=[*call.callers, FrameRef(frame_id=call.frame_id, target_topic=node._topics.input)],
+        emitter_node_id=node.name,
+        emitter_node_kind=node.kind,
+        callers=[*call.callers, FrameRef(frame_id=call.frame_id, target_topic=node.topics.input)],
         handoffs=call.handoffs,
         route=request.route,
         body=body,
@@ -97,17 +97,17 @@ def _call(
     )
 
 
-def _handoff(node: BaseNodeDef, frame: Frame, entry: Entry) -> CallMessage:
+def _handoff(node: Node, frame: Frame, entry: Entry) -> CallMessage:
     call = frame.call
     changes = {
-        "frame_id": frame.callee_id(node._topics.input, entry.step, "handoff"),
-        "emitter_node_id": node.node_id,
-        "emitter_node_kind": node._kind,
+        "frame_id": frame.callee_id(node.topics.input, entry.step, "handoff"),
+        "emitter_node_id": node.name,
+        "emitter_node_kind": node.kind,
         "handoffs": (call.handoffs or 0) + 1,
         "route": None,
         "body": None,
         "state": frame.state(),
-        "budget": node._budget_for(call.budget),
+        "budget": node.budget_for(call.budget),
         "spent": frame.spent,
         "trace": entry.trace or call.trace,
     }

@@ -4,15 +4,13 @@ from collections.abc import Sequence
 from types import GeneratorType
 from typing import Any
 
+from calfkit_core.content.parts import to_parts
+from calfkit_core.content.state import copy_state
 from calfkit_core.exceptions import NodeFaultError, SeamContractError, fault
 from calfkit_core.faults import ErrorReport, FaultTypes, caused_by, with_details
 from calfkit_core.limits import MAX_CALLS_PER_TURN
-from calfkit_core.parts import to_parts
-from calfkit_core.state import copy_state
 from calfkit_core.values import json_value
-from calfkit_worker.engine.endings import stamped
-from calfkit_worker.engine.entries import Ending
-from calfkit_worker.nodes.actions import (
+from calfkit_worker.contract.actions import (
     Answer,
     Batch,
     Call,
@@ -22,18 +20,20 @@ from calfkit_worker.nodes.actions import (
     TailCall,
     is_action,
 )
-from calfkit_worker.nodes.context import SeamContext
-from calfkit_worker.nodes.node import BaseNodeDef, Seam
+from calfkit_worker.contract.context import SeamContext, step_of
+from calfkit_worker.contract.node import Node, Seam
+from calfkit_worker.engine.endings import stamped
+from calfkit_worker.engine.entries import Ending
 from calfkit_worker.user_code import call_user, is_failure, log_failure
 
 
-async def run_node(node: BaseNodeDef, ctx: SeamContext) -> Batch | Ending:
+async def run_node(node: Node, ctx: SeamContext) -> Batch | Ending:
     try:
-        node._prepare(ctx)
-        result = await _first(node._seams["before_node"], ctx)
+        node.prepare(ctx)
+        result = await _first(node.seams["before_node"], ctx)
         if result is not None:
             return await _conclude(node, ctx, result, from_seam=True)
-        return await _conclude(node, ctx, await node._body(ctx), from_seam=False)
+        return await _conclude(node, ctx, await node.body(ctx), from_seam=False)
     except NodeFaultError as minted:
         return Ending(report=minted.report)
     except BaseException as error:
@@ -42,7 +42,7 @@ async def run_node(node: BaseNodeDef, ctx: SeamContext) -> Batch | Ending:
         return await _on_error(node, ctx, error)
 
 
-async def answer_fault(node: BaseNodeDef, ctx: SeamContext, report: ErrorReport) -> Answer:
+async def answer_fault(node: Node, ctx: SeamContext, report: ErrorReport) -> Answer:
     """Give `on_callee_error` its chance at a failed call."""
     value, report = await _recover(node, "on_callee_error", ctx, report)
     if value is None:
@@ -56,13 +56,13 @@ async def answer_fault(node: BaseNodeDef, ctx: SeamContext, report: ErrorReport)
         return Answer(report=_from_here(node, ctx, caused_by(failed, report)))
 
 
-async def _on_error(node: BaseNodeDef, ctx: SeamContext, error: BaseException) -> Batch | Ending:
-    described = _from_here(node, ctx, node._describe(error))
+async def _on_error(node: Node, ctx: SeamContext, error: BaseException) -> Batch | Ending:
+    described = _from_here(node, ctx, node.describe(error))
     ctx.exception = error
     value, report = await _recover(node, "on_node_error", ctx, described)
     ctx.exception = None
     if value is None:
-        log_failure(f"{node.node_id!r} failed", error, described)
+        log_failure(f"{node.name!r} failed", error, described)
         return Ending(report=report)
     try:
         return await _conclude(node, ctx, value, from_seam=True)
@@ -71,8 +71,8 @@ async def _on_error(node: BaseNodeDef, ctx: SeamContext, error: BaseException) -
     except BaseException as again:
         if not is_failure(again):
             raise
-        second = node._describe(again)
-        log_failure(f"{node.node_id!r} failed after on_node_error had recovered", again, second)
+        second = node.describe(again)
+        log_failure(f"{node.name!r} failed after on_node_error had recovered", again, second)
         return Ending(report=caused_by(second, report))
 
 
@@ -84,10 +84,10 @@ async def _first(seams: Sequence[Seam], *args: Any) -> Any:
 
 
 async def _recover(
-    node: BaseNodeDef, name: str, ctx: SeamContext, report: ErrorReport
+    node: Node, name: str, ctx: SeamContext, report: ErrorReport
 ) -> tuple[Any, ErrorReport]:
     """Return the first value that a seam gives, if any, and the fault as it then stands."""
-    for seam in node._seams[name]:
+    for seam in node.seams[name]:
         try:
             if (value := await call_user(seam, ctx, report)) is not None:
                 return value, _from_here(node, ctx, report)
@@ -96,20 +96,20 @@ async def _recover(
         except BaseException as error:
             if not is_failure(error):
                 raise
-            described = node._describe(error)
-            log_failure(f"An {name} seam of {node.node_id!r} raised, so declined", error, described)
+            described = node.describe(error)
+            log_failure(f"An {name} seam of {node.name!r} raised, so declined", error, described)
             earlier = report.details.get(FaultTypes.SEAM_ERRORS, [])
             errors = [*earlier, f"{type(error).__name__}: {described.message}"]
             report = with_details(report, {FaultTypes.SEAM_ERRORS: errors})
     return None, _from_here(node, ctx, report)
 
 
-def _from_here(node: BaseNodeDef, ctx: SeamContext, report: ErrorReport) -> ErrorReport:
-    return stamped(report, node.node_id, node._topics.input, ctx._scope.call)
+def _from_here(node: Node, ctx: SeamContext, report: ErrorReport) -> ErrorReport:
+    return stamped(report, node.name, node.topics.input, step_of(ctx).call)
 
 
 async def _conclude(
-    node: BaseNodeDef, ctx: SeamContext, result: Any, *, from_seam: bool
+    node: Node, ctx: SeamContext, result: Any, *, from_seam: bool
 ) -> Batch | Ending:
     if isinstance(result, GeneratorType):  # Else a generator of calls would be sent as data.
         result = await call_user(list, result)
@@ -119,19 +119,19 @@ async def _conclude(
         case TailCall():
             return Ending(handoff=result.target_topic)
         case Next() if ctx.awaiting_reply:
-            raise fault(FaultTypes.DELIVERY_REJECTED, f"{node.node_id!r} declined the call.")
+            raise fault(FaultTypes.DELIVERY_REJECTED, f"{node.name!r} declined the call.")
         case Next():
             return Ending()
         case ReturnCall():
             result = result.value
         case _ if is_action(result):
             return _batch(result, ctx)
-    replacement = await _first(node._seams["after_node"], ctx, result)
+    replacement = await _first(node.seams["after_node"], ctx, result)
     if is_action(replacement):
         raise SeamContractError("after_node may replace the output, but may not return an action.")
     parts = to_parts(result if replacement is None else replacement)
     if from_seam or replacement is not None:
-        node._record_output(ctx, parts)
+        node.record_output(ctx, parts)
     return Ending(parts=parts)
 
 

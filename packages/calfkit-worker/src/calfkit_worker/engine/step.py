@@ -6,24 +6,29 @@ from typing import Any
 
 from calfkit_client.tracing import current_trace
 from calfkit_core.budget import share
+from calfkit_core.content.parts import retry_text_part
+from calfkit_core.content.state import State, copy_state
 from calfkit_core.events import Allow, Deny
 from calfkit_core.exceptions import NodeFaultError
 from calfkit_core.faults import ErrorReport, FaultTypes
-from calfkit_core.parts import retry_text_part
-from calfkit_core.run_events import ToolResultEvent
-from calfkit_core.state import State, copy_state
+from calfkit_core.formats.run_events import ToolResultEvent
+from calfkit_core.formats.wire import Decision, ReplyMessage, SignalMessage
 from calfkit_core.values import json_value
-from calfkit_core.wire import Decision, ReplyMessage, SignalMessage
+from calfkit_worker.contract.actions import Answer, Batch, Request
+from calfkit_worker.contract.context import (
+    CalleeResult,
+    MessageKind,
+    SeamContext,
+    StepServices,
+    StepState,
+    ToolCallResult,
+)
+from calfkit_worker.contract.node import Node
 from calfkit_worker.engine import endings
-from calfkit_worker.engine.clearance import clear
 from calfkit_worker.engine.entries import Ending, Entry, Parked, Source, Terms
 from calfkit_worker.engine.frame import Frame, Input, state_change
+from calfkit_worker.engine.permissions import check
 from calfkit_worker.engine.seams import answer_fault, run_node
-from calfkit_worker.nodes.actions import Answer, Batch, Request
-from calfkit_worker.nodes.context import CalleeResult, MessageKind, Scope, SeamContext, Surroundings
-from calfkit_worker.nodes.node import BaseNodeDef
-from calfkit_worker.nodes.results import outcome_of
-from calfkit_worker.nodes.tool_errors import render_fault_for_model
 from calfkit_worker.user_code import is_failure
 
 
@@ -32,21 +37,21 @@ class Step:
 
     def __init__(
         self,
-        node: BaseNodeDef,
+        node: Node,
         frame: Frame,
         source: Source,
-        surroundings: Surroundings,
+        services: StepServices,
         *,
         repeated: bool = False,
     ) -> None:
         call = frame.call
-        self.scope = Scope(
-            node=node.node_id,
+        self.scope = StepState(
+            node=node.name,
             call=call,
-            surroundings=surroundings,
+            services=services,
             memo=dict(frame.memo),
             spent=frame.spent if frame.steps else call.spent or frame.spent,
-            budget=node._budget_for(call.budget),
+            budget=node.budget_for(call.budget),
             repeated=repeated,
         )
         self._node = node
@@ -71,7 +76,7 @@ class Step:
                 raise
             self._batch, self._sent, self._parked = None, {}, {}
             minted = isinstance(error, NodeFaultError) and error.report
-            self._fail(minted or self._node._describe(error))
+            self._fail(minted or self._node.describe(error))
         return self._entry()
 
     def halt(self, message: Input | None, report: ErrorReport) -> Entry:
@@ -83,7 +88,7 @@ class Step:
         elif isinstance(message, SignalMessage):
             self._answers = dict.fromkeys(frame.expired(message.at), Answer())
         if report.error_type == FaultTypes.RUN_CANCELLED:
-            self._cancelled_at = frame.cancelled_at or self.scope.surroundings.now()
+            self._cancelled_at = frame.cancelled_at or self.scope.services.now()
             # The caller hears at once. Inner frames answer only when their own callees have.
             if len(self._answers) < len(frame.sent) and not frame.call.is_root:
                 return self._entry()
@@ -113,7 +118,7 @@ class Step:
 
     async def _on_fault(self, call_id: str, report: ErrorReport) -> None:
         answer = Answer(report=self._stamped(report))
-        if self._node._seams["on_callee_error"]:
+        if self._node.seams["on_callee_error"]:
             ctx = self._context("fault")
             ctx.failing_call = self._result(call_id, answer)
             answer = await answer_fault(self._node, ctx, self._stamped(report))
@@ -140,7 +145,7 @@ class Step:
             self._end = outcome
 
     async def _open(self, batch: Batch) -> None:
-        id_of = partial(self._frame.callee_id, self._node._topics.input, self._frame.steps)
+        id_of = partial(self._frame.callee_id, self._node.topics.input, self._frame.steps)
         calls = {id_of(place): call for place, call in enumerate(batch.calls)}
         self._batch = {call_id: request for call_id, (request, _) in calls.items()}
         for call_id, (_, answer) in calls.items():
@@ -150,11 +155,11 @@ class Step:
                 self._settle(call_id, answer)
 
     async def _dispatch(self, call_id: str, decisions: list[Decision]) -> None:
-        request, now = self._requests()[call_id], self.scope.surroundings.now
+        request, now = self._requests()[call_id], self.scope.services.now
         verdict: Allow | Deny | Parked = Allow()
-        if request.tool and request.tool_call and (self._node._permission or decisions):
-            policy = self._node._permission
-            verdict = await clear(policy, call_id, request.tool_call, decisions, now())
+        if request.tool and request.tool_call and (self._node.permission or decisions):
+            policy = self._node.permission
+            verdict = await check(policy, call_id, request.tool_call, decisions, now())
         if isinstance(verdict, Parked):
             self._parked[call_id] = verdict
         elif isinstance(verdict, Deny):
@@ -174,16 +179,13 @@ class Step:
     def _settle(self, call_id: str, answer: Answer) -> None:
         self._answers[call_id] = answer
         result = self._result(call_id, answer)
-        if call := result._tool_call:
-            parts = result.parts
-            if result.fault and not result.handled:
-                parts = [retry_text_part(render_fault_for_model(result.fault))]
+        if isinstance(result, ToolCallResult):
             self.scope.note(
                 ToolResultEvent,
-                tool_call_id=call.tool_call_id,
-                name=call.name,
-                parts=parts,
-                outcome=outcome_of(result),
+                tool_call_id=result.call.tool_call_id,
+                name=result.call.name,
+                parts=result.shown,
+                outcome=result.outcome,
             )
 
     def _count(self, reply: ReplyMessage) -> None:
@@ -195,41 +197,42 @@ class Step:
 
     def _stamped(self, report: ErrorReport) -> ErrorReport:
         node = self._node
-        return endings.stamped(report, node.node_id, node._topics.input, self._frame.call)
+        return endings.stamped(report, node.name, node.topics.input, self._frame.call)
 
     def _requests(self) -> dict[str, Request]:
         return self._frame.batch if self._batch is None else self._batch
 
     def _result(self, call_id: str, answer: Answer) -> CalleeResult:
         request = self._requests()[call_id]
-        return CalleeResult(
+        result = CalleeResult(
             frame_id=call_id,
             target_topic=request.topic,
             tag=request.tag,
             parts=answer.parts or [],
             fault=answer.report,
             handled=answer.report is not None and answer.parts is not None,
-            _tool_call=request.tool_call,
-            _denied=bool(answer.denied),
         )
+        if request.tool_call is None:
+            return result
+        return ToolCallResult(**vars(result), call=request.tool_call, denied=bool(answer.denied))
 
     def _context(self, kind: MessageKind) -> SeamContext:
         frame, call = self._frame, self._frame.call
         answers = frame.answers | self._answers
         body = json_value(call.body) if isinstance(call.body, dict | list) else call.body
-        return self._node._context_type(
+        return self._node.context_type(
             state=copy_state(self._state or frame.state()),
             deps=MappingProxyType(json_value(call.deps) if call.deps else {}),
-            resources=self.scope.surroundings.resources,
-            payload=self._node._payload(body),
+            resources=self.scope.services.resources,
+            payload=self._node.payload(body),
             route=call.route if kind == "call" else None,
             delivery_kind=kind,
             callee_results=[self._result(i, answers[i]) for i in frame.batch if i in answers],
-            node_id=self._node.node_id,
+            node_id=self._node.name,
             correlation_id=call.correlation_id,
             emitter_node_id=call.emitter_node_id,
             awaiting_reply=call.reply_to is not None,
-            _scope=self.scope,
+            _step=self.scope,
         )
 
     def _entry(self) -> Entry:

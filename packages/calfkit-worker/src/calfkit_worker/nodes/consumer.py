@@ -7,15 +7,16 @@ from typing import Any, Generic, TypeAlias
 from pydantic import ConfigDict
 from typing_extensions import TypeVar
 
+from calfkit_core.content.history import History
+from calfkit_core.content.parts import ContentPart, adapter_for, read_output
+from calfkit_core.content.state import State
 from calfkit_core.exceptions import RegistryConfigError
 from calfkit_core.faults import ErrorReport
-from calfkit_core.history import History
-from calfkit_core.parts import ContentPart, adapter_for, read_output
-from calfkit_core.state import State
-from calfkit_core.wire import ReplyMessage
+from calfkit_core.formats.wire import ReplyMessage
+from calfkit_worker.contract.context import SeamContext, step_of
+from calfkit_worker.contract.node import Definition, Node
 from calfkit_worker.lifecycle import HookT
-from calfkit_worker.nodes.context import SeamContext
-from calfkit_worker.nodes.node import BaseNodeDef
+from calfkit_worker.nodes.definition import BaseNodeDef
 from calfkit_worker.user_code import accepts, call_user
 
 OutputT = TypeVar("OutputT", default=Any)
@@ -57,9 +58,6 @@ ConsumerFn: TypeAlias = Callable[[ConsumerContext[OutputT]], Awaitable[None] | N
 class ConsumerNode(BaseNodeDef, Generic[OutputT]):
     """A function that sees every message on its topics. If it raises, that is a dead letter."""
 
-    _kind = "consumer"
-    _is_leaf = True
-
     def __init__(
         self,
         consume: ConsumerFn[OutputT],
@@ -77,18 +75,28 @@ class ConsumerNode(BaseNodeDef, Generic[OutputT]):
         if not self.subscribe_topics:
             raise ValueError(f"The consumer {self.node_id!r} needs at least one topic.")
         adapter_for(agent_output_type)  # An unusable type fails here, not on the first message.
-        self._consume = consume
-        self._output_type = agent_output_type
+        self._define(_Consumer(self, consume, agent_output_type))
 
     def _add_seam(self, name: str, seam: HookT) -> HookT:
         raise RegistryConfigError(f"A consumer has no seams. Put {name}'s logic in its function.")
 
-    async def _body(self, ctx: SeamContext) -> None:
-        call = ctx._scope.call
+
+class _Consumer(Node):
+    kind = "consumer"
+    is_leaf = True
+    only_observes = True
+
+    def __init__(self, definition: Definition, consume: ConsumerFn[Any], output_type: Any) -> None:
+        super().__init__(definition)
+        self._consume = consume
+        self._output_type = output_type
+
+    async def body(self, ctx: SeamContext) -> None:
+        call = step_of(ctx).call
         reply = ctx.payload if isinstance(ctx.payload, ReplyMessage) else None
         answered = reply is not None and reply.report is None
         parts = reply.parts if reply else []
-        seen: ConsumerContext[OutputT] = ConsumerContext(
+        seen: ConsumerContext[Any] = ConsumerContext(
             output=read_output(parts, self._output_type) if answered else None,
             output_parts=parts,
             fault=reply.report if reply else None,

@@ -1,20 +1,21 @@
 """Nodes that are neither agents nor tools."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Generic
 
 from pydantic import ValidationError
 from pydantic_core import to_json
 from typing_extensions import TypeVar
 
+from calfkit_core.content.parts import adapter_for, explain
 from calfkit_core.exceptions import RegistryConfigError, fault
 from calfkit_core.faults import FaultTypes
-from calfkit_core.parts import adapter_for, explain
+from calfkit_worker.contract.actions import Next
+from calfkit_worker.contract.context import SeamContext, step_of
+from calfkit_worker.contract.node import Node
 from calfkit_worker.lifecycle import HookT
-from calfkit_worker.nodes.actions import Next
-from calfkit_worker.nodes.context import SeamContext
-from calfkit_worker.nodes.node import BaseNodeDef, Seams
+from calfkit_worker.nodes.definition import BaseNodeDef, Seams
 from calfkit_worker.user_code import accepts, call_user
 
 OutputT = TypeVar("OutputT", default=Any)
@@ -55,7 +56,6 @@ class NodeDef(BaseNodeDef, Generic[OutputT]):
     Keep what it must remember in `ctx.state`, since it may run on another replica.
     """
 
-    _kind = "node"
     _routes: ClassVar[dict[str, tuple[str, Any]]] = {}
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -92,7 +92,8 @@ class NodeDef(BaseNodeDef, Generic[OutputT]):
         on_callee_error: Seams = None,
     ) -> None:
         super().__init__(node_id, subscribe_topics, publish_topic)
-        self._add_seams(
+        self._define(
+            _CustomNode(self, self._routes),
             before_node=before_node,
             after_node=after_node,
             on_node_error=on_node_error,
@@ -103,8 +104,17 @@ class NodeDef(BaseNodeDef, Generic[OutputT]):
         """Handle a call that no `@handler` took. Return the output, or an action."""
         return Next()
 
-    async def _body(self, ctx: SeamContext) -> Any:
-        route = ctx._scope.call.route
+
+class _CustomNode(Node):
+    kind = "node"
+    definition: NodeDef
+
+    def __init__(self, definition: NodeDef, routes: Mapping[str, tuple[str, Any]]) -> None:
+        super().__init__(definition)
+        self._routes = routes
+
+    async def body(self, ctx: SeamContext) -> Any:
+        route = step_of(ctx).call.route
         reason = "has no handler that takes it"
         for name, schema in (self._routes[p] for p in _patterns(route) if p in self._routes):
             arguments: list[Any] = [ctx]
@@ -114,11 +124,13 @@ class NodeDef(BaseNodeDef, Generic[OutputT]):
                 except ValidationError as error:
                     reason = f"found its body invalid ({explain(error)})"
                     continue
-            if not isinstance(result := await call_user(getattr(self, name), *arguments), Next):
+            if not isinstance(
+                result := await call_user(getattr(self.definition, name), *arguments), Next
+            ):
                 return result
-        result = await call_user(self.run, ctx)
+        result = await call_user(self.definition.run, ctx)
         if isinstance(result, Next) and ctx.awaiting_reply:
-            message = f"The call has the route {route!r}, and {self.node_id!r} {reason}."
+            message = f"The call has the route {route!r}, and {self.name!r} {reason}."
             raise fault(FaultTypes.DELIVERY_REJECTED, message, route=route)
         return result
 

@@ -10,25 +10,26 @@ from functools import partial
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
-from calfkit_client.kafka.closing import close_quickly
-from calfkit_client.kafka.transport import KafkaTransport
-from calfkit_client.provisioning import ProvisioningConfig, Topics
-from calfkit_client.transport import Transport
-from calfkit_core import topics as names
+from calfkit_client.broker.kafka.closing import close_quickly
+from calfkit_client.broker.kafka.transport import KafkaTransport
+from calfkit_client.broker.provisioning import ProvisioningConfig, Topics
+from calfkit_client.broker.retry import BrokerRetry
+from calfkit_client.broker.transport import Transport
+from calfkit_core.formats import topics as names
 from calfkit_worker import lifecycle
 from calfkit_worker.config import ControlPlaneConfig, FanoutConfig
+from calfkit_worker.contract.node import Node, node_of
 from calfkit_worker.lifecycle import Lifecycle
-from calfkit_worker.nodes.node import BaseNodeDef
-from calfkit_worker.runtime.control import RunControl
+from calfkit_worker.nodes.definition import BaseNodeDef
 from calfkit_worker.runtime.forwarder import Forwarder
 from calfkit_worker.runtime.host import NodeHost
-from calfkit_worker.runtime.outbox import Outbox
-from calfkit_worker.runtime.patience import Patience
+from calfkit_worker.runtime.hosted_node import HostedNode, Services
 from calfkit_worker.runtime.preflight import prepare_topics
-from calfkit_worker.runtime.presence import Presence
 from calfkit_worker.runtime.scheduler import Pool, Quarantine
-from calfkit_worker.runtime.site import Services, Site
-from calfkit_worker.runtime.tasks import all_of
+from calfkit_worker.services.control import RunControl
+from calfkit_worker.services.outbox import Outbox
+from calfkit_worker.services.presence import Presence
+from calfkit_worker.tasks import all_of
 
 if TYPE_CHECKING:
     from faststream.kafka import KafkaBroker
@@ -48,31 +49,31 @@ class Plan:
     group_id: str | None
     public_from_start: bool
 
-    def group_of(self, node: BaseNodeDef) -> str:
-        alone = node._kind in ("agent", "node")  # A tool may have an agent's name.
-        return self.group_id or (node.node_id if alone else f"{node._kind}.{node.node_id}")
+    def group_of(self, node: Node) -> str:
+        return self.group_id or node.topics.group
 
 
 @asynccontextmanager
 async def running(
-    plan: Plan, worker: Lifecycle, nodes: Sequence[BaseNodeDef]
+    plan: Plan, worker: Lifecycle, definitions: Sequence[BaseNodeDef]
 ) -> AsyncIterator[None]:
+    nodes = [node_of(definition) for definition in definitions]
     async with AsyncExitStack() as stack:
         shared: dict[str, Any] = {}
         resources: dict[Lifecycle, Any] = {
             worker: shared,
-            **{n: ChainMap({}, shared) for n in nodes},
+            **{n: ChainMap({}, shared) for n in definitions},
         }
         for owner, held in resources.items():
             await stack.enter_async_context(lifecycle.resources_of(owner, held))
         services = await stack.enter_async_context(_connected(plan, nodes))
         sites = []
-        for node in nodes:
+        for node, definition in zip(nodes, definitions, strict=True):
             group = plan.group_of(node)
             announce = partial(services.presence.announce, node, group)
-            hosted = await stack.enter_async_context(node._hosted(announce))
-            held = MappingProxyType(resources[node])
-            sites.append(Site(services, node, group, held, hosted, Pool(plan.max_workers)))
+            hosted = await stack.enter_async_context(node.hosted(announce))
+            held = MappingProxyType(resources[definition])
+            sites.append(HostedNode(services, node, group, held, hosted, Pool(plan.max_workers)))
         broker = None
         if isinstance(plan.transport, KafkaTransport) and any(
             map(lifecycle.has_serving_hooks, resources)
@@ -85,16 +86,16 @@ async def running(
 
 
 @asynccontextmanager
-async def _connected(plan: Plan, nodes: Sequence[BaseNodeDef]) -> AsyncIterator[Services]:
+async def _connected(plan: Plan, nodes: Sequence[Node]) -> AsyncIterator[Services]:
     transport, elsewhere = plan.transport, plan.directory_transport
-    topics, patiently = Topics(transport, plan.provisioning), Patience()
+    topics, retry = Topics(transport, plan.provisioning), BrokerRetry()
     services = Services(
         transport=transport,
         topics=topics,
-        patiently=patiently,
-        outbox=Outbox(transport, topics, patiently),
-        control=RunControl(transport, plan.control_plane, patiently),
-        presence=Presence(elsewhere, plan.control_plane, patiently, plan.name),
+        retry=retry,
+        outbox=Outbox(transport, topics, retry),
+        control=RunControl(transport, plan.control_plane, retry),
+        presence=Presence(elsewhere, plan.control_plane, retry, plan.name),
         quarantine=Quarantine(),
         fanout=plan.fanout,
         max_workers=plan.max_workers,
@@ -120,12 +121,12 @@ async def _connected(plan: Plan, nodes: Sequence[BaseNodeDef]) -> AsyncIterator[
 
 
 @asynccontextmanager
-async def _serving(plan: Plan, services: Services, sites: list[Site]) -> AsyncIterator[None]:
+async def _serving(plan: Plan, services: Services, sites: list[HostedNode]) -> AsyncIterator[None]:
     hosts = [NodeHost(site) for site in sites]
     forwarders = [
         Forwarder(host.site, host.load, from_start=plan.public_from_start)
         for host in hosts
-        if host.site.node._public_topics()
+        if host.site.node.public_topics
     ]
     parts: list[NodeHost | Forwarder] = [*hosts, *forwarders]
     try:

@@ -8,22 +8,22 @@ from typing import Any
 
 from calfkit_client import tracing
 from calfkit_core.faults import ErrorReport, FaultTypes, report_exception
+from calfkit_core.formats.rows import ApprovalRow
+from calfkit_core.formats.wire import ReplyMessage, SignalMessage
 from calfkit_core.limits import MAX_ATTEMPTS
-from calfkit_core.rows import ApprovalRow
 from calfkit_core.values import json_value
-from calfkit_core.wire import ReplyMessage, SignalMessage
 from calfkit_worker import telemetry
 from calfkit_worker.engine import endings
 from calfkit_worker.engine.entries import Entry
 from calfkit_worker.engine.frame import Frame, Input
 from calfkit_worker.engine.outputs import outputs_of
 from calfkit_worker.engine.step import Step
-from calfkit_worker.runtime.alarms import Alarms, Interruption
+from calfkit_worker.runtime.hosted_node import HostedNode
 from calfkit_worker.runtime.intake import Delivery
-from calfkit_worker.runtime.journal import Journal
-from calfkit_worker.runtime.site import Site
-from calfkit_worker.runtime.surroundings import PartitionSurroundings
-from calfkit_worker.runtime.tasks import all_of
+from calfkit_worker.runtime.step_services import PartitionServices
+from calfkit_worker.runtime.timers import Interruption, Timers
+from calfkit_worker.store.journal import Journal
+from calfkit_worker.tasks import all_of
 from calfkit_worker.user_code import call_user, is_failure
 
 
@@ -31,11 +31,11 @@ from calfkit_worker.user_code import call_user, is_failure
 class Tenure:
     """What exists for as long as this process owns a partition."""
 
-    site: Site
+    site: HostedNode
     partition: int
     journal: Journal
-    alarms: Alarms
-    surroundings: PartitionSurroundings
+    alarms: Timers
+    services: PartitionServices
 
 
 class Attempt:
@@ -64,7 +64,7 @@ class Attempt:
                     message = None
             except asyncio.CancelledError:
                 if self._begun:
-                    self._offsets.excuse(offset)
+                    self._offsets.forgive_crash(offset)
                 raise
             if frame.is_closed:
                 ends_run = frame.ends_run(publishes=bool(self._node.publish_topic))
@@ -80,13 +80,13 @@ class Attempt:
     async def _apply(self, step: Step, entry: Entry) -> None:
         is_answer = entry.step == 0 and entry.end is not None and entry.end.handoff is None
         # A cancel's row goes once every call has answered, so a repeat would not find it.
-        if self._node._is_leaf and is_answer and self._begun and not entry.cancelled_at:
+        if self._node.is_leaf and is_answer and self._begun and not entry.cancelled_at:
             self._frame.apply(entry)  # Its caller keeps the first reply, and drops any other.
         else:
             # Journal first: after a crash, replay must find every call that was sent.
             await self._journal.write(self._frame, entry)
         for event in step.scope.events:
-            self._tenure.surroundings.emit(self._frame.call, event)
+            self._tenure.services.emit(self._frame.call, event)
         await self._send(entry, first_time=True)
 
     async def _decide(self, message: Input | None) -> tuple[Step, Entry] | None:
@@ -131,7 +131,7 @@ class Attempt:
         return None
 
     def _reason_to_refuse(self) -> ErrorReport | None:
-        if self._earlier.starts and not self._node._repeat_safe:
+        if self._earlier.starts and not self._node.repeat_safe:
             return endings.interrupted()
         if self._earlier.crashes >= MAX_ATTEMPTS:
             return endings.abandoned()
@@ -149,8 +149,8 @@ class Attempt:
         else:
             await quarantine.running.acquire(urgent=False)
             self._held.callback(quarantine.running.release)
-        if self._node._kind != "consumer":
-            await self._services.control.read_cancels(always=not self._node._repeat_safe)
+        if not self._node.only_observes:
+            await self._services.control.read_cancels(always=not self._node.repeat_safe)
         self._offsets.start(self._delivery.record.offset)
         self._begun = True
         await self._journal.flush()
@@ -159,7 +159,8 @@ class Attempt:
         frame = self._frame
         if self._delivery.needs_prompt and frame.steps == 0 and not await self._read_prompt():
             return None
-        name, attributes, kind = self._node._span()
+        name, attributes = self._node.span()
+        kind = tracing.SpanKind.CONSUMER
         attributes["calfkit.correlation_id"] = frame.call.correlation_id
         started = time.perf_counter()
         with tracing.span(name, attributes, parent=frame.call.trace, kind=kind) as span:
@@ -167,14 +168,14 @@ class Attempt:
             entry = await step.take(message)
             if entry.end and entry.end.report:
                 tracing.mark_failed(span, entry.end.report.error_type)
-        labels = {"calfkit.node": self._node.node_id}
+        labels = {"calfkit.node": self._node.name}
         telemetry.steps.add(1, labels)
         telemetry.step_duration.record(time.perf_counter() - started, labels)
         return step, entry
 
     async def _read_prompt(self) -> bool:
         """Put what `prompt_from` makes of the record in the call. Return whether there is a run."""
-        read: Any = self._node._prompt_from
+        read: Any = self._node.prompt_from
         try:
             prompt = json_value(await call_user(read, self._delivery.as_trigger()), "The prompt")
         except BaseException as error:
@@ -190,18 +191,18 @@ class Attempt:
 
     def _step(self) -> Step:
         source, repeated = self._delivery.source, self._earlier.starts > 0
-        return Step(self._node, self._frame, source, self._tenure.surroundings, repeated=repeated)
+        return Step(self._node, self._frame, source, self._tenure.services, repeated=repeated)
 
     async def _send(self, entry: Entry, *, first_time: bool) -> None:
         frame, node, outbox = self._frame, self._node, self._services.outbox
         outputs = outputs_of(node, self._tenure.partition, frame, entry)
-        work = [outbox.call(node.node_id, topic, call) for topic, call in outputs.calls]
+        work = [outbox.call(node.name, topic, call) for topic, call in outputs.calls]
         work += [self._list(row, first_time) for row in outputs.approvals]
         work += map(self._services.control.withdraw, frame.withdrawn)
         if outputs.reply:
             work.append(self._answer(entry, outputs.reply))
         if outputs.tap and node.publish_topic:
-            outbox.notify(node.node_id, node.publish_topic, outputs.tap)
+            outbox.notify(node.name, node.publish_topic, outputs.tap)
         await all_of(work)
         frame.unsent = None
 
@@ -209,13 +210,13 @@ class Attempt:
         control = self._services.control
         await control.put(control.approvals, row.request.id, row)
         if first_time:
-            self._tenure.surroundings.emit_request(self._frame.call, row.request)
+            self._tenure.services.emit_request(self._frame.call, row.request)
 
     async def _answer(self, entry: Entry, reply: ReplyMessage) -> None:
         call, report = self._frame.call, reply.report
         kept = False
         if report:
-            labels = {"calfkit.node": self._node.node_id, "error.type": report.error_type}
+            labels = {"calfkit.node": self._node.name, "error.type": report.error_type}
             telemetry.faults.add(1, labels)
             if call.reply_to is None and endings.is_cancel_of(report, call.correlation_id):
                 return  # Someone asked for this, so it is no dead letter.
@@ -225,12 +226,12 @@ class Attempt:
             if kept := entry.source == self._delivery.source and (abandoned or unheard):
                 await self._keep(report)
         if call.reply_to or not kept:
-            await self._services.outbox.reply(self._node.node_id, call.reply_to, reply)
+            await self._services.outbox.reply(self._node.name, call.reply_to, reply)
 
     async def _keep(self, report: ErrorReport) -> None:
         """Make a dead letter of the record, from which a call can be replayed."""
         outbox, delivery = self._services.outbox, self._delivery
-        await outbox.dead_letter(self._node.node_id, report, delivery.record, delivery.replay_to)
+        await outbox.dead_letter(self._node.name, report, delivery.record, delivery.replay_to)
 
     def _now(self) -> float:
         return self._services.transport.now()

@@ -6,13 +6,13 @@ from itertools import count
 
 from aiokafka.errors import MessageSizeTooLargeError
 
-from calfkit_client.deadletters import ORIGIN_HEADER, Origin
-from calfkit_client.transport import Membership, Record, TopicPartition
+from calfkit_client.broker.transport import Membership, Record, TopicPartition
+from calfkit_client.control.deadletters import ORIGIN_HEADER, Origin
 from calfkit_core.faults import ErrorReport, FaultTypes
 from calfkit_core.logs import get_logger
+from calfkit_worker.runtime.hosted_node import HostedNode
 from calfkit_worker.runtime.intake import producers_headers
-from calfkit_worker.runtime.site import Site
-from calfkit_worker.runtime.tasks import Tasks, all_of
+from calfkit_worker.tasks import Tasks, all_of
 
 logger = get_logger("worker")
 
@@ -27,7 +27,7 @@ def forwarding_group(group: str, node: str) -> str:
 class Forwarder:
     """A record may be copied twice. It carries its origin, by which the node drops the second."""
 
-    def __init__(self, site: Site, load: Callable[[], int], *, from_start: bool) -> None:
+    def __init__(self, site: HostedNode, load: Callable[[], int], *, from_start: bool) -> None:
         self._site = site
         self._load = load
         self._from_start = from_start
@@ -42,13 +42,13 @@ class Forwarder:
 
     async def start(self) -> None:
         """Return once it is fixed where reading starts, so that nothing written later is missed."""
-        topics = self._site.node._public_topics()
+        topics = self._site.node.public_topics
         if not self._from_start:
             found = await self._transport.describe(topics)
             partitions = [TopicPartition(t, n) for t in found for n in range(found[t].partitions)]
             spans = await asyncio.gather(*map(self._transport.offsets, partitions))
             self._first_offsets = {p: span.stop for p, span in zip(partitions, spans, strict=True)}
-        group = forwarding_group(self._site.group, self._site.node.node_id)
+        group = forwarding_group(self._site.group, self._site.node.name)
         self._membership = await self._transport.join(group, topics, self)
         await self._fixed.wait()
 
@@ -130,7 +130,7 @@ class Forwarder:
         headers = [*producers_headers(record), (ORIGIN_HEADER, Origin.at(record).encode())]
         key = record.key or b"%d.%d" % (record.partition, record.offset)
         try:
-            await outbox.send_bytes(node._topics.input, key, record.value, None, headers)
+            await outbox.send_bytes(node.topics.input, key, record.value, None, headers)
         except MessageSizeTooLargeError as error:
             report = ErrorReport(error_type=FaultTypes.DELIVERY_FAILED, message=str(error))
-            await outbox.dead_letter(node.node_id, report, record, None)
+            await outbox.dead_letter(node.name, report, record, None)

@@ -4,13 +4,13 @@ import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
 
-from calfkit_client.transport import Membership, Record, TopicPartition
+from calfkit_client.broker.transport import Membership, Record, TopicPartition
 from calfkit_core.exceptions import CalfkitError, MissingTopicsError
 from calfkit_core.logs import get_logger
-from calfkit_worker.runtime.fenced_log import FencedError
+from calfkit_worker.runtime.hosted_node import HostedNode
 from calfkit_worker.runtime.partition import Partition
-from calfkit_worker.runtime.site import Site
-from calfkit_worker.runtime.tasks import Tasks
+from calfkit_worker.store.fenced_log import FencedError
+from calfkit_worker.tasks import Tasks
 
 logger = get_logger("worker")
 
@@ -24,7 +24,7 @@ _RECLAIM_PAUSE = 1.0
 class NodeHost:
     """The group says which partitions to claim. Only the journal says who may write."""
 
-    def __init__(self, site: Site) -> None:
+    def __init__(self, site: HostedNode) -> None:
         self.site = site
         self._reader = site.services.transport.reader(self._on_records)
         self._membership: Membership | None = None
@@ -40,7 +40,7 @@ class NodeHost:
 
     async def start(self) -> None:
         """Join the group, and return when every partition that it gave is restored."""
-        topics = self.site.node._topics
+        topics = self.site.node.topics
         transport = self.site.services.transport
         self._membership = await transport.join(
             self.site.group, [topics.input, topics.returns], self
@@ -75,7 +75,7 @@ class NodeHost:
         if self._stopping:
             return
         numbers = sorted(
-            {p.partition for p in partitions if p.topic == self.site.node._topics.input}
+            {p.partition for p in partitions if p.topic == self.site.node.topics.input}
         )
         lost = [number for number in self._owners if number not in numbers]
         await self._give_up(lost)
@@ -118,7 +118,7 @@ class NodeHost:
                 logger.exception("%r will restore partition %d after an error.", node.name, number)
                 if isinstance(error, MissingTopicsError):
                     with suppress(CalfkitError):
-                        await self.site.services.topics.require(node._topics.names)
+                        await self.site.services.topics.require(node.topics.names)
             await self._until_confirmed(partition, membership)
 
     def _report(self, fenced: FencedError, number: int) -> None:

@@ -4,25 +4,25 @@ from dataclasses import dataclass
 
 from pydantic_core import to_jsonable_python
 
-from calfkit_client.deadletters import ORIGIN_HEADER, REPLAY_HEADER, Origin
-from calfkit_client.transport import Headers, Record
-from calfkit_core import wire
+from calfkit_client.broker.transport import Headers, Record
+from calfkit_client.control.deadletters import ORIGIN_HEADER, REPLAY_HEADER, Origin
+from calfkit_core.content.parts import text_of, value_of
 from calfkit_core.faults import ErrorReport, FaultTypes
+from calfkit_core.formats import wire
+from calfkit_core.formats.wire import Address, CallMessage, ReplyMessage, SignalMessage, WireMessage
 from calfkit_core.ids import derive_id
-from calfkit_core.parts import text_of, value_of
 from calfkit_core.values import check_message_depth
-from calfkit_core.wire import Address, CallMessage, ReplyMessage, SignalMessage, WireMessage
-from calfkit_worker.engine.entries import Inlet, Source
+from calfkit_worker.contract.node import Node
+from calfkit_worker.contract.triggers import TriggerRecord
+from calfkit_worker.engine.entries import Source, SourceTopic
 from calfkit_worker.engine.frame import Input
-from calfkit_worker.nodes.node import BaseNodeDef
-from calfkit_worker.nodes.triggers import TriggerRecord
 
 
 @dataclass(slots=True)
 class Delivery:
     """A record, and what it means. With no `message` and no `problem`, it is not for this node."""
 
-    inlet: Inlet
+    inlet: SourceTopic
     record: Record
     message: Input | None = None
     problem: ErrorReport | None = None
@@ -50,7 +50,7 @@ def producers_headers(record: Record) -> Headers:
     return [(name, value) for name, value in record.headers if not name.startswith("calf.")]
 
 
-def read(node: BaseNodeDef, inlet: Inlet, record: Record) -> Delivery:
+def read(node: Node, inlet: SourceTopic, record: Record) -> Delivery:
     delivery = Delivery(inlet, record)
     headers = dict(record.headers)
     forwarded = ORIGIN_HEADER in headers
@@ -71,11 +71,11 @@ def read(node: BaseNodeDef, inlet: Inlet, record: Record) -> Delivery:
         else:
             delivery.message = wire.unreadable_reply(record.value, reason)
             delivery.problem = _undecodable(reason)
-    elif message and node._kind == "consumer":
+    elif message and node.only_observes:
         delivery.message = _observed(message, record)
     elif isinstance(message, CallMessage):
         delivery.message = message
-    elif forwarded and node._prompt_from and not _is_broken_call(record):
+    elif forwarded and node.prompt_from and not _is_broken_call(record):
         delivery.message, delivery.needs_prompt = _triggered(node, record), True
     elif forwarded and isinstance(message, ReplyMessage):
         delivery.message = None if message.report else _chained(node, message, record)
@@ -111,7 +111,7 @@ def _reply_id(reply: ReplyMessage, record: Record) -> str:
     return derive_id(Origin.of(record).topic, reply.emitter_node_id or "", reply.call_id)
 
 
-def _results_address(node: BaseNodeDef) -> Address | None:
+def _results_address(node: Node) -> Address | None:
     return Address(topic=node.publish_topic) if node.publish_topic else None
 
 
@@ -126,8 +126,8 @@ def _observed(message: WireMessage, record: Record) -> CallMessage:
     )
 
 
-def _triggered(node: BaseNodeDef, record: Record) -> CallMessage:
-    run = derive_id(node.node_id, _record_id(record))
+def _triggered(node: Node, record: Record) -> CallMessage:
+    run = derive_id(node.name, _record_id(record))
     return CallMessage(
         correlation_id=run,
         frame_id=derive_id("run", run),
@@ -136,15 +136,13 @@ def _triggered(node: BaseNodeDef, record: Record) -> CallMessage:
     )
 
 
-def _chained(node: BaseNodeDef, reply: ReplyMessage, record: Record) -> CallMessage:
+def _chained(node: Node, reply: ReplyMessage, record: Record) -> CallMessage:
     """Another node's published output starts a run here, with its conversation if it has one."""
-    converses = node._kind == "agent" and reply.state is not None and reply.state.message_history
-    body = (
-        text_of(reply.parts) if node._kind == "agent" else to_jsonable_python(value_of(reply.parts))
-    )
+    converses = node.converses and reply.state is not None and reply.state.message_history
+    body = text_of(reply.parts) if node.converses else to_jsonable_python(value_of(reply.parts))
     return CallMessage(
         correlation_id=reply.correlation_id,
-        frame_id=derive_id(node.node_id, _reply_id(reply, record)),
+        frame_id=derive_id(node.name, _reply_id(reply, record)),
         reply_to=_results_address(node),
         emitter_node_id=reply.emitter_node_id,
         emitter_node_kind=reply.emitter_node_kind,

@@ -4,40 +4,40 @@ import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 
-from calfkit_client.transport import Reader, Record, TopicPartition
-from calfkit_core import wire
+from calfkit_client.broker.transport import Reader, Record, TopicPartition
 from calfkit_core.faults import ErrorReport, FaultTypes
+from calfkit_core.formats import wire
+from calfkit_core.formats.wire import CallMessage, DuplicateMessage, Envelope
 from calfkit_core.logs import current_run
-from calfkit_core.wire import CallMessage, DuplicateMessage, Envelope
 from calfkit_worker import telemetry
-from calfkit_worker.engine.entries import Inlet
+from calfkit_worker.engine.entries import SourceTopic
 from calfkit_worker.engine.frame import Frame
 from calfkit_worker.runtime import intake
-from calfkit_worker.runtime.alarms import Alarms
 from calfkit_worker.runtime.attempt import Attempt, Tenure
-from calfkit_worker.runtime.fenced_log import FencedLog
+from calfkit_worker.runtime.hosted_node import HostedNode
 from calfkit_worker.runtime.intake import Delivery
-from calfkit_worker.runtime.journal import INLETS, WINDOW, WINDOW_IF_NOT_REPEAT_SAFE, Journal, Mark
-from calfkit_worker.runtime.outbox import REFUSED
-from calfkit_worker.runtime.scheduler import Lanes
-from calfkit_worker.runtime.site import Site
-from calfkit_worker.runtime.surroundings import PartitionSurroundings
-from calfkit_worker.runtime.tasks import Tasks
+from calfkit_worker.runtime.scheduler import RunQueues
+from calfkit_worker.runtime.step_services import PartitionServices
+from calfkit_worker.runtime.timers import Timers
+from calfkit_worker.services.outbox import REFUSED
+from calfkit_worker.store.fenced_log import FencedLog
+from calfkit_worker.store.journal import INLETS, WINDOW, WINDOW_IF_NOT_REPEAT_SAFE, Journal, Mark
+from calfkit_worker.tasks import Tasks
 
 _BUFFER_BYTES = 16 * 1024 * 1024
 _LAST_FLUSH = 1.5
 
 
 class Partition:
-    def __init__(self, site: Site, number: int, reader: Reader) -> None:
-        services, topics = site.services, site.node._topics
+    def __init__(self, site: HostedNode, number: int, reader: Reader) -> None:
+        services, topics = site.services, site.node.topics
         transport = services.transport
         log = FencedLog(
-            transport, TopicPartition(topics.journal, number), services.fanout, services.patiently
+            transport, TopicPartition(topics.journal, number), services.fanout, services.retry
         )
-        window = WINDOW if site.node._repeat_safe else WINDOW_IF_NOT_REPEAT_SAFE
+        window = WINDOW if site.node.repeat_safe else WINDOW_IF_NOT_REPEAT_SAFE
         self.journal = Journal(log, window, transport.now)
-        self.topics: dict[Inlet, TopicPartition] = {
+        self.topics: dict[SourceTopic, TopicPartition] = {
             "input": TopicPartition(topics.input, number),
             "returns": TopicPartition(topics.returns, number),
         }
@@ -47,10 +47,10 @@ class Partition:
         self._failure: asyncio.Future[BaseException] = asyncio.get_running_loop().create_future()
         self._writer = Tasks(self._fail)
         self._tasks = Tasks(self._fail)
-        self._lanes = Lanes(self._handle, self._tasks)
-        self._alarms = Alarms(site, number, self.journal, self._tasks)
-        surroundings = PartitionSurroundings(site, number, self._alarms)
-        self._tenure = Tenure(site, number, self.journal, self._alarms, surroundings)
+        self._lanes = RunQueues(self._handle, self._tasks)
+        self._alarms = Timers(site, number, self.journal, self._tasks)
+        for_steps = PartitionServices(site, number, self._alarms)
+        self._tenure = Tenure(site, number, self.journal, self._alarms, for_steps)
         self._buffers = {inlet: _Buffer(site, reader, self.topics[inlet]) for inlet in INLETS}
         self._frames_counted = 0
 
@@ -81,13 +81,13 @@ class Partition:
 
     def receive(self, topic: str, records: Sequence[Record]) -> None:
         node = self._site.node
-        inlet: Inlet = "input" if topic == node._topics.input else "returns"
+        inlet: SourceTopic = "input" if topic == node.topics.input else "returns"
         for record in records:
             if self.journal.offsets[inlet].admit(record.offset, record.timestamp):
                 self._buffers[inlet].add(record)
                 delivery = intake.read(node, inlet, record)
                 message = delivery.message
-                lane = message and (message.frame_id if node._parallel else message.correlation_id)
+                lane = message and (message.frame_id if node.parallel else message.correlation_id)
                 self._lanes.submit(lane, delivery)
 
     async def _handle(self, delivery: Delivery) -> None:
@@ -100,7 +100,7 @@ class Partition:
             self._alarms.watch(frame)
             self._count_frames(len(self.journal.frames))
         self.journal.offsets[delivery.inlet].finish(delivery.record.offset)
-        if self._site.node._is_leaf:
+        if self._site.node.is_leaf:
             self.journal.flush_soon()  # Nothing else keeps a crash from running it again.
         else:
             self.journal.flush_later()
@@ -118,7 +118,7 @@ class Partition:
         first = frame.call if frame else self.journal.closed.get(message.frame_id)
         if first is None:
             return Frame(message)
-        answer = _answer_to_repeat(self._site.node.node_id, message, first)
+        answer = _answer_to_repeat(self._site.node.name, message, first)
         if answer and message.reply_to:
             with suppress(*REFUSED):
                 await self._site.services.outbox.send(message.reply_to, answer)
@@ -126,18 +126,18 @@ class Partition:
 
     async def _refuse(self, delivery: Delivery, problem: ErrorReport) -> None:
         node, outbox, record = self._site.node, self._site.services.outbox, delivery.record
-        report = problem.model_copy(update={"origin_node_id": node.node_id})
-        await outbox.dead_letter(node.node_id, report, record, delivery.replay_to)
+        report = problem.model_copy(update={"origin_node_id": node.name})
+        await outbox.dead_letter(node.name, report, record, delivery.replay_to)
         found = wire.salvage(record.value)
-        if found and found.reply_to and node._kind != "consumer":
-            fault = wire.reply_to(found, report=report, emitter_node_id=node.node_id)
-            await outbox.reply(node.node_id, found.reply_to, fault)
+        if found and found.reply_to and not node.only_observes:
+            fault = wire.reply_to(found, report=report, emitter_node_id=node.name)
+            await outbox.reply(node.name, found.reply_to, fault)
 
     def _count_frames(self, count: int) -> None:
         if change := count - self._frames_counted:
             self._frames_counted = count
             self._site.open_frames += change
-            telemetry.open_frames.add(change, {"calfkit.node": self._site.node.node_id})
+            telemetry.open_frames.add(change, {"calfkit.node": self._site.node.name})
 
     def _fail(self, error: BaseException) -> None:
         if not self._failure.done():
@@ -182,7 +182,7 @@ def _answer_to_repeat(node: str, call: CallMessage, first: CallMessage | Mark) -
 class _Buffer:
     """Counts the records of one topic that wait in memory, and pauses it when they are many."""
 
-    def __init__(self, site: Site, reader: Reader, topic: TopicPartition) -> None:
+    def __init__(self, site: HostedNode, reader: Reader, topic: TopicPartition) -> None:
         self.records = 0
         self._bytes = 0
         self._size = site.buffer_size

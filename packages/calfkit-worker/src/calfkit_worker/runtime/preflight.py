@@ -2,27 +2,27 @@
 
 from collections.abc import Sequence
 
-from calfkit_client.provisioning import Topics
-from calfkit_client.transport import TopicInfo, Transport
-from calfkit_core import topics as names
+from calfkit_client.broker.provisioning import Topics
+from calfkit_client.broker.transport import TopicInfo, Transport
 from calfkit_core.exceptions import TopicConfigError
+from calfkit_core.formats import topics as names
 from calfkit_core.logs import get_logger
-from calfkit_worker.nodes.node import BaseNodeDef
-from calfkit_worker.runtime.tasks import all_of
+from calfkit_worker.contract.node import Node
+from calfkit_worker.tasks import all_of
 
 logger = get_logger("worker")
 
 
 async def prepare_topics(
-    transport: Transport, topics: Topics, nodes: Sequence[BaseNodeDef], shared: Sequence[str]
+    transport: Transport, topics: Topics, nodes: Sequence[Node], shared: Sequence[str]
 ) -> None:
-    wanted = list(dict.fromkeys([*(t for node in nodes for t in node._topic_names()), *shared]))
+    wanted = list(dict.fromkeys([*(t for node in nodes for t in node.topic_names()), *shared]))
     await topics.require(filter(names.is_own, wanted))
     await topics.expect([topic for topic in wanted if not names.is_own(topic)])
     found = await transport.describe(wanted)
     for node in nodes:
-        _check_sizes(node._topics, found)
-    await all_of([_check_compaction(transport, node._topics.journal) for node in nodes])
+        _check_sizes(node.topics, found)
+    await all_of([_check_compaction(transport, node.topics.journal) for node in nodes])
     if not transport.waits_for_replicas and any(info.replicas > 1 for info in found.values()):
         logger.warning(
             "The topics are replicated, but the producer waits only for the leader, so a broker "

@@ -6,13 +6,13 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
 from contextlib import asynccontextmanager, suppress
 from typing import Generic, TypeVar
 
-from calfkit_worker.runtime.tasks import Tasks
+from calfkit_worker.tasks import Tasks
 
 _Job = TypeVar("_Job")
 _LONGEST_QUARANTINE = 30.0
 
 
-class Lanes(Generic[_Job]):
+class RunQueues(Generic[_Job]):
     """One queue for each key that has work. A slow job holds up only its own."""
 
     def __init__(self, handle: Callable[[_Job], Awaitable[None]], tasks: Tasks) -> None:

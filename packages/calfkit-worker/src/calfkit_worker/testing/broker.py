@@ -6,7 +6,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from calfkit_client.transport import GroupListener, Headers, TopicPartition, TopicSpec
+from calfkit_client.broker.transport import GroupListener, Headers, TopicPartition, TopicSpec
 from calfkit_core.exceptions import MissingTopicsError
 
 _RECORDS_PER_READ = 500

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from typing import Any
 
+from calfkit_client.broker.provisioning import ProvisioningConfig
 from calfkit_client.client import Client
-from calfkit_client.provisioning import ProvisioningConfig
+from calfkit_core.formats.topics import NodeTopics
 from calfkit_core.limits import DEFAULT_MAX_MESSAGE_BYTES
 from calfkit_core.logs import get_logger
-from calfkit_worker.nodes.agent import StatelessAgent
-from calfkit_worker.nodes.node import BaseNodeDef
+from calfkit_worker.contract.node import node_of
+from calfkit_worker.nodes.definition import BaseNodeDef
 from calfkit_worker.testing.broker import MemoryBroker
 from calfkit_worker.testing.transport import MemoryTransport
 from calfkit_worker.worker import Worker
@@ -51,9 +52,9 @@ class MemoryMesh:
 
 def _warn_of_absent_tools(nodes: Sequence[BaseNodeDef]) -> None:
     # Such a call waits for its worker, which in a test looks like a hang.
-    served = {node._topics for node in nodes}
-    for agent in nodes:
-        for tool in agent._toolset.nodes if isinstance(agent, StatelessAgent) else ():
-            if tool._topics not in served:
+    served = {node_of(node).topics for node in nodes}
+    for agent in map(node_of, nodes):
+        for topic in agent.topic_names():
+            if (tool := NodeTopics.containing(topic)) and tool not in served:
                 message = "%r may call %r, which this mesh does not serve. Pass it to MemoryMesh."
-                logger.warning(message, agent.name, tool.name)
+                logger.warning(message, agent.name, tool.group.partition(".")[2])

@@ -10,8 +10,8 @@ from pydantic_ai.messages import ModelMessage, ModelResponse, TextPart, ToolCall
 from pydantic_ai.models.function import AgentInfo, DeltaToolCall, DeltaToolCalls, FunctionModel
 from pydantic_core import to_jsonable_python
 
+from calfkit_core.content.history import History
 from calfkit_core.events import Message, ToolSpec
-from calfkit_core.history import History
 
 
 def tool_call(name: str, /, **args: Any) -> ToolCallPart:

@@ -6,7 +6,7 @@ from typing import Any
 
 from aiokafka.errors import MessageSizeTooLargeError
 
-from calfkit_client.transport import (
+from calfkit_client.broker.transport import (
     GroupListener,
     Headers,
     KTableReaderTuning,

@@ -1,0 +1,1 @@
+"""Talking to a broker: the transport, its topics, and compacted topics as tables."""

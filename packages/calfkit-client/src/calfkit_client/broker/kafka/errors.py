@@ -1,0 +1,108 @@
+"""Turns aiokafka's errors into Calfkit's."""
+
+import asyncio
+import inspect
+import ssl
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from aiokafka import errors
+from aiokafka.conn import create_conn
+
+from calfkit_client.broker.kafka.noise import hushed
+from calfkit_client.broker.kafka.options import KafkaOptions
+from calfkit_core.exceptions import (
+    CalfkitError,
+    MeshUnavailableError,
+    MissingTopicsError,
+    TopicConfigError,
+)
+
+_REFUSALS = (
+    errors.InvalidTopicError,
+    errors.PolicyViolationError,
+    errors.RecordListTooLargeError,
+    errors.UnsupportedForMessageFormatError,
+)
+_TOO_FEW_REPLICAS = "Fewer replicas are in sync than the topic's min.insync.replicas."
+# These pass once someone has acted, so nothing is given up for them.
+_ADVICE = {
+    errors.NotEnoughReplicasError: _TOO_FEW_REPLICAS,
+    errors.NotEnoughReplicasAfterAppendError: _TOO_FEW_REPLICAS,
+    errors.InvalidTimestampError: "This machine's clock is too far from the broker's.",
+    # aiokafka has no name for newer codes, such as that of a record which fails validation.
+    errors.UnknownError: "Its own log has the reason.",
+    errors.InvalidSessionTimeoutError: (
+        "Keep session_timeout_ms between its group.min.session.timeout.ms and "
+        "group.max.session.timeout.ms."
+    ),
+    errors.InconsistentGroupProtocolError: (
+        "Another program has a consumer group of this name. Set Worker(group_id=...)."
+    ),
+}
+
+
+@contextmanager
+def translated(options: KafkaOptions, topic: str | None = None) -> Iterator[None]:
+    try:
+        with hushed():
+            yield
+    except CalfkitError:
+        raise
+    except errors.MessageSizeTooLargeError as error:
+        raise errors.MessageSizeTooLargeError(
+            f"A message for {topic!r} is too large. Send less, or raise max_message_bytes (now "
+            f"{options.max_message_bytes}) and the topic's max.message.bytes. {error}"
+        ) from None
+    except errors.TopicAuthorizationFailedError as error:
+        hint = "This user may not use it. Grant the access in the broker's ACLs."
+        raise MissingTopicsError([topic or str(error)], hint) from error
+    except _REFUSALS as error:
+        raise TopicConfigError(f"The broker refused a record for {topic!r}: {error}") from error
+    except (errors.KafkaError, OSError) as error:
+        if advice := _ADVICE.get(type(error)):
+            raise MeshUnavailableError(f"The broker refused ({error!r}). {advice}") from error
+        raise MeshUnavailableError(
+            f"The broker at {', '.join(options.servers)} did not answer ({error!r}). "
+            "Check that it is running, then try again."
+        ) from error
+
+
+async def explain_failure_to_connect(
+    options: KafkaOptions, failure: BaseException
+) -> MeshUnavailableError:
+    """Connect once more to learn the reason, which aiokafka's bootstrap only logs."""
+    if isinstance(failure, errors.ClusterAuthorizationFailedError):
+        return MeshUnavailableError(
+            "The broker gives an idempotent producer only to a user who may write. Grant Write "
+            "on a topic, or connect without enable_idempotence."
+        )
+    host, _, port = options.servers[0].rpartition(":")
+    accepted = inspect.signature(create_conn).parameters
+    settings = {name: value for name, value in options.admin().items() if name in accepted}
+    reason = "it accepted a connection, and then did not answer"
+    advice = (
+        "Start one with `ck dev mesh start`, or give its address in CALFKIT_MESH_URL or to "
+        "Client.connect(). If it needs TLS or a password, check security=."
+    )
+    try:
+        async with asyncio.timeout(2):
+            (await create_conn(host.strip("[]"), int(port), **settings)).close()
+    except (errors.SaslAuthenticationFailed, errors.UnsupportedSaslMechanismError) as error:
+        reason = f"authentication failed ({error})"
+        advice = "Check the username, password and mechanism in security=."
+    except ssl.SSLCertVerificationError as error:
+        reason = f"its certificate is not trusted ({error.verify_message})"
+        advice = "Give security= an ssl_context that trusts its issuer, and use the name on it."
+    except (errors.KafkaError, OSError) as error:
+        reason = str(error) or "no answer"
+    return MeshUnavailableError(
+        f"Cannot reach a broker at {', '.join(options.servers)}: {reason}. {advice}"
+    )
+
+
+def table_behind(topic: str, timeout: float) -> MeshUnavailableError:
+    return MeshUnavailableError(
+        f"Could not read {topic!r} to its end within {timeout:g} s. Check that the broker is up "
+        "and that this user may read the topic."
+    )

@@ -1,0 +1,1 @@
+"""What people see and steer: the directory, approvals and dead letters."""

@@ -1,0 +1,98 @@
+"""Records that no node could handle, kept whole with the reason."""
+
+from dataclasses import dataclass
+
+from pydantic import ValidationError
+
+from calfkit_client.broker.transport import Record, TopicPartition, Transport, read_range
+from calfkit_core.content.parts import explain
+from calfkit_core.faults import ErrorReport
+from calfkit_core.formats.topics import DEAD_LETTERS
+from calfkit_core.ids import new_id
+from calfkit_core.logs import get_logger
+from calfkit_core.values import Versioned
+
+logger = get_logger("client")
+
+DEAD_HEADER = "calf.dead"
+ORIGIN_HEADER = "calf.origin"
+REPLAY_HEADER = "calf.replay"
+
+
+class Origin(Versioned):
+    """Where a record was first written. One forwarded from a public topic has it as a header."""
+
+    topic: str
+    partition: int
+    offset: int
+    timestamp: int
+    key: str | None = None
+    """In hexadecimal."""
+
+    @classmethod
+    def of(cls, record: Record) -> "Origin":
+        for name, value in record.headers:
+            if name == ORIGIN_HEADER:
+                try:
+                    return cls.model_validate_json(value)
+                except ValidationError:
+                    break
+        return cls.at(record)
+
+    @classmethod
+    def at(cls, record: Record) -> "Origin":
+        return cls(
+            topic=record.topic,
+            partition=record.partition,
+            offset=record.offset,
+            timestamp=record.timestamp,
+            key=None if record.key is None else record.key.hex(),
+        )
+
+
+class Cause(Versioned):
+    """The header of a dead letter, whose key and value are those of the record that failed."""
+
+    node: str
+    report: ErrorReport
+    origin: Origin | None = None
+    replay_to: str | None = None
+    """The node's input, unless the value is not one that could be handled again."""
+
+
+@dataclass(frozen=True, slots=True)
+class DeadLetter:
+    cause: Cause
+    record: Record
+
+    @property
+    def is_replayable(self) -> bool:
+        return self.cause.replay_to is not None and self.cause.origin is not None
+
+
+async def read_dead_letters(transport: Transport) -> list[DeadLetter]:
+    letters: list[DeadLetter] = []
+
+    def collect(record: Record) -> None:
+        if header := dict(record.headers).get(DEAD_HEADER):
+            try:
+                letters.append(DeadLetter(Cause.model_validate_json(header), record))
+            except ValidationError as error:
+                logger.warning("Cannot read dead letter %d: %r", record.offset, explain(error))
+
+    await transport.start()
+    if await transport.describe([DEAD_LETTERS]):
+        partition = TopicPartition(DEAD_LETTERS, 0)
+        await read_range(transport, partition, await transport.offsets(partition), collect)
+    return letters
+
+
+async def replay(transport: Transport, letter: DeadLetter) -> None:
+    """Give the record to its node again, as a new frame with a new idempotency key."""
+    cause, record = letter.cause, letter.record
+    if cause.replay_to is None or cause.origin is None:
+        raise ValueError(f"Dead letter {record.offset} holds no call, so it cannot be replayed.")
+    headers = [(REPLAY_HEADER, new_id().encode())]
+    if cause.origin.topic != cause.replay_to:
+        headers.append((ORIGIN_HEADER, cause.origin.encode()))
+    await transport.send(cause.replay_to, record.key or b"", record.value, headers=headers)

@@ -1,0 +1,1 @@
+"""Reading the topic that runs report to."""

@@ -1,0 +1,1 @@
+"""What a run carries: the parts of an output, a history, and the state around it."""

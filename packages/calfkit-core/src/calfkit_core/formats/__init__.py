@@ -1,0 +1,1 @@
+"""What is stored in Kafka: messages, table rows, events, and the topics' names."""

@@ -1,0 +1,63 @@
+"""The rows of the small tables that every process may read."""
+
+from typing import Annotated, Any, Literal, TypeAlias
+
+from pydantic import Field
+
+from calfkit_core.events import PermissionRequest
+from calfkit_core.formats.wire import Address, Decision, Timestamp, Topic
+from calfkit_core.values import Frozen, Versioned
+
+
+class ToolBinding(Frozen):
+    """A tool as a model sees it, and how to call it. `remote_name` is its name at its host."""
+
+    name: str
+    description: str | None = None
+    parameters_schema: dict[str, Any]
+    topic: Topic
+    remote_name: str | None = None
+    timeout: float | None = None
+    history: bool = False
+
+
+class Heartbeat(Versioned):
+    """One replica's word that it serves a node. Keyed by `<kind>/<name>/<replica>`."""
+
+    name: str
+    kind: str
+    description: str | None = None
+    tools: list[ToolBinding] = Field(default_factory=list)
+    worker: str | None = None
+    group: str | None = None
+    started: Timestamp = 0
+    last_seen: Timestamp = 0
+    stale_after: float = 0
+
+
+class Cancellation(Versioned):
+    """A run that must stop. Keyed by its correlation id."""
+
+    at: Timestamp
+
+
+class ApprovalRow(Versioned):
+    """A call that waits for a person. Keyed by the request's id."""
+
+    kind: Literal["request"] = "request"
+    correlation_id: str
+    agent: str
+    request: PermissionRequest
+    waiter: Address
+    expires: Timestamp | None = None
+
+
+class DecisionRow(Versioned):
+    """One attempt to settle an approval, under a key of its own. The first in the log wins."""
+
+    kind: Literal["decision"] = "decision"
+    approval_id: str
+    decision: Decision
+
+
+ApprovalsRow: TypeAlias = Annotated[ApprovalRow | DecisionRow, Field(discriminator="kind")]

@@ -1,0 +1,75 @@
+"""The names of the framework's own topics."""
+
+import re
+from dataclasses import dataclass
+
+AGENTS = "calf.agents"
+CAPABILITIES = "calf.capabilities"
+CANCELLATIONS = "calf.cancellations"
+APPROVALS = "calf.approvals"
+DEAD_LETTERS = "calf.deadletters"
+TABLES = (AGENTS, CAPABILITIES, CANCELLATIONS, APPROVALS)
+SHARED = (*TABLES, DEAD_LETTERS)
+
+EPHEMERAL_INBOX = "calf.inbox."
+JOURNAL = "calf.journal."
+
+_OWN = re.compile(
+    r"(?P<kind>agent|toolbox|consumer|tool)\.(?P<name>.+)\.private\.(input|return)"
+    r"|calf\.journal\.((?P<journal_kind>tool|toolbox|consumer)\.)?(?P<journal_name>.+)"
+    r"|tool\.(?P<tool>[^.]+)\.input"
+)
+_RESERVED_NAME = re.compile(r"^(tool|toolbox|consumer)\.|\.forward$")
+_TOOL_OUTPUT = re.compile(r"tool\.[^.]+\.output")
+
+
+@dataclass(frozen=True, slots=True)
+class NodeTopics:
+    """A node's own topics. They have the same partition count, and one owner per partition."""
+
+    input: str
+    returns: str
+    journal: str
+    group: str
+    """The consumer group, unless the worker names another."""
+
+    @property
+    def names(self) -> tuple[str, str, str]:
+        return self.input, self.returns, self.journal
+
+    @classmethod
+    def of(cls, kind: str, name: str) -> "NodeTopics":
+        # A custom node is addressed as an agent is, so `client.agent(name)` reaches both.
+        kind = "agent" if kind == "node" else kind
+        unique = name if kind == "agent" else f"{kind}.{name}"  # A tool may have an agent's name.
+        return cls(
+            input=f"tool.{name}.input" if kind == "tool" else f"{kind}.{name}.private.input",
+            returns=f"{kind}.{name}.private.return",
+            journal=JOURNAL + unique,
+            group=unique,
+        )
+
+    @classmethod
+    def containing(cls, topic: str) -> "NodeTopics | None":
+        if not (found := _OWN.fullmatch(topic)):
+            return None
+        kind = "tool" if found["tool"] else found["kind"] or found["journal_kind"] or "agent"
+        return cls.of(kind, found["tool"] or found["name"] or found["journal_name"])
+
+
+def agent_input(name: str) -> str:
+    return NodeTopics.of("agent", name).input
+
+
+def is_reserved_name(name: str) -> bool:
+    """Whether a node of this name could share another's journal or consumer group."""
+    return bool(_RESERVED_NAME.search(name))
+
+
+def is_compacted(topic: str) -> bool:
+    return topic in TABLES or topic.startswith(JOURNAL)
+
+
+def is_own(topic: str) -> bool:
+    """Whether a worker creates this topic when it is missing, even with provisioning off."""
+    return topic in SHARED or bool(_OWN.fullmatch(topic) or _TOOL_OUTPUT.fullmatch(topic))

@@ -1,0 +1,206 @@
+"""The messages that cross Kafka, in format version 1. A record's key is its correlation id."""
+
+from typing import Annotated, Any, Literal, TypeAlias
+
+from pydantic import AfterValidator, Field, ValidationError
+
+from calfkit_core.budget import Budget, Spend
+from calfkit_core.content.parts import ContentPart, adapter_for, explain
+from calfkit_core.content.state import State
+from calfkit_core.events import Allow, Deny
+from calfkit_core.faults import ErrorReport, FaultTypes, FrameRef
+from calfkit_core.formats.run_events import StepEvent
+from calfkit_core.limits import check_topic
+from calfkit_core.values import Frozen, Versioned
+
+Topic: TypeAlias = Annotated[str, AfterValidator(check_topic)]
+Timestamp: TypeAlias = Annotated[float, Field(allow_inf_nan=False)]
+
+
+class Address(Frozen):
+    """Where a reply goes. A node's address names its frame and call; a client's has neither."""
+
+    topic: Topic
+    partition: int | None = Field(default=None, ge=0)
+    frame_id: str | None = None
+    call_id: str | None = None
+
+
+class ToolCallRef(Frozen):
+    """The payload of a call to a tool."""
+
+    name: str
+    args: dict[str, Any] = Field(default_factory=dict)
+    tool_call_id: str | None = None
+    retry: int = 0
+
+
+class Decision(Frozen):
+    """An `Allow` or a `Deny`, as it is stored."""
+
+    allow: Allow | None = None
+    deny: Deny | None = None
+
+    @classmethod
+    def of(cls, verdict: Allow | Deny) -> "Decision":
+        return cls(allow=verdict) if isinstance(verdict, Allow) else cls(deny=verdict)
+
+    @property
+    def verdict(self) -> Allow | Deny:
+        return self.deny or self.allow or Deny()
+
+
+class Envelope(Versioned):
+    """What every message has."""
+
+    correlation_id: str
+    start_id: str | None = Field(
+        default=None, description="Tells apart the starts that share a correlation id."
+    )
+
+
+class CallMessage(Envelope):
+    """Opens the frame `frame_id` on the node that reads it."""
+
+    kind: Literal["call"] = "call"
+    frame_id: str
+    reply_to: Address | None = None
+    emitter_node_id: str | None = None
+    emitter_node_kind: str | None = None
+    callers: list[FrameRef] = Field(default_factory=list)
+    handoffs: int | None = None
+
+    route: str | None = None
+    body: Any = None
+    deps: dict[str, Any] = Field(default_factory=dict)
+    state: State | None = None
+    wants_state: bool | None = None
+
+    inbox: Topic | None = Field(default=None, description="Where the run's step events go.")
+    progress: bool | None = None
+    deadline: Timestamp | None = Field(default=None, description="When the frame must have ended.")
+    budget: Budget | None = None
+    spent: Spend | None = Field(default=None, description="Spent of `budget` before a handoff.")
+    trace: dict[str, str] | None = None
+
+    @property
+    def is_root(self) -> bool:
+        """Whether this frame's reply ends the run."""
+        return self.reply_to is None or self.reply_to.frame_id is None
+
+
+class ReplyMessage(Envelope):
+    """Answers the call `call_id` of the frame `frame_id`, or else a client."""
+
+    kind: Literal["reply"] = "reply"
+    frame_id: str | None = None
+    call_id: str | None = None
+    emitter_node_id: str | None = None
+    emitter_node_kind: str | None = None
+
+    parts: list[ContentPart] = Field(default_factory=list)
+    report: ErrorReport | None = None
+    state: State | None = None
+    state_elided: bool | None = None
+    deps: dict[str, Any] | None = None
+    spent: Spend | None = None
+    handoffs: int | None = None
+    trace: dict[str, str] | None = None
+
+
+class SignalMessage(Envelope):
+    """Tells a frame of a cancel, the time, or a decision. It queues up with the frame's replies."""
+
+    kind: Literal["signal"] = "signal"
+    frame_id: str
+    at: Timestamp
+    cancel: bool | None = None
+    approval_id: str | None = None
+    decision: Decision | None = None
+
+
+class EventMessage(Envelope):
+    """Carries a step event to the run's inbox."""
+
+    kind: Literal["event"] = "event"
+    event: StepEvent
+
+
+class DuplicateMessage(Envelope):
+    """Tells a client that the run it started exists already, and reports to `inbox`."""
+
+    kind: Literal["duplicate"] = "duplicate"
+    inbox: Topic
+    first_start_id: str | None = None
+
+
+WireMessage: TypeAlias = Annotated[
+    CallMessage | ReplyMessage | SignalMessage | EventMessage | DuplicateMessage,
+    Field(discriminator="kind"),
+]
+
+
+def decode(data: bytes | None) -> WireMessage:
+    """Read a message, or raise a `ValueError` that says why it is not one."""
+    try:
+        message: WireMessage = adapter_for(WireMessage).validate_json(data or b"")
+    except ValidationError as error:
+        raise ValueError(explain(_version_error(data) or error)[:1000]) from None
+    except TypeError as error:  # A part lacks a field that its constructor requires.
+        raise ValueError(str(error)[:1000]) from None
+    return message
+
+
+def _version_error(data: bytes | None) -> ValidationError | None:
+    """A newer version may have other kinds and fields, which are then not what is wrong."""
+    try:
+        Versioned.model_validate_json(data or b"")
+    except ValidationError as error:
+        return error
+    return None
+
+
+class Salvage(Frozen):
+    """What is needed to answer for a message that cannot be read whole. No version changes it."""
+
+    kind: str | None = None
+    correlation_id: str
+    start_id: str | None = None
+    frame_id: str | None = None
+    call_id: str | None = None
+    reply_to: Address | None = None
+
+
+def reply_to(call: CallMessage | Salvage, **fields: Any) -> ReplyMessage:
+    address = call.reply_to
+    return ReplyMessage(
+        correlation_id=call.correlation_id,
+        start_id=call.start_id,
+        frame_id=address.frame_id if address else None,
+        call_id=(address and address.call_id) or call.frame_id,
+        **fields,
+    )
+
+
+def salvage(data: bytes | None) -> Salvage | None:
+    try:
+        return Salvage.model_validate_json(data or b"")
+    except ValidationError:
+        return None
+
+
+def unreadable_reply(data: bytes | None, reason: str) -> ReplyMessage | None:
+    """Stand a fault in for a reply that cannot be read, so that nobody waits for it."""
+    found = salvage(data)
+    if found is None or found.kind != "reply":
+        return None
+    return ReplyMessage(
+        correlation_id=found.correlation_id,
+        start_id=found.start_id,
+        frame_id=found.frame_id,
+        call_id=found.call_id,
+        report=ErrorReport(
+            error_type=FaultTypes.DELIVERY_UNDECODABLE,
+            message=f"The reply could not be read: {reason}",
+        ),
+    )

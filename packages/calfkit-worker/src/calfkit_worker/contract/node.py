@@ -1,0 +1,106 @@
+"""All that the engine and the runtime know of a node."""
+
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+from typing import Any, ClassVar, Protocol, TypeAlias
+
+from calfkit_core.budget import Budget
+from calfkit_core.content.parts import ContentPart
+from calfkit_core.faults import ErrorReport, report_exception
+from calfkit_core.formats.rows import ToolBinding
+from calfkit_core.formats.topics import NodeTopics
+from calfkit_core.permissions import PermissionPolicy
+from calfkit_worker.contract.context import SeamContext
+from calfkit_worker.contract.triggers import TriggerRecord
+
+Seam: TypeAlias = Callable[..., Any]
+Announce: TypeAlias = Callable[[Sequence[ToolBinding] | None], None]
+"""Lists a node in the directory with these tools, or with `None` takes it out."""
+
+
+class Definition(Protocol):
+    """The object that a user makes, and may subclass. It keeps its `Node` out of their way."""
+
+    node_id: str
+    description: str | None
+    subscribe_topics: list[str]
+    publish_topic: str | None
+    __calfkit_node__: "Node"
+
+
+def node_of(definition: Definition) -> "Node":
+    return definition.__calfkit_node__
+
+
+class Node(ABC):
+    """How one kind of node behaves. Only `body` has no default."""
+
+    kind: ClassVar[str]
+    """Names its topics and its heartbeat. Behaviour goes by the other members."""
+    context_type: ClassVar[type[SeamContext]] = SeamContext
+    is_leaf: ClassVar[bool] = False
+    """It makes no calls, so its answer needs no journal entry."""
+    only_observes: ClassVar[bool] = False
+    """It takes any message as a call, answers nobody, and is told of cancelled runs too."""
+    converses: ClassVar[bool] = False
+    """It takes prompts and histories, and may ask a person for approval."""
+
+    repeat_safe = True
+    parallel = False
+    """One run's calls to it may overlap."""
+    permission: PermissionPolicy | None = None
+    prompt_from: Callable[[TriggerRecord], Any] | None = None
+
+    def __init__(self, definition: Definition) -> None:
+        self.definition = definition
+        self.name = definition.node_id
+        self.topics = NodeTopics.of(self.kind, self.name)
+        self.seams: dict[str, list[Seam]] = defaultdict(list)
+
+    @property
+    def publish_topic(self) -> str | None:
+        return self.definition.publish_topic
+
+    @property
+    def public_topics(self) -> list[str]:
+        return [topic for topic in self.definition.subscribe_topics if topic != self.topics.input]
+
+    def topic_names(self) -> list[str]:
+        """Every topic that it reads or writes, as far as is known before it runs."""
+        return [*self.topics.names, *self.public_topics, *filter(None, [self.publish_topic])]
+
+    def discovers(self) -> set[str]:
+        """The kinds of node that it looks up in the directory."""
+        return set()
+
+    @asynccontextmanager
+    async def hosted(self, announce: Announce) -> AsyncIterator[Any]:
+        """Wraps the time that one worker serves the node. Steps are given what it yields."""
+        announce([])
+        yield None
+
+    def span(self) -> tuple[str, dict[str, str]]:
+        """The name and attributes of a step's span."""
+        return f"process {self.name}", {}
+
+    def budget_for(self, given: Budget | None) -> Budget | None:
+        return given
+
+    def payload(self, body: Any) -> Any:
+        """Read a call's body as `ctx.payload`."""
+        return body
+
+    def prepare(self, ctx: SeamContext) -> None:  # noqa: B027
+        """Bring the state up to date with the input, before any seam sees it."""
+
+    @abstractmethod
+    async def body(self, ctx: SeamContext) -> Any:
+        """Return the output, or an action."""
+
+    def record_output(self, ctx: SeamContext, parts: list[ContentPart]) -> None:  # noqa: B027
+        """Bring the state into line with an output that came from a seam."""
+
+    def describe(self, error: BaseException) -> ErrorReport:
+        return report_exception(error)

@@ -1,0 +1,107 @@
+"""What model agents and backend agents share: a conversation, a budget and a directory entry."""
+
+from collections.abc import Callable
+from typing import Any
+
+from calfkit_core.budget import Budget, Pricing, Spend, exhausted, priced, tighter
+from calfkit_core.content import transcript
+from calfkit_core.content.history import Cell, cells_of, history_of
+from calfkit_core.content.parts import ContentPart, text_of
+from calfkit_core.content.transcript import RawMessage
+from calfkit_core.events import Usage
+from calfkit_core.exceptions import fault
+from calfkit_core.faults import FaultTypes
+from calfkit_core.limits import MAX_DESCRIPTION_CHARS
+from calfkit_core.values import json_text
+from calfkit_worker.contract.context import SeamContext, StepState, step_of
+from calfkit_worker.contract.node import Definition, Node
+from calfkit_worker.contract.triggers import TriggerRecord
+from calfkit_worker.nodes.agent.tool_errors import AgentSeamContext
+
+
+class AgentNode(Node):
+    """A node that clients prompt, and that other agents discover, consult and hand off to."""
+
+    kind = "agent"
+    converses = True
+    context_type = AgentSeamContext
+
+    def __init__(
+        self,
+        definition: Definition,
+        *,
+        budget: Budget | None,
+        pricing: Pricing | None,
+        prompt_from: Callable[[TriggerRecord], Any] | None,
+    ) -> None:
+        super().__init__(definition)
+        name, description = self.name, definition.description
+        if description is not None and len(description) > MAX_DESCRIPTION_CHARS:
+            raise ValueError(
+                f"Shorten {name!r}'s description to {MAX_DESCRIPTION_CHARS} characters."
+            )
+        if prompt_from is not None and not self.public_topics:
+            raise ValueError(f"{name!r} has prompt_from=, but no subscribe_topics to read.")
+        for what, value, kind in ("budget", budget, Budget), ("pricing", pricing, Pricing):
+            if not isinstance(value, kind | None):
+                raise TypeError(f"{what}= takes a {kind.__name__}(...), not {value!r:.80}.")
+        if not (prompt_from is None or callable(prompt_from)):
+            raise TypeError(f"prompt_from= takes a function of a record, not {prompt_from!r:.80}.")
+        self._budget = budget
+        self._pricing = pricing
+        self.prompt_from = prompt_from
+        self._check_priced(budget)
+
+    def span(self) -> tuple[str, dict[str, str]]:
+        attributes = {"gen_ai.operation.name": "invoke_agent", "gen_ai.agent.name": self.name}
+        return f"invoke_agent {self.name}", attributes
+
+    def budget_for(self, given: Budget | None) -> Budget:
+        return tighter(self._budget, given) or Budget()
+
+    def prepare(self, ctx: SeamContext) -> None:
+        if ctx.delivery_kind == "call" and ctx.payload is not None:
+            prompt = transcript.prompt(json_text(ctx.payload), ctx.emitter_node_id)
+            ctx.state.message_history.append(prompt)
+
+    def record_output(self, ctx: SeamContext, parts: list[ContentPart]) -> None:
+        # What a seam replaced, perhaps to redact it, must not go out in the history either.
+        kept = (c for c in cells_of(ctx.state.message_history) if c not in step_of(ctx).answer)
+        ctx.state.message_history = history_of(kept)
+        self._say(ctx, transcript.answer(text_of(parts), None))
+
+    def _say(self, ctx: SeamContext, *messages: RawMessage) -> list[Cell]:
+        cells = [Cell(transcript.signed(message, self.name)) for message in messages]
+        ctx.state.message_history.extend(history_of(cells))
+        return cells
+
+    def _begin_turn(self, step: StepState) -> None:
+        budget = self.budget_for(step.budget)
+        self._check_priced(budget)
+        if cap := exhausted(budget, step.spent):
+            limit = getattr(budget, cap)
+            what = (
+                "The run has used its" if step.call.is_root else "This consult has used its share,"
+            )
+            raise fault(
+                FaultTypes.BUDGET_EXCEEDED,
+                f"{what} {cap}={limit:.10g}. Raise it with budget=Budget(...).",
+                cap=cap,
+                limit=limit,
+            )
+        step.memo["turn"] = step.memo.get("turn", 0) + 1
+        step.spent += Spend(turns=1)
+        step.flush()
+
+    def _spend(self, step: StepState, usage: Usage | None) -> Usage | None:
+        if usage is not None:
+            usage = priced(usage, self._pricing)
+            step.spent += Spend(usage=usage)
+        return usage
+
+    def _check_priced(self, budget: Budget | None) -> None:
+        if budget and budget.max_cost_usd is not None and self._pricing is None:
+            raise ValueError(
+                f"The budget has max_cost_usd, but {self.name!r} does not know its model's "
+                "prices. Give it pricing=Pricing(...)."
+            )

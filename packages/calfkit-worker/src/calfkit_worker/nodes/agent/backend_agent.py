@@ -1,0 +1,198 @@
+"""A backend, such as a coding agent, as a node."""
+
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import replace
+from itertools import count
+from typing import Any
+
+from calfkit_core import events
+from calfkit_core.budget import Budget, Pricing
+from calfkit_core.content import transcript
+from calfkit_core.content.history import History
+from calfkit_core.content.parts import to_parts
+from calfkit_core.events import Allow, Backend, Deny, Message, PermissionRequest, StatefulBackend
+from calfkit_core.exceptions import BackendTransportError
+from calfkit_core.faults import ErrorReport, FaultTypes, report_exception
+from calfkit_core.formats.run_events import ToolCallEvent, ToolResultEvent
+from calfkit_core.ids import derive_id
+from calfkit_core.permissions import approvals_through
+from calfkit_core.values import json_text, json_value
+from calfkit_worker.contract.context import SeamContext, StepState, step_of
+from calfkit_worker.contract.node import Announce, Definition
+from calfkit_worker.contract.triggers import TriggerRecord
+from calfkit_worker.nodes.agent.agent_node import AgentNode
+from calfkit_worker.nodes.definition import BaseNodeDef, Seams
+from calfkit_worker.nodes.model.faults import context_window_exceeded
+from calfkit_worker.nodes.model.progress import ProgressSender
+from calfkit_worker.nodes.model.view import View
+
+_SPEAKERS = {"user": "user", "assistant": "you", "system": "instructions", "tool": "result"}
+
+
+class BackendError(Exception):
+    """A backend's turn ended with no answer."""
+
+    def __init__(self, message: str, detail: dict[str, Any]) -> None:
+        super().__init__(message)
+        self.detail = detail
+
+
+class BackendAgent(BaseNodeDef):
+    """Hosts a backend as an agent. Each run is one turn of it.
+
+    A backend that remembers its conversation is started afresh for each run. A turn may have
+    acted on the world, so one that a crash cut short fails as `DELIVERY_INTERRUPTED`.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        backend: Backend,
+        description: str | None = None,
+        subscribe_topics: str | Iterable[str] | None = None,
+        publish_topic: str | None = None,
+        budget: Budget | None = None,
+        pricing: Pricing | None = None,
+        prompt_from: Callable[[TriggerRecord], Any] | None = None,
+        before_node: Seams = None,
+        after_node: Seams = None,
+        on_node_error: Seams = None,
+    ) -> None:
+        super().__init__(name, subscribe_topics, publish_topic, description)
+        if isinstance(backend, type) or not callable(getattr(backend, "invoke", None)):
+            raise TypeError(f"{backend!r:.80} is not a backend. Pass one from calfkit.backends.")
+        node = _BackendNode(self, backend, budget=budget, pricing=pricing, prompt_from=prompt_from)
+        self._define(
+            node, before_node=before_node, after_node=after_node, on_node_error=on_node_error
+        )
+
+
+class _BackendNode(AgentNode):
+    repeat_safe = False
+
+    def __init__(self, definition: Definition, backend: Backend, **options: Any) -> None:
+        super().__init__(definition, **options)
+        self._backend = backend
+
+    @asynccontextmanager
+    async def hosted(self, announce: Announce) -> AsyncIterator[None]:
+        async with AsyncExitStack() as stack:
+            if not isinstance(self._backend, StatefulBackend):
+                await stack.enter_async_context(_started(self._backend))
+            announce([])
+            yield
+
+    def describe(self, error: BaseException) -> ErrorReport:
+        report = report_exception(error)
+        match error:
+            case BackendError(detail={"error_type": FaultTypes.MODEL_CONTEXT_WINDOW_EXCEEDED}):
+                return context_window_exceeded(report)
+            case BackendError(detail={"retryable": True}):
+                retryable = True
+            case BackendTransportError():
+                # A coding agent may have changed files before it died.
+                retryable = not isinstance(self._backend, StatefulBackend)
+            case _:
+                retryable = False
+        return report.model_copy(update={"retryable": retryable})
+
+    async def body(self, ctx: SeamContext) -> str:
+        step = step_of(ctx)
+        self._begin_turn(step)
+        messages = History(View(self.name, ctx.state.message_history).messages).to_messages()
+        if ctx.state.temp_instructions:
+            messages.insert(0, Message("system", ctx.state.temp_instructions))
+        asked = count()
+
+        async def ask(request: PermissionRequest, timeout: float | None) -> Allow | Deny:
+            request = replace(request, id=derive_id(step.call.frame_id, next(asked)))
+            return await step.services.ask(step.call, request, timeout)
+
+        with (
+            approvals_through(ask),
+            ProgressSender(step, held=bool(self.seams["after_node"])) as progress,
+        ):
+            if isinstance(self._backend, StatefulBackend):
+                async with _started(self._backend.fork()) as backend:
+                    text = await self._turn(step, backend, _as_text(messages), progress)
+            else:
+                request = events.ChatRequest(tuple(messages))
+                text = await self._turn(step, self._backend, request, progress)
+        step.answer = self._say(ctx, transcript.answer(text, None))
+        return text
+
+    async def _turn(
+        self,
+        step: StepState,
+        backend: Backend,
+        request: events.BackendRequest,
+        progress: ProgressSender,
+    ) -> str:
+        names: dict[str, str] = {}
+        end = problem = None
+        async for event in backend.invoke(request):
+            if isinstance(event, events.TurnEnd):
+                end = event = replace(event, usage=self._spend(step, event.usage))
+            elif isinstance(event, events.ErrorEvent):
+                problem = event
+            progress.send(event)
+            _note_step(step, event, names)
+        text: str = json_value(_answer(end, problem))
+        return text
+
+
+def _answer(end: events.TurnEnd | None, problem: events.ErrorEvent | None) -> str:
+    if problem and (end is None or not end.text or end.stop_reason == "error"):
+        raise BackendError(problem.message, problem.detail)
+    if end is None:
+        raise BackendTransportError("The backend's events ended without a TurnEnd.")
+    if end.stop_reason == "error" or not (end.text or end.stop_reason in (None, "end_turn")):
+        raise BackendError(
+            f"The backend stopped for the reason {end.stop_reason!r}, with no answer.",
+            {"stop_reason": end.stop_reason},
+        )
+    return end.text
+
+
+@asynccontextmanager
+async def _started(backend: Backend) -> AsyncIterator[Backend]:
+    try:
+        await backend.start()
+        yield backend
+    finally:
+        await backend.close()
+
+
+def _as_text(messages: list[Message]) -> events.TextRequest:
+    if len(messages) == 1:
+        return events.TextRequest(messages[0].content)
+    return events.TextRequest("\n\n".join(line for m in messages for line in _labelled(m)))
+
+
+def _labelled(message: Message) -> Iterator[str]:
+    if message.content:
+        yield f"[{_SPEAKERS[message.role]}] {message.content}"
+    for call in message.tool_calls:
+        yield f"[you called {call.name}] {json_text(call.args)}"
+
+
+def _note_step(step: StepState, event: events.BackendEvent, names: dict[str, str]) -> None:
+    """Show a backend's own tool use as an agent's is shown."""
+    match event:
+        case events.ToolCall():
+            names[event.id] = event.name
+            step.note(ToolCallEvent, tool_call_id=event.id, name=event.name, args=event.args)
+        case events.ToolResult(status="ok" | "error", content=content):
+            outcome = "success" if event.status == "ok" else "failed"
+            if outcome == "failed" and isinstance(content, dict) and "denied" in content:
+                outcome, content = "denied", content["denied"]
+            step.note(
+                ToolResultEvent,
+                tool_call_id=event.id,
+                name=names.get(event.id, ""),
+                parts=to_parts(content),
+                outcome=outcome,
+            )
+    step.flush()

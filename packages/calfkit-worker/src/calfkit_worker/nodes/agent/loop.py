@@ -1,0 +1,246 @@
+"""The agent loop: one model turn for each step."""
+
+import difflib
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from typing import Any
+
+from pydantic_ai.messages import InstructionPart
+from pydantic_ai.models import Model, ModelRequestParameters, infer_model
+from pydantic_ai.settings import ModelSettings
+
+from calfkit_core.budget import Budget, Pricing
+from calfkit_core.content import transcript, turns
+from calfkit_core.content.history import Cell
+from calfkit_core.content.parts import TextPart, invalid_call_part, retry_text_part
+from calfkit_core.content.transcript import RawMessage
+from calfkit_core.exceptions import fault
+from calfkit_core.faults import ErrorReport, FaultTypes
+from calfkit_core.formats.run_events import (
+    AgentMessageEvent,
+    HandoffEvent,
+    ToolCallEvent,
+    ToolResultEvent,
+)
+from calfkit_core.formats.topics import agent_input
+from calfkit_core.limits import MAX_BAD_TURNS
+from calfkit_core.permissions import PermissionPolicy, check_policy
+from calfkit_worker.contract.actions import Answer, Batch, ReturnCall, TailCall
+from calfkit_worker.contract.context import SeamContext, step_of
+from calfkit_worker.contract.node import Announce, Definition
+from calfkit_worker.contract.triggers import TriggerRecord
+from calfkit_worker.nodes.agent.agent_node import AgentNode
+from calfkit_worker.nodes.agent.gates import QualityGate, objection
+from calfkit_worker.nodes.agent.instructions import Instructions
+from calfkit_worker.nodes.agent.model_calls import ModelCall, read_calls
+from calfkit_worker.nodes.agent.offered_tools import OfferedTool
+from calfkit_worker.nodes.agent.output import FINAL_RESULT, StructuredOutput
+from calfkit_worker.nodes.agent.results import problem_with, results_message, tool_results
+from calfkit_worker.nodes.agent.selectors import Handoff, Messaging, refuse_repeats
+from calfkit_worker.nodes.agent.toolset import ToolChoice, Toolset
+from calfkit_worker.nodes.model.faults import describe_failure
+from calfkit_worker.nodes.model.progress import ProgressSender
+from calfkit_worker.nodes.model.turn import take_turn
+from calfkit_worker.nodes.model.view import View
+
+
+class AgentLoop(AgentNode):
+    def __init__(
+        self,
+        definition: Definition,
+        *,
+        system_prompt: str,
+        tools: Sequence[ToolChoice],
+        model: Model | str,
+        output_type: Any,
+        settings: Mapping[str, Any],
+        peers: Sequence[Messaging | Handoff],
+        budget: Budget | None,
+        pricing: Pricing | None,
+        gates: Sequence[QualityGate],
+        permission: PermissionPolicy | None,
+        prompt_from: Callable[[TriggerRecord], Any] | None,
+    ) -> None:
+        super().__init__(definition, budget=budget, pricing=pricing, prompt_from=prompt_from)
+        if not isinstance(model, Model | str):
+            raise TypeError("model_client is a model client, or a string: 'provider:name'.")
+        if not isinstance(system_prompt, str | None):
+            raise TypeError("system_prompt is a string. To compute it, use @agent.instructions.")
+        refuse_repeats((gate.name for gate in gates), "gate")
+        self._system_prompt = system_prompt
+        self._model = model
+        self._settings = _checked_settings(settings)
+        self._output = None if output_type is str else StructuredOutput(output_type)
+        self._toolset = self._toolset_of(tools, peers)
+        self._gates = list(gates)
+        self.permission = None if permission is None else check_policy(permission)
+        self.instructions: list[Instructions] = []
+
+    def add_tools(self, tools: Iterable[ToolChoice]) -> None:
+        self._toolset = self._toolset_of([*self._toolset.choices, *tools], self._toolset.peers)
+
+    def _toolset_of(
+        self, tools: Iterable[ToolChoice], peers: Iterable[Messaging | Handoff]
+    ) -> Toolset:
+        return Toolset(self.name, tools, peers, [FINAL_RESULT] if self._output else [])
+
+    def topic_names(self) -> list[str]:
+        return [*super().topic_names(), *(tool.topics.input for tool in self._toolset.nodes)]
+
+    def discovers(self) -> set[str]:
+        return self._toolset.discovers()
+
+    @asynccontextmanager
+    async def hosted(self, announce: Announce) -> AsyncIterator[Model]:
+        self._model = infer_model(self._model)  # A missing key or SDK stops the start.
+        # Entering renews an HTTP client that was closed, or that belongs to an earlier event loop.
+        async with self._model:
+            announce([])
+            yield self._model
+
+    def describe(self, error: BaseException) -> ErrorReport:
+        return describe_failure(error, self._model, self._settings)
+
+    def prepare(self, ctx: SeamContext) -> None:
+        super().prepare(ctx)
+        if results := tool_results(ctx):
+            self._say(ctx, results_message(results))
+            failed = {result.call.name for result in results if result.outcome != "success"}
+            retries = step_of(ctx).memo.pop("retries", {})
+            if failed:
+                step_of(ctx).memo["retries"] = {name: retries.get(name, 0) + 1 for name in failed}
+
+    async def body(self, ctx: SeamContext) -> Any:
+        step = step_of(ctx)
+        if ctx.callee_results:
+            self._count_turn(ctx, problem_with(ctx.callee_results))
+        self._begin_turn(step)
+        offers = await self._toolset.resolve(step.services)
+        held = bool(self._gates or self._output or self.seams["after_node"])
+        with ProgressSender(step, held=held) as progress:
+            response = await self._ask(ctx, offers, progress)
+        step.answer = self._say(ctx, response)
+        calls = read_calls(response, offers, self._output)
+        text = transcript.text_in(response)
+        if not calls:
+            return await self._on_text(ctx, text, progress)
+        if text.strip():
+            step.note(AgentMessageEvent, parts=[TextPart(text)])
+        final = next((call for call in calls if call.is_final), None)
+        handoff = next((call for call in calls if call.is_handoff and not call.problem), None)
+        # An answer written beside calls to tools was written without their results.
+        if final and (handoff or not any(c.offer and not c.is_handoff for c in calls)):
+            feedback = await objection(self._gates, ctx, final.output)
+            step.answer += self._close(ctx, calls, final, feedback or "Accepted.")
+            if feedback is None:
+                return ReturnCall(ctx.state, final.output)
+            progress.discard()
+            return Batch([])
+        step.answer = []
+        return self._hand_off(ctx, calls, handoff) if handoff else self._call(ctx, calls)
+
+    async def _ask(
+        self, ctx: SeamContext, offers: Mapping[str, OfferedTool], progress: ProgressSender
+    ) -> RawMessage:
+        step = step_of(ctx)
+        computed = [await instructions.text(ctx) for instructions in self.instructions]
+        texts = filter(None, [self._system_prompt, *computed, ctx.state.temp_instructions])
+        instructions = "\n\n".join(texts).strip() or None
+        view = View(self.name, ctx.state.message_history)
+        *earlier, last = view.messages
+        parameters = ModelRequestParameters(
+            function_tools=[offer.definition for offer in offers.values()],
+            instruction_parts=[InstructionPart(instructions)] if instructions else None,
+            **(self._output.parameters if self._output else {}),
+        )
+        response = await take_turn(
+            step.services.hosted,
+            [*earlier, replace(last, instructions=instructions)],  # type: ignore[arg-type]
+            dict(self._settings) or None,
+            parameters,
+            progress if step.call.progress else None,
+        )
+        for call in transcript.parts_of(response, "tool-call"):
+            call["tool_call_id"] = view.fresh_id(call["tool_call_id"])
+        usage = self._spend(step, turns.usage_of(response))
+        if step.call.progress:
+            made, end = turns.closing_events(response)
+            for event in made:
+                progress.send(event)
+            progress.send(replace(end, usage=usage))
+        return response
+
+    async def _on_text(self, ctx: SeamContext, text: str, progress: ProgressSender) -> Any:
+        feedback: str | None
+        try:
+            if not text.strip():
+                raise ValueError("it was empty")
+            output = self._output.from_text(text) if self._output else text
+        except ValueError as error:
+            feedback = f"Your response was not a valid answer ({error}). Answer again."
+            if self._output:
+                feedback += f" Use the {FINAL_RESULT} tool, if you have it."
+            self._count_turn(ctx, feedback)
+        else:
+            self._count_turn(ctx, None)
+            if (feedback := await objection(self._gates, ctx, output)) is None:
+                return ReturnCall(ctx.state, output)
+        progress.discard()
+        self._say(ctx, transcript.correction(feedback))
+        return Batch([])
+
+    def _hand_off(self, ctx: SeamContext, calls: list[ModelCall], handoff: ModelCall) -> TailCall:
+        target = handoff.args["name"]
+        self._close(ctx, calls, handoff, f"{target} has taken over.")
+        step_of(ctx).note(HandoffEvent, target=target, reason=handoff.args["message"])
+        return TailCall(agent_input(target), ctx.state)
+
+    def _call(self, ctx: SeamContext, calls: list[ModelCall]) -> Batch:
+        for call in calls:
+            if call.is_final:
+                call.problem = "Not accepted yet. Read your other calls' results, and answer again."
+        retries = step_of(ctx).memo.get("retries", {})
+        batch = Batch([])
+        for call in calls:
+            args = call.written if call.problem else call.args
+            step_of(ctx).note(ToolCallEvent, tool_call_id=call.id, name=call.name, args=args)
+            refusal = call.problem and Answer(parts=[invalid_call_part(call.problem)], denied=True)
+            batch.calls.append((call.request(retries.get(call.name, 0)), refusal or None))
+        return batch
+
+    def _close(
+        self, ctx: SeamContext, calls: list[ModelCall], winner: ModelCall, said: str
+    ) -> list[Cell]:
+        """Answer every call of a turn that one of them decided."""
+        parts = []
+        for call in calls:
+            if call is winner:
+                parts.append(transcript.tool_return(call.id, call.name, said))
+                continue
+            reason = call.problem or f"Not run, because {winner.name} ended the turn."
+            parts.append(transcript.tool_return(call.id, call.name, reason, "denied"))
+            named = {"tool_call_id": call.id, "name": call.name}
+            step_of(ctx).note(ToolCallEvent, **named, args=call.written)
+            refusal = [retry_text_part(reason)]
+            step_of(ctx).note(ToolResultEvent, **named, parts=refusal, outcome="denied")
+        self._count_turn(ctx, None)
+        return self._say(ctx, transcript.request(parts))
+
+    def _count_turn(self, ctx: SeamContext, problem: str | None) -> None:
+        memo = step_of(ctx).memo
+        in_a_row = memo.pop("bad_turns", 0) + 1
+        if problem and in_a_row >= MAX_BAD_TURNS:
+            message = f"The model took {in_a_row} unusable turns in a row. The last: {problem}"
+            raise fault(FaultTypes.AGENT_SELF_RETRY_EXHAUSTED, message)
+        if problem:
+            memo["bad_turns"] = in_a_row
+
+
+def _checked_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    # Each provider adds settings of its own, so only a near miss is known to be a mistake.
+    known = ModelSettings.__annotations__
+    for name in settings.keys() - known.keys():
+        if close := difflib.get_close_matches(name.lower(), known, 1, cutoff=0.88):
+            raise TypeError(f"model_settings has no {name!r}. Did you mean {close[0]!r}?")
+    return dict(settings)

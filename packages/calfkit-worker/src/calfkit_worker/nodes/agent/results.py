@@ -1,0 +1,64 @@
+"""What a model is told of its calls."""
+
+from typing import Any
+
+from pydantic_ai.messages import BinaryContent, ModelRequest, ToolReturnPart
+
+from calfkit_core.content.parts import (
+    ContentPart,
+    FilePart,
+    is_invalid_call,
+    is_retry,
+    text_of,
+    value_of,
+)
+from calfkit_core.content.transcript import RawMessage
+from calfkit_core.values import json_text
+from calfkit_worker.contract.context import CalleeResult, SeamContext, ToolCallResult
+from calfkit_worker.nodes.model.slimming import slim
+
+_SHOWN_TO_MODELS = ("image/png", "image/jpeg", "image/gif", "image/webp")
+
+
+def tool_results(ctx: SeamContext) -> list[ToolCallResult]:
+    return [result for result in ctx.callee_results if isinstance(result, ToolCallResult)]
+
+
+def problem_with(results: list[CalleeResult]) -> str | None:
+    """Say why a turn was of no use, if the agent or the tool found each of its calls invalid."""
+    if all(is_invalid_call(result.parts) for result in results):
+        return text_of(results[0].parts)
+    return None
+
+
+def results_message(results: list[ToolCallResult]) -> RawMessage:
+    """Give the model the results of its calls."""
+    parts = [
+        ToolReturnPart(r.call.name, _content(r.parts), r.call.tool_call_id or "", outcome=r.outcome)
+        for r in results
+    ]
+    return slim(ModelRequest(parts))
+
+
+def _content(parts: list[ContentPart]) -> Any:
+    if not any(isinstance(part, FilePart) for part in parts):
+        return text_of(parts) if is_retry(parts) else _plain(value_of(parts))
+    pieces = [_file(part) if isinstance(part, FilePart) else text_of([part]) for part in parts]
+    texts = [piece for piece in pieces if isinstance(piece, str)]
+    if len(texts) == len(pieces):
+        return "\n".join(texts)
+    return [piece for piece in pieces if not isinstance(piece, str) or piece.strip()]
+
+
+def _plain(value: Any) -> Any:
+    # On loading a history, pydantic-ai takes any object of this kind for a file.
+    text = json_text(value)
+    return text if '"kind":"binary"' in text else value
+
+
+def _file(part: FilePart) -> BinaryContent | str:
+    # An address is only ever shown: a tool must not make the agent's process fetch one.
+    if part.data is not None and part.media_type in _SHOWN_TO_MODELS:
+        return BinaryContent(part.data, media_type=part.media_type)
+    where = f"at {part.uri}" if part.uri else f"of {len(part.data or b'')} bytes"
+    return f"[A file of type {part.media_type}, {where}]"

@@ -1,0 +1,1 @@
+"""One request to a model: what it is shown, and how its turn ended."""

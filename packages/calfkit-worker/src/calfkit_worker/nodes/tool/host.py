@@ -1,0 +1,32 @@
+"""What tools and toolboxes share."""
+
+from typing import Any
+
+from pydantic import ValidationError
+
+from calfkit_core.content.parts import (
+    explain,
+)
+from calfkit_core.exceptions import fault
+from calfkit_core.faults import FaultTypes
+from calfkit_core.formats.wire import ToolCallRef
+from calfkit_worker.contract.node import Node
+
+
+class ToolHost(Node):
+    """A node whose calls name a tool and its arguments."""
+
+    is_leaf = True
+
+    def span(self) -> tuple[str, dict[str, str]]:
+        attributes = {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": self.name}
+        return f"execute_tool {self.name}", attributes
+
+    def payload(self, body: Any) -> ToolCallRef:
+        if isinstance(body, dict) and not {"name", "args"} <= body.keys():
+            body = {"name": self.name, "args": body}  # A custom node may send bare arguments.
+        try:
+            return ToolCallRef.model_validate(body)
+        except ValidationError as error:
+            message = f"The body of a call to a tool is its arguments: {explain(error)}"
+            raise fault(FaultTypes.DELIVERY_REJECTED, message) from None

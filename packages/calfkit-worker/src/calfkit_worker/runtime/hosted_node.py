@@ -1,0 +1,48 @@
+"""What the parts of a running worker share."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from calfkit_client.broker.provisioning import Topics
+from calfkit_client.broker.retry import BrokerRetry
+from calfkit_client.broker.transport import Transport
+from calfkit_worker.config import FanoutConfig
+from calfkit_worker.contract.node import Node
+from calfkit_worker.runtime.scheduler import Pool, Quarantine
+from calfkit_worker.services.control import RunControl
+from calfkit_worker.services.outbox import Outbox
+from calfkit_worker.services.presence import Presence
+
+
+@dataclass(frozen=True)
+class Services:
+    """One for each worker."""
+
+    transport: Transport
+    topics: Topics
+    retry: BrokerRetry
+    outbox: Outbox
+    control: RunControl
+    presence: Presence
+    quarantine: Quarantine
+    fanout: FanoutConfig
+    max_workers: int
+
+
+@dataclass
+class HostedNode:
+    """One for each node of a worker."""
+
+    services: Services
+    node: Node
+    group: str
+    resources: Mapping[str, Any]
+    hosted: Any
+    pool: Pool
+    open_frames: int = 0
+
+    @property
+    def buffer_size(self) -> int:
+        """How many records of a partition may wait before it is paused."""
+        return max(256, 2 * self.services.max_workers)

@@ -1,0 +1,52 @@
+"""The runtime, as a node's body sees it."""
+
+from collections.abc import Mapping
+
+from calfkit_core.events import Allow, Deny, PermissionRequest
+from calfkit_core.formats.rows import ApprovalRow, Heartbeat
+from calfkit_core.formats.run_events import ProgressEvent, StepEvent
+from calfkit_core.formats.wire import CallMessage, EventMessage
+from calfkit_worker.contract.context import step_event
+from calfkit_worker.engine.outputs import waiter
+from calfkit_worker.runtime.hosted_node import HostedNode
+from calfkit_worker.runtime.timers import Timers
+
+
+class PartitionServices:
+    def __init__(self, site: HostedNode, partition: int, alarms: Timers) -> None:
+        self.resources = site.resources
+        self.hosted = site.hosted
+        self._node = site.node
+        self._services = site.services
+        self._partition = partition
+        self._alarms = alarms
+
+    def now(self) -> float:
+        return self._services.transport.now()
+
+    def emit(self, call: CallMessage, event: StepEvent) -> None:
+        if call.inbox:
+            message = EventMessage(
+                correlation_id=call.correlation_id, start_id=call.start_id, event=event
+            )
+            self._services.outbox.notify(self._node.name, call.inbox, message)
+
+    def emit_request(self, call: CallMessage, request: PermissionRequest) -> None:
+        """Tell the caller of an approval. It must be listed first, so that it can be resolved."""
+        if call.progress:
+            self.emit(call, step_event(ProgressEvent, self._node.name, call, event=request))
+
+    async def live(self, kind: str) -> Mapping[str, Heartbeat]:
+        return await self._services.presence.live(kind)
+
+    async def ask(
+        self, call: CallMessage, request: PermissionRequest, timeout: float | None
+    ) -> Allow | Deny:
+        row = ApprovalRow(
+            correlation_id=call.correlation_id,
+            agent=self._node.name,
+            request=request,
+            waiter=waiter(self._node, self._partition, call, None),
+            expires=timeout and self.now() + timeout,
+        )
+        return await self._alarms.decision(row, lambda: self.emit_request(call, request))

@@ -1,0 +1,1 @@
+"""What the nodes of one worker share: sending, heartbeats, cancels and approvals."""

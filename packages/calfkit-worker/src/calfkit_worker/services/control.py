@@ -1,0 +1,88 @@
+"""The tables through which people steer runs: cancellations and approvals."""
+
+import asyncio
+from collections.abc import Collection
+from typing import Any
+
+from calfkit_client.broker.retry import BrokerRetry
+from calfkit_client.broker.table import Table
+from calfkit_client.broker.transport import Transport
+from calfkit_client.control.approvals import ApprovalTable
+from calfkit_core.formats import topics
+from calfkit_core.formats.rows import Cancellation
+from calfkit_core.logs import get_logger
+from calfkit_worker.config import ControlPlaneConfig
+from calfkit_worker.contract.node import Node
+from calfkit_worker.engine.frame import CANCEL_MEMORY
+from calfkit_worker.tasks import Tasks, all_of
+
+logger = get_logger("worker")
+
+SWEEP_INTERVAL = 60.0
+_CANCELS_FRESH_FOR = 0.25
+
+
+class RunControl:
+    """Cancellations and approvals, which always live on the cluster that the runs do."""
+
+    def __init__(
+        self, transport: Transport, config: ControlPlaneConfig, retry: BrokerRetry
+    ) -> None:
+        self.cancellations: Table[Cancellation] = Table(
+            transport, topics.CANCELLATIONS, Cancellation, None, config.catchup_timeout
+        )
+        self.approvals = ApprovalTable(transport, config.catchup_timeout)
+        self._transport = transport
+        self._retry = retry
+        self._cancels_read_at = 0.0
+        self._tasks = Tasks(lambda error: logger.warning("Cannot tidy a table: %r", error))
+
+    async def open(self, nodes: Collection[Node]) -> None:
+        tables: list[Table[Any]] = [self.cancellations]
+        if any(node.converses for node in nodes):
+            tables.append(self.approvals)
+        await all_of([table.sync() for table in tables])
+        self._tasks.start(self._sweep())
+
+    async def close(self) -> None:
+        await self._tasks.cancel()
+        await asyncio.gather(self.cancellations.close(), self.approvals.close())
+
+    async def read_cancels(self, *, always: bool) -> None:
+        """Catch up, since a worker that was cut off may hear of a call before its cancel."""
+        now = self._transport.now()
+        if always or now - self._cancels_read_at > _CANCELS_FRESH_FOR:
+            await self._retry(self.cancellations.sync)
+            self._cancels_read_at = max(now, self._cancels_read_at)
+
+    async def put(self, table: Table[Any], key: str, row: Any) -> None:
+        await self._retry(lambda: table.put(key, row))
+
+    def forget_cancel(self, correlation_id: str) -> None:
+        if correlation_id in self.cancellations.rows:
+            self._tasks.start(self.put(self.cancellations, correlation_id, None))
+
+    async def withdraw(self, approval_id: str) -> None:
+        """Remove a request, and then its decisions: the other way round it would be open again."""
+        await self.put(self.approvals, approval_id, None)
+        self._tasks.start(self._forget_decisions(approval_id))
+
+    def withdraw_soon(self, approval_id: str) -> None:
+        self._tasks.start(self.withdraw(approval_id))
+
+    async def _forget_decisions(self, approval_id: str) -> None:
+        await self._retry(self.approvals.sync)
+        for key in list(self.approvals.decision_keys.get(approval_id, ())):
+            await self.put(self.approvals, key, None)
+
+    async def _sweep(self) -> None:
+        """Remove the rows that no frame will: a cancel of no run, or a decision of no request."""
+        orphans: set[str] = set()
+        while True:
+            await asyncio.sleep(SWEEP_INTERVAL)
+            for run, row in list(self.cancellations.rows.items()):
+                if row.at + CANCEL_MEMORY < self._transport.now():
+                    self.forget_cancel(run)
+            earlier, orphans = orphans, self.approvals.decision_keys.keys() - self.approvals.rows
+            for approval_id in sorted(earlier & orphans):
+                self._tasks.start(self._forget_decisions(approval_id))

@@ -1,0 +1,1 @@
+"""What a partition's owner remembers: its journal in Kafka, and a local cache of it."""
