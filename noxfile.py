@@ -15,10 +15,11 @@ nox.options.error_on_missing_interpreters = True
 TESTS = Path("tests-integration")
 MANIFESTS = [Path("pyproject.toml"), *sorted(Path("packages").glob("*/pyproject.toml"))]
 UNIT_PATHS = "packages/*/tests docs/examples"
+OWN_SESSIONS = "benchmarks chaos fuzz live outages packaging simulation upgrade"
 INTEGRATION = [
     *("-o", f"testpaths={TESTS}"),
     *("--numprocesses=2", "--dist=loadgroup"),
-    *(f"--ignore={TESTS / n}" for n in ("benchmarks", "chaos", "live", "packaging", "simulation")),
+    *(f"--ignore={TESTS / folder}" for folder in OWN_SESSIONS.split()),
 ]
 
 
@@ -58,16 +59,34 @@ def integration(session: nox.Session) -> None:
     run(session, "pytest", *INTEGRATION, *session.posargs)
 
 
-@nox.session(python=False, default=(TESTS / "simulation").is_dir())
+@nox.session(python=False)
 def simulation(session: nox.Session) -> None:
     """The seeded simulation of crashes, duplicates and rebalances."""
     run_folder(session, "simulation")
 
 
-@nox.session(python=False, default=(TESTS / "chaos").is_dir())
+@nox.session(python=False)
 def chaos(session: nox.Session) -> None:
     """Real faults, on real processes and a three-broker cluster."""
     run_folder(session, "chaos")
+
+
+@nox.session(python=False, default=False)
+def outages(session: nox.Session) -> None:
+    """Slow tests of links, brokers and topics that fail or change, on Apache Kafka."""
+    run_folder(session, "outages")
+
+
+@nox.session(python=False, default=False)
+def upgrade(session: nox.Session) -> None:
+    """Finish an earlier release's runs, and serve beside its workers."""
+    run_folder(session, "upgrade")
+
+
+@nox.session(python=False, default=False)
+def fuzz(session: nox.Session) -> None:
+    """Feed the decoders of records and journal entries with damaged input."""
+    run_folder(session, "fuzz")
 
 
 @nox.session(python=False, default=False)

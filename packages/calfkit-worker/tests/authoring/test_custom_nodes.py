@@ -309,8 +309,8 @@ def test_two_handlers_of_one_route_are_refused():
 
 
 def test_a_helper_method_cannot_replace_the_frameworks_by_accident():
-    with pytest.raises(RegistryConfigError, match=r"Mine\._prepare .* Rename it"):
-        type("Mine", (NodeDef,), {"_prepare": lambda self, order: order})
+    with pytest.raises(RegistryConfigError, match=r"Mine\._define .* Rename it"):
+        type("Mine", (NodeDef,), {"_define": lambda self, order: order})
 
 
 @pytest.mark.parametrize(
