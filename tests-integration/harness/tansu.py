@@ -7,7 +7,7 @@ import time
 
 import psutil
 
-from calfkit_cli.broker import start_broker
+from calfkit_cli.dev.broker import start_broker
 from harness.names import free_port
 
 

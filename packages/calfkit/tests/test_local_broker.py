@@ -9,8 +9,8 @@ from dataclasses import asdict, replace
 import psutil
 import pytest
 
-from calfkit_cli.broker import start_broker
-from calfkit_cli.problems import Problem
+from calfkit_cli.dev.broker import start_broker
+from calfkit_cli.output.problems import Problem
 from calfkit_cli.processes import ProcessIdentity
 from harness import eventually
 
@@ -28,8 +28,8 @@ def fake_broker(tmp_path, monkeypatch):
 
 def broker_of_a_killed_owner(**options):
     script = f"""
-import dataclasses, json, os, calfkit_cli.broker
-broker = calfkit_cli.broker.start_broker(**{options})
+import dataclasses, json, os, calfkit_cli.dev.broker
+broker = calfkit_cli.dev.broker.start_broker(**{options})
 print(json.dumps(dataclasses.asdict(broker.process)), flush=True)
 os.kill(os.getpid(), 9)
 """

@@ -8,9 +8,11 @@ from typing import Annotated
 
 import typer
 
-from calfkit_cli import dev_commands, operator_commands
-from calfkit_cli.environment import load_env
-from calfkit_cli.options import (
+from calfkit_cli.dev.commands import dev
+from calfkit_cli.operate.commands import approvals, deadletters, topics
+from calfkit_cli.output.problems import reported
+from calfkit_cli.settings.environment import load_env
+from calfkit_cli.settings.options import (
     AgentName,
     AppDir,
     EnvFile,
@@ -21,7 +23,6 @@ from calfkit_cli.options import (
     Targets,
     group,
 )
-from calfkit_cli.problems import reported
 
 app = group("Run LLM agents and their tools as durable services over Kafka. Try `ck demo` first.")
 
@@ -78,7 +79,7 @@ def demo(
     """Watch a run survive a crash. It needs no key, network or broker."""
     if model is not None:
         load_env()
-    from calfkit_cli.demo import demo
+    from calfkit_cli.demo.story import demo
 
     demo(prompt, model)
 
@@ -104,7 +105,7 @@ def run(
     ] = False,
 ) -> None:
     """Serve nodes until Ctrl-C or SIGTERM."""
-    from calfkit_cli.job import Job
+    from calfkit_cli.run.job import Job
 
     job = Job(
         targets=targets,
@@ -117,11 +118,11 @@ def run(
         idempotent=enable_idempotence,
     )
     if reload:
-        from calfkit_cli.reloading import supervise
+        from calfkit_cli.run.reloading import supervise
 
         supervise(job)
     else:
-        from calfkit_cli.serving import serve
+        from calfkit_cli.run.serving import serve
 
         serve(job)
 
@@ -130,7 +131,7 @@ def run(
 def chat(name: AgentName = None, host: Host = None) -> None:
     """Talk to an agent. Ctrl-C cancels a run, and Ctrl-D leaves."""
     load_env()
-    from calfkit_cli.chat import chat
+    from calfkit_cli.chat.conversation import chat
 
     chat(name, host)
 
@@ -147,7 +148,7 @@ def call(
 ) -> None:
     """Ask an agent once, and print its answer."""
     load_env()
-    from calfkit_cli.call import call
+    from calfkit_cli.chat.call import call
 
     call(name, prompt, host, timeout)
 
@@ -156,7 +157,7 @@ def call(
 def ls(host: Host = None, as_json: Json = False) -> None:
     """List the live nodes, with their replicas and lag."""
     load_env()
-    from calfkit_cli.live_nodes import list_nodes
+    from calfkit_cli.operate.live_nodes import list_nodes
 
     list_nodes(host, as_json)
 
@@ -175,7 +176,7 @@ def trace(
 ) -> None:
     """Draw a run as a tree, with its timings, usage and fault."""
     load_env()
-    from calfkit_cli.trace import trace
+    from calfkit_cli.operate.trace import trace
 
     trace(run_id, inbox, host, as_json)
 
@@ -184,12 +185,12 @@ def trace(
 def cancel(run_id: RunId, host: Host = None) -> None:
     """Stop a run, wherever it has got to."""
     load_env()
-    from calfkit_cli.run_control import cancel
+    from calfkit_cli.operate.run_control import cancel
 
     cancel(run_id, host)
 
 
-app.add_typer(dev_commands.dev, name="dev")
-app.add_typer(operator_commands.topics, name="topics")
-app.add_typer(operator_commands.approvals, name="approvals")
-app.add_typer(operator_commands.deadletters, name="deadletters")
+app.add_typer(dev, name="dev")
+app.add_typer(topics, name="topics")
+app.add_typer(approvals, name="approvals")
+app.add_typer(deadletters, name="deadletters")

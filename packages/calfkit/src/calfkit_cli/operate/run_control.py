@@ -1,9 +1,9 @@
 """`ck approvals` and `ck cancel`: deciding whether a run goes on."""
 
-from calfkit_cli.asking import request_text
-from calfkit_cli.connection import on_mesh
-from calfkit_cli.problems import checking_input
-from calfkit_cli.terminal import say, show_json, show_table
+from calfkit_cli.output.problems import checking_input
+from calfkit_cli.output.steps import request_text
+from calfkit_cli.output.terminal import say, show_json, show_table
+from calfkit_cli.settings.connection import on_mesh
 from calfkit_core.events import Allow, Deny
 from calfkit_core.limits import check_correlation_id
 

@@ -9,9 +9,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
-from calfkit_cli.problems import UsageProblem, checking_input, describe_user_error
-from calfkit_cli.targets import load
-from calfkit_cli.terminal import log_to_stderr
+from calfkit_cli.output.problems import UsageProblem, checking_input, describe_user_error
+from calfkit_cli.output.terminal import log_to_stderr
+from calfkit_cli.settings.targets import load
 from calfkit_client.broker.urls import parse_servers
 from calfkit_client.client import connection_of
 

@@ -3,11 +3,11 @@
 from datetime import UTC, datetime
 from typing import Any
 
-from calfkit_cli.connection import on_mesh
-from calfkit_cli.problems import Problem
-from calfkit_cli.steps import PREVIEW_CHARS, fault_text
-from calfkit_cli.terminal import say, show_json, show_table
-from calfkit_cli.text import one_line
+from calfkit_cli.output.problems import Problem
+from calfkit_cli.output.steps import PREVIEW_CHARS, fault_text
+from calfkit_cli.output.terminal import say, show_json, show_table
+from calfkit_cli.output.text import one_line
+from calfkit_cli.settings.connection import on_mesh
 from calfkit_client.client import Client, connection_of
 from calfkit_client.control.deadletters import DeadLetter, read_dead_letters, replay
 

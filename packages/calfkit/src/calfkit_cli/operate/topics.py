@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-from calfkit_cli.connection import INBOX, connect, on_mesh
-from calfkit_cli.problems import Problem
-from calfkit_cli.targets import load_nodes
-from calfkit_cli.terminal import say, show_json, show_table
-from calfkit_cli.text import counted
+from calfkit_cli.output.problems import Problem
+from calfkit_cli.output.terminal import say, show_json, show_table
+from calfkit_cli.output.text import counted
+from calfkit_cli.settings.connection import INBOX, connect, on_mesh
+from calfkit_cli.settings.targets import load_nodes
 from calfkit_client.client import connection_of
 from calfkit_client.provisioner import TopicProvisioner, topics_for_nodes
 from calfkit_core.formats import topics

@@ -1,4 +1,4 @@
-"""`ck demo`: a run that outlives the process that was running it."""
+"""Starts a run, kills the process that is running it, and tells what happens."""
 
 import asyncio
 import signal
@@ -9,12 +9,12 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, closing
 from typing import IO
 
-from calfkit_cli.broker import start_broker
-from calfkit_cli.problems import Problem, UsageProblem
+from calfkit_cli.dev.broker import start_broker
+from calfkit_cli.output.problems import Problem, UsageProblem
+from calfkit_cli.output.steps import OUTCOME_STYLES, call_text, fault_text, result_text
+from calfkit_cli.output.terminal import say
+from calfkit_cli.output.text import counted
 from calfkit_cli.processes import python_command, spawn_owned
-from calfkit_cli.steps import OUTCOME_STYLES, call_text, fault_text, result_text
-from calfkit_cli.terminal import say
-from calfkit_cli.text import counted
 from calfkit_client.client import Client
 from calfkit_core.content.parts import text_of
 from calfkit_core.formats.run_events import (
@@ -64,10 +64,10 @@ def _line(who: str, text: str, style: str = "") -> None:
 
 
 class _Worker:
-    """One of the processes of `demo_nodes`."""
+    """One of the processes of `demo.nodes`."""
 
     def __init__(self, role: str, address: str, model: str, errors: IO[bytes]) -> None:
-        command = python_command("calfkit_cli.demo_nodes", role, address, model)
+        command = python_command("calfkit_cli.demo.nodes", role, address, model)
         self.child = spawn_owned(command, stdout=subprocess.PIPE, stderr=errors)
         self._role = role
         self._errors = errors

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from calfkit_cli.job import Job, Status, read_json, write_json
 from calfkit_cli.processes import ProcessIdentity
+from calfkit_cli.run.job import Job, Status, read_json, write_json
 
 
 @dataclass(frozen=True)

@@ -3,11 +3,11 @@
 import asyncio
 import sys
 
-from calfkit_cli.asking import approvals_of, note_approval, note_failure, require_online
-from calfkit_cli.connection import INBOX, command_line, connect, log_briefly
-from calfkit_cli.problems import Problem, UsageProblem, checking_input
-from calfkit_cli.terminal import note
-from calfkit_cli.text import inert
+from calfkit_cli.chat.asking import approvals_of, note_approval, note_failure, require_online
+from calfkit_cli.output.problems import Problem, UsageProblem, checking_input
+from calfkit_cli.output.terminal import note
+from calfkit_cli.output.text import inert
+from calfkit_cli.settings.connection import INBOX, command_line, connect, log_briefly
 from calfkit_client.client import Client, connection_of
 from calfkit_core.exceptions import ClientTimeoutError, NodeFaultError
 from calfkit_core.ids import new_id

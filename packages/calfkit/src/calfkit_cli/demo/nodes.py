@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic_ai.models import Model
 
-from calfkit_cli.problems import Problem, reported
+from calfkit_cli.output.problems import Problem, reported
 from calfkit_client.client import Client
 from calfkit_worker.nodes.agent.agent import StatelessAgent
 from calfkit_worker.nodes.definition import BaseNodeDef

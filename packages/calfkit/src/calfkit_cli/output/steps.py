@@ -3,7 +3,8 @@
 import json
 from collections.abc import Iterator
 
-from calfkit_cli.text import one_line
+from calfkit_cli.output.text import one_line
+from calfkit_client.control.approvals import PendingApproval
 from calfkit_core.content.parts import text_of
 from calfkit_core.events import Usage
 from calfkit_core.faults import ErrorReport
@@ -20,6 +21,16 @@ def call_text(name: str, args: object, limit: int | None = PREVIEW_CHARS) -> str
             for key, value in args.items()
         )
     return f"{one_line(name)}({one_line(str(args or ''), limit)})"
+
+
+def request_text(approval: PendingApproval) -> str:
+    """All of it: nobody should allow what they could not read."""
+    detail = approval.request.detail
+    return call_text(approval.request.tool, detail.get("args") or _without_ids(detail), None)
+
+
+def _without_ids(detail: dict[str, object]) -> dict[str, object]:
+    return {name: value for name, value in detail.items() if name not in ("args", "tool_call_id")}
 
 
 def result_text(event: ToolResultEvent) -> str:

@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from calfkit_cli.environment import load_env
-from calfkit_cli.options import AppDir, EnvFile, Host, Json, group
+from calfkit_cli.settings.environment import load_env
+from calfkit_cli.settings.options import AppDir, EnvFile, Host, Json, group
 
 topics = group("List the topics that nodes need, or create them.", lists_by_default=True)
 approvals = group("List and settle the calls that wait for a person.", lists_by_default=True)
@@ -28,7 +28,7 @@ def list_topics(
 ) -> None:
     """List topics with the settings that they need. It contacts no broker."""
     load_env(env_file)
-    from calfkit_cli.topics import list_topics
+    from calfkit_cli.operate.topics import list_topics
 
     list_topics(targets or [], app_dir, as_json)
 
@@ -39,7 +39,7 @@ def provision(
 ) -> None:
     """Create those of the topics that are missing."""
     load_env(env_file)
-    from calfkit_cli.topics import provision
+    from calfkit_cli.operate.topics import provision
 
     provision(targets or [], app_dir, host)
 
@@ -48,7 +48,7 @@ def provision(
 def list_approvals(host: Host = None, as_json: Json = False) -> None:
     """List the calls that wait, oldest first."""
     load_env()
-    from calfkit_cli.run_control import list_approvals
+    from calfkit_cli.operate.run_control import list_approvals
 
     list_approvals(host, as_json)
 
@@ -57,7 +57,7 @@ def list_approvals(host: Host = None, as_json: Json = False) -> None:
 def allow(approval_id: _ApprovalId, host: Host = None) -> None:
     """Let a call run."""
     load_env()
-    from calfkit_cli.run_control import allow
+    from calfkit_cli.operate.run_control import allow
 
     allow(approval_id, host)
 
@@ -72,7 +72,7 @@ def deny(
 ) -> None:
     """Refuse a call."""
     load_env()
-    from calfkit_cli.run_control import deny
+    from calfkit_cli.operate.run_control import deny
 
     deny(approval_id, reason, host)
 
@@ -81,7 +81,7 @@ def deny(
 def list_dead_letters(host: Host = None, as_json: Json = False) -> None:
     """List dead letters, oldest first."""
     load_env()
-    from calfkit_cli.deadletters import list_dead_letters
+    from calfkit_cli.operate.deadletters import list_dead_letters
 
     list_dead_letters(host, as_json)
 
@@ -93,6 +93,6 @@ def replay(
 ) -> None:
     """Give records to their nodes again."""
     load_env()
-    from calfkit_cli.deadletters import replay_dead_letters
+    from calfkit_cli.operate.deadletters import replay_dead_letters
 
     replay_dead_letters(ids, host)

@@ -17,11 +17,11 @@ from typing import Literal
 
 import watchfiles
 
-from calfkit_cli import environment, targets
-from calfkit_cli.job import Job, Status
-from calfkit_cli.problems import reported
+from calfkit_cli.output.problems import reported
+from calfkit_cli.output.terminal import LOG_LAYOUT, log_to_stderr
 from calfkit_cli.processes import python_command, spawn_owned
-from calfkit_cli.terminal import LOG_LAYOUT, log_to_stderr
+from calfkit_cli.run.job import Job, Status
+from calfkit_cli.settings import environment, targets
 
 logger = logging.getLogger("calfkit.ck")
 
@@ -49,7 +49,7 @@ class _Spare:
         # The second of the pair is never descriptor 3, which `spawn_owned` closes.
         self._gate, theirs = socket.socketpair()
         with theirs:
-            command = python_command("calfkit_cli.serving", job.encode(), str(theirs.fileno()))
+            command = python_command("calfkit_cli.run.serving", job.encode(), str(theirs.fileno()))
             self.process = spawn_owned(
                 command, env=environment.INHERITED, pass_fds=[theirs.fileno()]
             )

@@ -7,12 +7,18 @@ from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 from typing import Any
 
-from calfkit_cli.connection import INBOX, on_mesh
-from calfkit_cli.problems import Problem, checking_input
-from calfkit_cli.run_tree import Branch, build_tree
-from calfkit_cli.steps import OUTCOME_STYLES, PREVIEW_CHARS, call_text, fault_lines, usage_text
-from calfkit_cli.terminal import say, show_json
-from calfkit_cli.text import counted, one_line
+from calfkit_cli.operate.run_tree import Branch, build_tree
+from calfkit_cli.output.problems import Problem, checking_input
+from calfkit_cli.output.steps import (
+    OUTCOME_STYLES,
+    PREVIEW_CHARS,
+    call_text,
+    fault_lines,
+    usage_text,
+)
+from calfkit_cli.output.terminal import say, show_json
+from calfkit_cli.output.text import counted, one_line
+from calfkit_cli.settings.connection import INBOX, on_mesh
 from calfkit_client.broker.transport import Record, TopicPartition, partition_of, read_range
 from calfkit_client.client import Client, connection_of
 from calfkit_core.content.parts import text_of

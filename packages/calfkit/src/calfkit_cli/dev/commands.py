@@ -5,11 +5,20 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from calfkit_cli.environment import load_env
-from calfkit_cli.options import AgentName, AppDir, EnvFile, Host, Json, MaxWorkers, Targets, group
+from calfkit_cli.settings.environment import load_env
+from calfkit_cli.settings.options import (
+    AgentName,
+    AppDir,
+    EnvFile,
+    Host,
+    Json,
+    MaxWorkers,
+    Targets,
+    group,
+)
 
 if TYPE_CHECKING:
-    from calfkit_cli.dev import DevMesh
+    from calfkit_cli.dev.mesh import DevMesh
 
 dev = group("Develop on a local broker, started when needed.")
 mesh = group("Start and stop the local broker.")
@@ -23,7 +32,7 @@ _Names = Annotated[
 
 def _mesh_at(host: str | None, env_file: Path | None = None, app_dir: Path = Path()) -> "DevMesh":
     load_env(env_file)
-    from calfkit_cli.dev import DevMesh
+    from calfkit_cli.dev.mesh import DevMesh
 
     return DevMesh(host, app_dir)
 
@@ -40,7 +49,7 @@ def run(
     env_file: EnvFile = None,
 ) -> None:
     """Serve nodes, creating their topics and reloading on each edit."""
-    from calfkit_cli.job import Job
+    from calfkit_cli.run.job import Job
 
     job = Job(
         targets=targets,
@@ -56,7 +65,7 @@ def run(
 def chat(name: AgentName = None, host: Host = None) -> None:
     """Talk to an agent, as `ck chat` does."""
     _mesh_at(host).ensure_broker()
-    from calfkit_cli.chat import chat
+    from calfkit_cli.chat.conversation import chat
 
     chat(name, host)
 

@@ -1,8 +1,8 @@
 """Shows one run of a chat as it happens."""
 
-from calfkit_cli.steps import OUTCOME_STYLES, PREVIEW_CHARS, call_text, result_text
-from calfkit_cli.terminal import say
-from calfkit_cli.text import one_line
+from calfkit_cli.output.steps import OUTCOME_STYLES, PREVIEW_CHARS, call_text, result_text
+from calfkit_cli.output.terminal import say
+from calfkit_cli.output.text import one_line
 from calfkit_client.runs.answer_text import AnswerText
 from calfkit_core.events import GateEvent
 from calfkit_core.formats.run_events import (

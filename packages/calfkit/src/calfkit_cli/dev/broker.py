@@ -12,7 +12,7 @@ from typing import IO, Self
 
 import psutil
 
-from calfkit_cli.problems import Problem
+from calfkit_cli.output.problems import Problem
 from calfkit_cli.processes import ProcessIdentity, spawn_detached, spawn_owned
 
 _HOST = "127.0.0.1"

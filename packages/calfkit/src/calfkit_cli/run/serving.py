@@ -8,12 +8,18 @@ from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 
-from calfkit_cli.connection import connect, kafka_of
-from calfkit_cli.environment import load_env
-from calfkit_cli.job import Job, Status
-from calfkit_cli.problems import Problem, checking_input, describe_user_error, explain, reported
-from calfkit_cli.targets import load_nodes
-from calfkit_cli.terminal import LOG_LAYOUT, log_to_stderr
+from calfkit_cli.output.problems import (
+    Problem,
+    checking_input,
+    describe_user_error,
+    explain,
+    reported,
+)
+from calfkit_cli.output.terminal import LOG_LAYOUT, log_to_stderr
+from calfkit_cli.run.job import Job, Status
+from calfkit_cli.settings.connection import connect, kafka_of
+from calfkit_cli.settings.environment import load_env
+from calfkit_cli.settings.targets import load_nodes
 from calfkit_client.broker.provisioning import ProvisioningConfig
 from calfkit_client.client import Client, connection_of
 from calfkit_client.provisioner import topics_for_nodes

@@ -7,20 +7,20 @@ from contextlib import suppress
 
 from aiokafka.errors import MessageSizeTooLargeError
 
-from calfkit_cli.asking import (
+from calfkit_cli.chat.asking import (
     APPROVAL_POLL,
     approvals_of,
     note_approval,
     note_failure,
-    request_text,
     require_online,
 )
-from calfkit_cli.chat_screen import ChatScreen
-from calfkit_cli.connection import INBOX, command_line, connect, log_briefly
-from calfkit_cli.keyboard import Keyboard, Pipe
-from calfkit_cli.problems import Problem, UsageProblem, explain
-from calfkit_cli.terminal import note, say
-from calfkit_cli.text import one_line
+from calfkit_cli.chat.keyboard import Keyboard, Pipe
+from calfkit_cli.chat.screen import ChatScreen
+from calfkit_cli.output.problems import Problem, UsageProblem, explain
+from calfkit_cli.output.steps import request_text
+from calfkit_cli.output.terminal import note, say
+from calfkit_cli.output.text import one_line
+from calfkit_cli.settings.connection import INBOX, command_line, connect, log_briefly
 from calfkit_client.client import Client, connection_of
 from calfkit_client.control.approvals import PendingApproval
 from calfkit_core.content.history import History

@@ -9,7 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from calfkit_cli.problems import UsageProblem, describe_user_error
+from calfkit_cli.output.problems import UsageProblem, describe_user_error
 
 if TYPE_CHECKING:
     from calfkit_worker.nodes.definition import BaseNodeDef

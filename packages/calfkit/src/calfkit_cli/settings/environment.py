@@ -5,7 +5,7 @@ from io import StringIO
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from calfkit_cli.problems import UsageProblem
+from calfkit_cli.output.problems import UsageProblem
 
 if TYPE_CHECKING:
     from dotenv.parser import Binding

@@ -1,4 +1,4 @@
-"""`ck dev`: a local broker, and the workers on it."""
+"""Starts, shows and stops the broker and the workers at one address."""
 
 import os
 import shutil
@@ -11,15 +11,15 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from calfkit_cli import environment
-from calfkit_cli.broker import start_broker
-from calfkit_cli.connection import command_line, servers_of
-from calfkit_cli.dev_state import DevState, DevWorker
-from calfkit_cli.job import Job
-from calfkit_cli.problems import Problem, UsageProblem
+from calfkit_cli.dev.broker import start_broker
+from calfkit_cli.dev.state import DevState, DevWorker
+from calfkit_cli.output.problems import Problem, UsageProblem
+from calfkit_cli.output.terminal import note, say, show_json, show_table
 from calfkit_cli.processes import ProcessIdentity, python_command, spawn_detached
-from calfkit_cli.reloading import PAUSE, RELOAD, supervise
-from calfkit_cli.terminal import note, say, show_json, show_table
+from calfkit_cli.run.job import Job
+from calfkit_cli.run.reloading import PAUSE, RELOAD, supervise
+from calfkit_cli.settings import environment
+from calfkit_cli.settings.connection import command_line, servers_of
 
 _LOOPBACK = ("localhost", "127.0.0.1")
 _STOP_SECONDS = 35  # A worker gives its steps 25.
@@ -209,7 +209,7 @@ class DevMesh:
 
 
 def _detach(job: Job, log: Path) -> int:
-    command = python_command("calfkit_cli.reloading", job.encode())
+    command = python_command("calfkit_cli.run.reloading", job.encode())
     with log.open("ab") as output:
         return spawn_detached(command, env=environment.INHERITED, stdout=output, stderr=output).pid
 

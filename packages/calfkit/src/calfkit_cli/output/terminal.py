@@ -10,7 +10,7 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from calfkit_cli.text import inert, one_line
+from calfkit_cli.output.text import inert, one_line
 
 LOG_LAYOUT = "%(asctime)s %(levelname)s %(message)s"
 

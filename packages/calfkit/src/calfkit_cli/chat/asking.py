@@ -4,10 +4,10 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import suppress
 
-from calfkit_cli.connection import command_line
-from calfkit_cli.problems import Problem, checking_input
-from calfkit_cli.steps import call_text, fault_lines
-from calfkit_cli.terminal import note
+from calfkit_cli.output.problems import Problem, checking_input
+from calfkit_cli.output.steps import fault_lines, request_text
+from calfkit_cli.output.terminal import note
+from calfkit_cli.settings.connection import command_line
 from calfkit_client.client import Client, connection_of
 from calfkit_client.control.approvals import PendingApproval
 from calfkit_core.exceptions import CalfkitError
@@ -45,16 +45,6 @@ async def approvals_of(client: Client, run_id: str) -> AsyncIterator[PendingAppr
                 if approval.correlation_id == run_id and approval.id not in seen:
                     seen.add(approval.id)
                     yield approval
-
-
-def request_text(approval: PendingApproval) -> str:
-    """All of it: nobody should allow what they could not read."""
-    detail = approval.request.detail
-    return call_text(approval.request.tool, detail.get("args") or _without_ids(detail), None)
-
-
-def _without_ids(detail: dict[str, object]) -> dict[str, object]:
-    return {name: value for name, value in detail.items() if name not in ("args", "tool_call_id")}
 
 
 def note_approval(approval: PendingApproval, host: str | None) -> None:

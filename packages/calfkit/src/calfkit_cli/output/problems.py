@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from calfkit_cli.text import one_line
+from calfkit_cli.output.text import one_line
 
 # The libraries advise a programmer. These are the same steps for someone at a shell.
 _IN_SHELL_TERMS = {

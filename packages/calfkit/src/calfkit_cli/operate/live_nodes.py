@@ -9,9 +9,9 @@ import aiokafka
 from aiokafka.admin import AIOKafkaAdminClient
 from aiokafka.errors import KafkaError
 
-from calfkit_cli.connection import kafka_of, on_mesh
-from calfkit_cli.terminal import show_json, show_table
-from calfkit_cli.text import one_line
+from calfkit_cli.output.terminal import show_json, show_table
+from calfkit_cli.output.text import one_line
+from calfkit_cli.settings.connection import kafka_of, on_mesh
 from calfkit_client.broker.kafka.profile import PROFILES
 from calfkit_client.broker.transport import TopicPartition
 from calfkit_client.client import Client, connection_of

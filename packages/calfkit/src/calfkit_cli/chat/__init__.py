@@ -1,0 +1,1 @@
+"""`ck chat` and `ck call`: talking to an agent."""

@@ -1,0 +1,1 @@
+"""`ck demo`: a run that survives a crash."""

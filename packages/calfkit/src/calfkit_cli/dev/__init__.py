@@ -1,0 +1,1 @@
+"""`ck dev`: a local broker, and the workers on it."""

@@ -1,0 +1,1 @@
+"""What a command shows: results, steps and errors."""
