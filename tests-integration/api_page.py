@@ -35,7 +35,7 @@ SECTIONS = [
     ("State and messages", "nodes formats", "state history parts wire ToolBinding"),
     ("Faults and exceptions", "faults", "faults exceptions"),
     ("Permissions", "approvals", "permissions Allow Deny approvals"),
-    ("Workers", "workers", "worker lifecycle config KTableReaderTuning"),
+    ("Workers", "workers", "worker health lifecycle config KTableReaderTuning"),
     ("Provisioning", "workers deployment", "provisioning provisioner ProvisionReport"),
     ("Model clients", "models", "model_clients"),
     ("Backends", "backends", "backend_agent models coding_agents"),

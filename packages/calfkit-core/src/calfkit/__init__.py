@@ -49,6 +49,7 @@ if TYPE_CHECKING:
     )
     from calfkit_worker.config import ControlPlaneConfig, FanoutConfig
     from calfkit_worker.contract.context import render_fault_for_model
+    from calfkit_worker.health import Health
     from calfkit_worker.lifecycle import LifecycleContext, ResourceSetupContext, ServingContext
     from calfkit_worker.nodes.agent.agent import Agent, StatelessAgent
     from calfkit_worker.nodes.agent.backend_agent import BackendAgent
@@ -98,6 +99,7 @@ else:
                 "AnthropicModelClient OpenAIModelClient OpenAIResponsesModelClient"
             ),
             "calfkit_worker.config": "ControlPlaneConfig FanoutConfig",
+            "calfkit_worker.health": "Health",
             "calfkit_worker.lifecycle": "LifecycleContext ResourceSetupContext ServingContext",
             "calfkit_worker.contract.context": "render_fault_for_model",
             "calfkit_worker.nodes.agent.agent": "Agent StatelessAgent",
@@ -148,6 +150,7 @@ __all__ = [
     "GateResult",
     "Handoff",
     "HandoffEvent",
+    "Health",
     "Interactive",
     "InvocationHandle",
     "InvocationResult",

@@ -7,6 +7,7 @@ from calfkit_core.optional import lazy_exports
 if TYPE_CHECKING:
     from calfkit_client.broker.transport import KTableReaderTuning
     from calfkit_worker.config import ControlPlaneConfig, FanoutConfig
+    from calfkit_worker.health import Health
     from calfkit_worker.lifecycle import LifecycleContext, ResourceSetupContext, ServingContext
     from calfkit_worker.worker import Worker
 else:
@@ -15,6 +16,7 @@ else:
         {
             "calfkit_client.broker.transport": "KTableReaderTuning",
             "calfkit_worker.config": "ControlPlaneConfig FanoutConfig",
+            "calfkit_worker.health": "Health",
             "calfkit_worker.lifecycle": "LifecycleContext ResourceSetupContext ServingContext",
             "calfkit_worker.worker": "Worker",
         },
@@ -23,6 +25,7 @@ else:
 __all__ = [
     "ControlPlaneConfig",
     "FanoutConfig",
+    "Health",
     "KTableReaderTuning",
     "LifecycleContext",
     "ResourceSetupContext",

@@ -13,12 +13,13 @@ from calfkit_core.exceptions import LifecycleConfigError
 from calfkit_core.ids import new_id
 from calfkit_core.limits import check_count
 from calfkit_core.logs import current_run, get_logger
+from calfkit_worker.assembly import Plan, running
 from calfkit_worker.config import ControlPlaneConfig, FanoutConfig
 from calfkit_worker.contract.node import node_of
+from calfkit_worker.health import Health, Problems
 from calfkit_worker.lifecycle import Lifecycle
 from calfkit_worker.nodes.agent.selectors import Toolbox, Toolboxes, Tools
 from calfkit_worker.nodes.definition import BaseNodeDef
-from calfkit_worker.runtime.assembly import Plan, running
 
 logger = get_logger("worker")
 
@@ -80,6 +81,7 @@ class Worker(Lifecycle):
         self._task: asyncio.Task[None] | None = None
         self._serving = asyncio.Event()
         self._stopping = asyncio.Event()
+        self._problems = Problems()
         self.add_nodes(*nodes or ())
 
     def add_nodes(self, *nodes: BaseNodeDef) -> None:
@@ -104,7 +106,7 @@ class Worker(Lifecycle):
             raise LifecycleConfigError("A worker starts only once. Make a new one.")
         # One task opens and closes everything, as resources that hold cancel scopes require.
         self._task = asyncio.create_task(self._serve())
-        serving = asyncio.create_task(self._serving.wait())
+        serving = asyncio.create_task(self.wait_until_serving())
         try:
             await asyncio.wait([self._task, serving], return_when=asyncio.FIRST_COMPLETED)
         except asyncio.CancelledError:
@@ -114,6 +116,25 @@ class Worker(Lifecycle):
             serving.cancel()
         if self._task.done() and not self._task.cancelled():
             self._task.result()
+
+    async def wait_until_serving(self) -> None:
+        """Return once a `start()` or `run()` in another task has succeeded."""
+        await self._serving.wait()
+
+    def health(self) -> Health:
+        """Say how the worker is doing. This does no I/O, so ask as often as you like."""
+        its = f"The worker of {', '.join(repr(node.node_id) for node in self._nodes) or 'no node'}"
+        if self._task and self._task.done():
+            error = None if self._task.cancelled() else self._task.exception()
+            ending = f"failed with {type(error).__name__}" if error else "has stopped"
+            return Health(live=False, ready=False, problems=[f"{its} {ending}."])
+        found = self._problems.health()
+        if self._serving.is_set() and not self._stopping.is_set():
+            return found
+        phase = (
+            "stopping" if self._stopping.is_set() else "starting" if self._task else "not started"
+        )
+        return Health(found.live, ready=False, problems=[*found.problems, f"{its} is {phase}."])
 
     async def stop(self) -> None:
         """Let running steps finish, for up to 25 s, and close. Other replicas take what is left.
@@ -152,7 +173,7 @@ class Worker(Lifecycle):
     async def _serve(self) -> None:
         _host.set(self)
         current_run.set(None)  # A step of another worker may have started this one.
-        async with running(self._plan, self, self._nodes):
+        async with running(self._plan, self, self._nodes, self._problems):
             logger.info("Serving %s.", ", ".join(node.node_id for node in self._nodes))
             self._serving.set()
             await self._stopping.wait()

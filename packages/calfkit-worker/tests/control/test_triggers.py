@@ -210,7 +210,7 @@ async def test_backlog_stays_on_its_topic_while_the_runs_are_stuck(
     desk_with, refund, sink, published, monkeypatch
 ):
     monkeypatch.setattr("calfkit_worker.runtime.hosted_node.HostedNode.buffer_size", 8)
-    monkeypatch.setattr("calfkit_worker.runtime.forwarder._SLICE", 4)
+    monkeypatch.setattr("calfkit_worker.triggers.forwarder._SLICE", 4)
 
     def script(request):
         direct = request.messages[0].content == "Direct"
@@ -231,7 +231,7 @@ async def test_runs_that_wait_for_a_person_do_not_hold_the_topic_back_and_can_be
     desk_with, refund, sink, published, monkeypatch
 ):
     monkeypatch.setattr("calfkit_worker.runtime.hosted_node.HostedNode.buffer_size", 2)
-    monkeypatch.setattr("calfkit_worker.runtime.forwarder._SLICE", 2)
+    monkeypatch.setattr("calfkit_worker.triggers.forwarder._SLICE", 2)
     desk = desk_with(
         lambda _: tool_call("refund", amount=1), tools=[refund], permission=Interactive()
     )

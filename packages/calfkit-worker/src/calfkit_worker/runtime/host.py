@@ -7,6 +7,7 @@ from contextlib import suppress
 from calfkit_client.broker.transport import Membership, Record, TopicPartition
 from calfkit_core.exceptions import CalfkitError, MissingTopicsError
 from calfkit_core.logs import get_logger
+from calfkit_worker.health import Problems
 from calfkit_worker.runtime.hosted_node import HostedNode
 from calfkit_worker.runtime.partition import Partition
 from calfkit_worker.store.fenced_log import FencedError
@@ -24,26 +25,26 @@ _RECLAIM_PAUSE = 1.0
 class NodeHost:
     """The group says which partitions to claim. Only the journal says who may write."""
 
-    def __init__(self, site: HostedNode) -> None:
-        self.site = site
-        self._reader = site.services.transport.reader(self._on_records)
+    def __init__(self, hosted: HostedNode, problems: Problems) -> None:
+        self.hosted = hosted
+        self._reader = hosted.services.transport.reader(self._on_records)
         self._membership: Membership | None = None
         self._owners: dict[int, asyncio.Task[None]] = {}
         self._partitions: dict[int, Partition] = {}
         self._committed: dict[TopicPartition, int] = {}
         self._started: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._stopping = False
-        self._tasks = Tasks(lambda error: logger.error("Commits have stopped: %r", error))
+        self._tasks = Tasks(problems.on_death(f"Committing the offsets of {hosted.node.name!r}"))
 
     def load(self) -> int:
         return sum(partition.load for partition in self._partitions.values())
 
     async def start(self) -> None:
         """Join the group, and return when every partition that it gave is restored."""
-        topics = self.site.node.topics
-        transport = self.site.services.transport
+        topics = self.hosted.node.topics
+        transport = self.hosted.services.transport
         self._membership = await transport.join(
-            self.site.group, [topics.input, topics.returns], self
+            self.hosted.group, [topics.input, topics.returns], self
         )
         await self._started
         self._tasks.start(self._keep_committing())
@@ -51,8 +52,8 @@ class NodeHost:
     async def drain(self) -> None:
         """Start no more steps, and wait for those that are running."""
         self._stopping = True
-        self.site.pool.pause()
-        await self.site.pool.until_idle(DRAIN_SECONDS)
+        self.hosted.pool.pause()
+        await self.hosted.pool.until_idle(DRAIN_SECONDS)
 
     async def close(self) -> None:
         self._stopping = True
@@ -63,9 +64,9 @@ class NodeHost:
         await asyncio.gather(self._reader.close(), *leaving)
 
     async def before_rebalance(self) -> None:
-        self.site.pool.pause()
+        self.hosted.pool.pause()
         if not self._stopping:
-            await self.site.pool.until_idle(DRAIN_SECONDS)
+            await self.hosted.pool.until_idle(DRAIN_SECONDS)
         flushes = [p.journal.flush() for p in self._partitions.values() if p.is_serving]
         with suppress(TimeoutError):
             await asyncio.wait_for(asyncio.gather(*flushes), 2)
@@ -75,7 +76,7 @@ class NodeHost:
         if self._stopping:
             return
         numbers = sorted(
-            {p.partition for p in partitions if p.topic == self.site.node.topics.input}
+            {p.partition for p in partitions if p.topic == self.hosted.node.topics.input}
         )
         lost = [number for number in self._owners if number not in numbers]
         await self._give_up(lost)
@@ -87,7 +88,7 @@ class NodeHost:
             if number not in self._owners and not self._stopping:
                 self._owners[number] = asyncio.create_task(self._own(number, membership))
         if not self._stopping:
-            self.site.pool.resume()
+            self.hosted.pool.resume()
         self._check_started()
 
     async def _give_up(self, numbers: list[int]) -> None:
@@ -105,7 +106,7 @@ class NodeHost:
             return await membership.committed(topic) or 0
 
         while True:
-            partition = self._partitions[number] = Partition(self.site, number, self._reader)
+            partition = self._partitions[number] = Partition(self.hosted, number, self._reader)
             try:
                 await partition.serve(first_offset, self._check_started)
             except FencedError as fenced:
@@ -114,15 +115,15 @@ class NodeHost:
                 if not self._started.done():
                     self._started.set_exception(error)
                     return
-                node = self.site.node
+                node = self.hosted.node
                 logger.exception("%r will restore partition %d after an error.", node.name, number)
                 if isinstance(error, MissingTopicsError):
                     with suppress(CalfkitError):
-                        await self.site.services.topics.require(node.topics.names)
+                        await self.hosted.services.topics.require(node.topics.names)
             await self._until_confirmed(partition, membership)
 
     def _report(self, fenced: FencedError, number: int) -> None:
-        name, group = self.site.node.name, self.site.group
+        name, group = self.hosted.node.name, self.hosted.group
         if fenced.group in (None, group):
             logger.info("Partition %d of %r was claimed by another replica.", number, name)
         else:
@@ -165,10 +166,10 @@ class NodeHost:
     async def _commit(self) -> None:
         """Tell the group, for those who watch lag. A restore goes by the journal."""
         moved = {
-            partition.topics[inlet]: offset
+            partition.topics[source]: offset
             for partition in self._partitions.values()
-            for inlet, offset in partition.journal.committable.items()
-            if self._committed.get(partition.topics[inlet]) != offset
+            for source, offset in partition.journal.committable.items()
+            if self._committed.get(partition.topics[source]) != offset
         }
         if moved and self._membership and await self._membership.commit(moved):
             self._committed |= moved

@@ -62,6 +62,10 @@ class Outbox:
             await self._dead_letter(Cause(node=node, report=report), key, reply.encode())
         return None
 
+    async def publish(self, node: str, topic: str, copy: ReplyMessage) -> None:
+        """Write an ending to a `publish_topic`, as durably as a reply."""
+        await self.reply(node, Address(topic=topic), copy)
+
     async def _send_what_fits(self, node: str, address: Address, reply: ReplyMessage) -> None:
         for version in _ever_smaller(node, reply):
             try:

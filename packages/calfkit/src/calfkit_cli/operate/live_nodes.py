@@ -18,7 +18,7 @@ from calfkit_client.client import Client, connection_of
 from calfkit_core.exceptions import CalfkitError
 from calfkit_core.formats import topics as names
 from calfkit_core.formats.rows import Heartbeat
-from calfkit_worker.runtime.forwarder import forwarding_group
+from calfkit_worker.triggers.forwarder import forwarding_group
 
 _AT_ONCE = 16
 _LAG_SECONDS = 15

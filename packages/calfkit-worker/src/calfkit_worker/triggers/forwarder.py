@@ -27,11 +27,11 @@ def forwarding_group(group: str, node: str) -> str:
 class Forwarder:
     """A record may be copied twice. It carries its origin, by which the node drops the second."""
 
-    def __init__(self, site: HostedNode, load: Callable[[], int], *, from_start: bool) -> None:
-        self._site = site
+    def __init__(self, hosted: HostedNode, load: Callable[[], int], *, from_start: bool) -> None:
+        self._hosted = hosted
         self._load = load
         self._from_start = from_start
-        self._transport = site.services.transport
+        self._transport = hosted.services.transport
         self._reader = self._transport.reader(self._on_records)
         self._membership: Membership | None = None
         self._first_offsets: dict[TopicPartition, int] = {}
@@ -42,13 +42,13 @@ class Forwarder:
 
     async def start(self) -> None:
         """Return once it is fixed where reading starts, so that nothing written later is missed."""
-        topics = self._site.node.public_topics
+        topics = self._hosted.node.public_topics
         if not self._from_start:
             found = await self._transport.describe(topics)
             partitions = [TopicPartition(t, n) for t in found for n in range(found[t].partitions)]
             spans = await asyncio.gather(*map(self._transport.offsets, partitions))
             self._first_offsets = {p: span.stop for p, span in zip(partitions, spans, strict=True)}
-        group = forwarding_group(self._site.group, self._site.node.name)
+        group = forwarding_group(self._hosted.group, self._hosted.node.name)
         self._membership = await self._transport.join(group, topics, self)
         await self._fixed.wait()
 
@@ -88,7 +88,7 @@ class Forwarder:
         while True:
             records = await queue.get()
             for start in range(0, len(records), _SLICE):
-                while self._load() >= self._site.buffer_size:  # noqa: ASYNC110
+                while self._load() >= self._hosted.buffer_size:  # noqa: ASYNC110
                     await asyncio.sleep(0.05)
                 by_key: dict[object, list[Record]] = {}
                 for record in (some := records[start : start + _SLICE]):
@@ -126,7 +126,7 @@ class Forwarder:
                     await asyncio.sleep(5)
 
     async def _copy(self, record: Record) -> None:
-        node, outbox = self._site.node, self._site.services.outbox
+        node, outbox = self._hosted.node, self._hosted.services.outbox
         headers = [*producers_headers(record), (ORIGIN_HEADER, Origin.at(record).encode())]
         key = record.key or b"%d.%d" % (record.partition, record.offset)
         try:

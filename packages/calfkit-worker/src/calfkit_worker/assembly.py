@@ -19,17 +19,18 @@ from calfkit_core.formats import topics as names
 from calfkit_worker import lifecycle
 from calfkit_worker.config import ControlPlaneConfig, FanoutConfig
 from calfkit_worker.contract.node import Node, node_of
+from calfkit_worker.health import Problems
 from calfkit_worker.lifecycle import Lifecycle
 from calfkit_worker.nodes.definition import BaseNodeDef
-from calfkit_worker.runtime.forwarder import Forwarder
 from calfkit_worker.runtime.host import NodeHost
 from calfkit_worker.runtime.hosted_node import HostedNode, Services
-from calfkit_worker.runtime.preflight import prepare_topics
 from calfkit_worker.runtime.scheduler import Pool, Quarantine
 from calfkit_worker.services.control import RunControl
 from calfkit_worker.services.outbox import Outbox
 from calfkit_worker.services.presence import Presence
 from calfkit_worker.tasks import all_of
+from calfkit_worker.triggers.forwarder import Forwarder
+from calfkit_worker.upkeep.topics import prepare_topics
 
 if TYPE_CHECKING:
     from faststream.kafka import KafkaBroker
@@ -55,7 +56,7 @@ class Plan:
 
 @asynccontextmanager
 async def running(
-    plan: Plan, worker: Lifecycle, definitions: Sequence[BaseNodeDef]
+    plan: Plan, worker: Lifecycle, definitions: Sequence[BaseNodeDef], problems: Problems
 ) -> AsyncIterator[None]:
     nodes = [node_of(definition) for definition in definitions]
     async with AsyncExitStack() as stack:
@@ -67,19 +68,21 @@ async def running(
         for owner, held in resources.items():
             await stack.enter_async_context(lifecycle.resources_of(owner, held))
         services = await stack.enter_async_context(_connected(plan, nodes))
-        sites = []
+        hosted_nodes = []
         for node, definition in zip(nodes, definitions, strict=True):
             group = plan.group_of(node)
             announce = partial(services.presence.announce, node, group)
-            hosted = await stack.enter_async_context(node.hosted(announce))
+            opened = await stack.enter_async_context(node.hosted(announce))
             held = MappingProxyType(resources[definition])
-            sites.append(HostedNode(services, node, group, held, hosted, Pool(plan.max_workers)))
+            hosted_nodes.append(
+                HostedNode(services, node, group, held, opened, Pool(plan.max_workers))
+            )
         broker = None
         if isinstance(plan.transport, KafkaTransport) and any(
             map(lifecycle.has_serving_hooks, resources)
         ):
             broker = await stack.enter_async_context(_broker(plan.transport))
-        await stack.enter_async_context(_serving(plan, services, sites))
+        await stack.enter_async_context(_serving(plan, services, hosted_nodes, problems))
         for owner, held in resources.items():
             await stack.enter_async_context(lifecycle.serving(owner, held, broker))
         yield
@@ -121,12 +124,14 @@ async def _connected(plan: Plan, nodes: Sequence[Node]) -> AsyncIterator[Service
 
 
 @asynccontextmanager
-async def _serving(plan: Plan, services: Services, sites: list[HostedNode]) -> AsyncIterator[None]:
-    hosts = [NodeHost(site) for site in sites]
+async def _serving(
+    plan: Plan, services: Services, hosted_nodes: list[HostedNode], problems: Problems
+) -> AsyncIterator[None]:
+    hosts = [NodeHost(hosted, problems) for hosted in hosted_nodes]
     forwarders = [
-        Forwarder(host.site, host.load, from_start=plan.public_from_start)
+        Forwarder(host.hosted, host.load, from_start=plan.public_from_start)
         for host in hosts
-        if host.site.node.public_topics
+        if host.hosted.node.public_topics
     ]
     parts: list[NodeHost | Forwarder] = [*hosts, *forwarders]
     try:
