@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, field_validator
+from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
 from pydantic_core import from_json, to_json
 
 from calfkit_core.limits import MAX_JSON_DEPTH, MAX_MESSAGE_DEPTH
@@ -30,6 +30,16 @@ class Versioned(Frozen):
     def encode(self) -> bytes:
         return to_json(self, exclude_none=True)
 
+    def encode_checked(self, max_depth: int = MAX_MESSAGE_DEPTH) -> bytes:
+        """Encode, or raise a `ValueError` if a reader would refuse the result."""
+        data = self.encode()
+        try:
+            self.model_validate_json(data)
+        except ValidationError as error:
+            raise ValueError(error.errors(include_input=False)[0]["msg"]) from None
+        check_message_depth(data, max_depth)
+        return data
+
 
 def json_value(value: Any, what: str = "The value") -> Any:
     """Return a copy of `value` made of JSON types, or raise a `ValueError` that names `what`."""
@@ -41,10 +51,10 @@ def json_value(value: Any, what: str = "The value") -> Any:
     return copy
 
 
-def check_message_depth(data: bytes) -> None:
+def check_message_depth(data: bytes, limit: int = MAX_MESSAGE_DEPTH) -> None:
     """Refuse a message that could not be read back once a journal entry is wrapped around it."""
-    if data.count(b"[") + data.count(b"{") > MAX_MESSAGE_DEPTH:
-        _check_depth(from_json(data), MAX_MESSAGE_DEPTH, "The message")
+    if data.count(b"[") + data.count(b"{") > limit:
+        _check_depth(from_json(data), limit, "The message")
 
 
 def _check_depth(value: Any, limit: int, what: str) -> None:

@@ -75,6 +75,7 @@ class CallMessage(Envelope):
     deps: dict[str, Any] = Field(default_factory=dict)
     state: State | None = None
     wants_state: bool | None = None
+    digest: str | None = Field(default=None, description="Of what a client's start asks for.")
 
     inbox: Topic | None = Field(default=None, description="Where the run's step events go.")
     progress: bool | None = None
@@ -132,6 +133,7 @@ class DuplicateMessage(Envelope):
     kind: Literal["duplicate"] = "duplicate"
     inbox: Topic
     first_start_id: str | None = None
+    differs: bool | None = Field(default=None, description="The first start had another digest.")
 
 
 WireMessage: TypeAlias = Annotated[

@@ -11,6 +11,7 @@ from calfkit_core.content.parts import ContentPart
 from calfkit_core.faults import ErrorReport, report_exception
 from calfkit_core.formats.rows import ToolBinding
 from calfkit_core.formats.topics import NodeTopics
+from calfkit_core.formats.wire import CallMessage
 from calfkit_core.permissions import PermissionPolicy
 from calfkit_worker.contract.context import SeamContext
 from calfkit_worker.contract.triggers import TriggerRecord
@@ -84,6 +85,17 @@ class Node(ABC):
     def span(self) -> tuple[str, dict[str, str]]:
         """The name and attributes of a step's span."""
         return f"process {self.name}", {}
+
+    def is_repeat_safe(self, call: CallMessage) -> bool:
+        """Whether this call may run again after a worker stopped during it."""
+        return self.repeat_safe
+
+    def key_of(self, call: CallMessage) -> str | None:
+        """Calls with one key are served one after another, each until its frame closes.
+
+        A node that makes calls cannot use the run's id: a consult that came back would deadlock.
+        """
+        return call.correlation_id if self.is_leaf and not self.parallel else None
 
     def budget_for(self, given: Budget | None) -> Budget | None:
         return given
