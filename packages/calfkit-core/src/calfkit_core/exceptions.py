@@ -1,6 +1,7 @@
 """The exceptions that a program may catch by name."""
 
 from collections.abc import Iterable, Mapping
+from enum import Enum
 from itertools import islice
 from typing import Any
 
@@ -104,22 +105,58 @@ class ClientClosedError(CalfkitError):
         return f"The client closed before run {self.correlation_id!r} ended. The run goes on."
 
 
-class MeshUnavailableError(CalfkitError, ConnectionError):
+class Remedy(Enum):
+    """Next steps that name a Python argument, and that a command line would put another way."""
+
+    REACH_BROKER = (
+        "Start one with `ck dev mesh start`, or give its address in CALFKIT_MESH_URL or to "
+        "Client.connect(). If it needs TLS or a password, check security=."
+    )
+    WRITE_ADDRESS = (
+        "Write host:port, with commas between several; TLS and passwords go in security=."
+    )
+    CHECK_LOGIN = "Check the username, password and mechanism in security=."
+    TRUST_CERTIFICATE = (
+        "Give security= an ssl_context that trusts its issuer, and use the name on it."
+    )
+    PROVISION = "Create them, or connect with provisioning=ProvisioningConfig(enabled=True)."
+    GRANT_GROUP = "Grant it Read on the group, or choose another with Worker(group_id=...)."
+    RENAME_GROUP = "Another program has a consumer group of this name. Set Worker(group_id=...)."
+
+
+class Remediable(CalfkitError):
+    """An error that keeps what is wrong apart from what to do about it."""
+
+    def __init__(self, problem: str = "", remedy: Remedy | None = None) -> None:
+        super().__init__(problem)
+        self.problem = problem
+        self.remedy = remedy
+
+    def __str__(self) -> str:
+        return f"{self.problem} {self.remedy.value}" if self.remedy else self.problem
+
+
+class BrokerAddressError(Remediable, ValueError):
+    """What was given as a broker's address is not one."""
+
+
+class MeshUnavailableError(Remediable, ConnectionError):
     """The broker, or the directory kept on it, cannot be reached."""
 
 
-class MissingTopicsError(CalfkitError):
+class MissingTopicsError(Remediable):
     """Topics that are needed do not exist, or may not be used."""
 
     def __init__(self, topics: Iterable[str], hint: str = "") -> None:
         self.topics = list(topics)
-        super().__init__(self.topics, hint)
+        self.hint = hint
+        problem = f"Missing topics: {', '.join(map(repr, self.topics))}. {hint}"
+        super().__init__(problem.rstrip(), None if hint else Remedy.PROVISION)
+        self.args = self.topics, hint
 
-    def __str__(self) -> str:
-        advice = self.args[1] or (
-            "Create them, or connect with provisioning=ProvisioningConfig(enabled=True)."
-        )
-        return f"Missing topics: {', '.join(map(repr, self.topics))}. {advice}"
+
+class ForbiddenTopicError(MissingTopicsError):
+    """The broker's ACLs keep this user from a topic, which may well exist."""
 
 
 class TopicConfigError(CalfkitError):

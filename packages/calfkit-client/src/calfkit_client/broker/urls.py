@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterable
 
+from calfkit_core.exceptions import BrokerAddressError, Remedy
 from calfkit_core.faults import redact
 
 _ADDRESS = re.compile(
@@ -26,8 +27,5 @@ def _address(word: str) -> str:
     found = _ADDRESS.fullmatch(word)
     if not found or not 0 < int(found["port"] or 9092) < 65536:
         shown = redact(word) if "://" in word else word.rpartition("@")[2]
-        raise ValueError(
-            f"{shown!r:.80} is not a broker address. Write host:port, with commas between "
-            "several; TLS and passwords go in security=."
-        )
+        raise BrokerAddressError(f"{shown!r:.80} is not a broker address.", Remedy.WRITE_ADDRESS)
     return f"{found['host']}:{int(found['port'] or 9092)}"

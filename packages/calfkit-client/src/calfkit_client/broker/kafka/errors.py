@@ -13,8 +13,9 @@ from calfkit_client.broker.kafka.noise import hushed
 from calfkit_client.broker.kafka.options import KafkaOptions
 from calfkit_core.exceptions import (
     CalfkitError,
+    ForbiddenTopicError,
     MeshUnavailableError,
-    MissingTopicsError,
+    Remedy,
     TopicConfigError,
 )
 
@@ -36,9 +37,6 @@ _ADVICE = {
         "Keep session_timeout_ms between its group.min.session.timeout.ms and "
         "group.max.session.timeout.ms."
     ),
-    errors.InconsistentGroupProtocolError: (
-        "Another program has a consumer group of this name. Set Worker(group_id=...)."
-    ),
 }
 
 
@@ -56,7 +54,10 @@ def translated(options: KafkaOptions, topic: str | None = None) -> Iterator[None
         ) from None
     except errors.TopicAuthorizationFailedError as error:
         hint = "This user may not use it. Grant the access in the broker's ACLs."
-        raise MissingTopicsError([topic or str(error)], hint) from error
+        raise ForbiddenTopicError([topic or str(error)], hint) from error
+    except errors.InconsistentGroupProtocolError as error:
+        problem = f"The broker refused ({error!r})."
+        raise MeshUnavailableError(problem, Remedy.RENAME_GROUP) from error
     except _REFUSALS as error:
         raise TopicConfigError(f"The broker refused a record for {topic!r}: {error}") from error
     except (errors.KafkaError, OSError) as error:
@@ -81,23 +82,20 @@ async def explain_failure_to_connect(
     accepted = inspect.signature(create_conn).parameters
     settings = {name: value for name, value in options.admin().items() if name in accepted}
     reason = "it accepted a connection, and then did not answer"
-    advice = (
-        "Start one with `ck dev mesh start`, or give its address in CALFKIT_MESH_URL or to "
-        "Client.connect(). If it needs TLS or a password, check security=."
-    )
+    remedy = Remedy.REACH_BROKER
     try:
         async with asyncio.timeout(2):
             (await create_conn(host.strip("[]"), int(port), **settings)).close()
     except (errors.SaslAuthenticationFailed, errors.UnsupportedSaslMechanismError) as error:
         reason = f"authentication failed ({error})"
-        advice = "Check the username, password and mechanism in security=."
+        remedy = Remedy.CHECK_LOGIN
     except ssl.SSLCertVerificationError as error:
         reason = f"its certificate is not trusted ({error.verify_message})"
-        advice = "Give security= an ssl_context that trusts its issuer, and use the name on it."
+        remedy = Remedy.TRUST_CERTIFICATE
     except (errors.KafkaError, OSError) as error:
         reason = str(error) or "no answer"
     return MeshUnavailableError(
-        f"Cannot reach a broker at {', '.join(options.servers)}: {reason}. {advice}"
+        f"Cannot reach a broker at {', '.join(options.servers)}: {reason}.", remedy
     )
 
 

@@ -1,0 +1,40 @@
+"""Looking again until something holds, where nothing announces the change."""
+
+import asyncio
+import inspect
+import time
+from collections.abc import Awaitable, Callable
+from itertools import count
+from typing import TypeVar
+
+_T = TypeVar("_T")
+
+
+async def poll(
+    look: Callable[[], Awaitable[_T] | _T],
+    until: Callable[[_T], object] = bool,
+    *,
+    every: float = 0.1,
+    times: int | None = None,
+) -> _T:
+    """Return the first thing seen that satisfies `until`, or else the last of `times` looks.
+
+    Looks are counted, not timed: a process that was paused must not take one old answer as final.
+    """
+    looks = count(1)
+    while True:
+        given = look()
+        seen: _T = await given if inspect.isawaitable(given) else given
+        if until(seen) or next(looks) == times:
+            return seen
+        await asyncio.sleep(every)
+
+
+def poll_blocking(
+    look: Callable[[], _T], *, every: float = 0.1, seconds: float | None = None
+) -> _T:
+    """With no event loop: return the first true thing seen, or else the last after `seconds`."""
+    began = time.monotonic()
+    while not (seen := look()) and (seconds is None or time.monotonic() - began < seconds):
+        time.sleep(every)
+    return seen
