@@ -98,6 +98,25 @@ class Topics:
             hint = "This user may not create them. Create them with `ck topics`, or grant Create."
             raise MissingTopicsError(refused, hint)
 
+    async def remake(self, topics: Iterable[str]) -> None:
+        """Create those of our topics that have vanished, and mend those that came back amiss.
+
+        A broker that creates topics when asked gives a deleted one its own defaults.
+        """
+        wanted = list(topics)
+        await self.require(wanted)
+        families = {topic: NodeTopics.containing(topic) for topic in wanted}
+        journals = {topic: family.journal for topic, family in families.items() if family}
+        found = await self._transport.describe([*wanted, *journals.values()])
+        for topic in filter(found.__contains__, wanted):
+            size = found.get(journals.get(topic, topic), found[topic]).partitions
+            if found[topic].partitions < size or await self._lacks_compaction(topic):
+                await self._transport.amend(self.spec(topic, size))
+
+    async def _lacks_compaction(self, topic: str) -> bool:
+        configs = await self._transport.configs(topic) if names.is_compacted(topic) else None
+        return configs is not None and "compact" not in (configs.get("cleanup.policy") or "")
+
     async def expect(self, topics: Sequence[str]) -> None:
         """Make sure of topics that are created only by provisioning, or by the broker itself."""
         if self.provisioning:

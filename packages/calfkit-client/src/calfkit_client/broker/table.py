@@ -18,7 +18,11 @@ RowT = TypeVar("RowT", bound=Versioned)
 
 
 class Table(Generic[RowT]):
-    """Rows by key, in the order of their first writing. `listeners` hear of each change."""
+    """Rows by key, in the order of their first writing. `listeners` hear of each change.
+
+    When the topic is deleted or made anew they hear each row go, and then `wipe_listeners` are
+    given the rows that were lost.
+    """
 
     def __init__(
         self,
@@ -31,6 +35,8 @@ class Table(Generic[RowT]):
         self.topic = topic
         self.rows: dict[str, RowT] = {}
         self.listeners: list[Callable[[str, RowT | None], None]] = []
+        self.wipe_listeners: list[Callable[[dict[str, RowT]], None]] = []
+        self._keys: dict[str, None] = {}
         self._transport = transport
         self._row_type = row_type
         self._tuning = tuning or KTableReaderTuning()
@@ -47,7 +53,7 @@ class Table(Generic[RowT]):
                 await self._transport.start()
                 if await self._transport.describe([self.topic]):
                     self._watch = await self._transport.watch(
-                        self.topic, self._apply, self._tuning, self._timeout
+                        self.topic, self._receive, self._tuning, self._timeout, self._wipe
                     )
                 return
         # A watch that another caller was opening may have fixed its end before this call began.
@@ -67,6 +73,20 @@ class Table(Generic[RowT]):
         watch, self._watch = self._watch, None
         if watch:
             await watch.close()
+
+    def _receive(self, key: str, value: bytes | None) -> None:
+        if value is None:
+            self._keys.pop(key, None)
+        else:
+            self._keys[key] = None
+        self._apply(key, value)
+
+    def _wipe(self) -> None:
+        lost = dict(self.rows)
+        for key in list(self._keys):
+            self._receive(key, None)
+        for listener in list(self.wipe_listeners):
+            listener(lost)
 
     def _apply(self, key: str, value: bytes | None) -> None:
         row = None

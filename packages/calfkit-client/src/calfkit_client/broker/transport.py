@@ -3,8 +3,9 @@
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
+from calfkit_core.exceptions import MeshUnavailableError, TopicConfigError
 from calfkit_core.limits import check_count
 
 Headers: TypeAlias = Sequence[tuple[str, bytes]]
@@ -27,7 +28,28 @@ class Record(Protocol):
     headers: Headers
 
 
+JumpCause: TypeAlias = Literal["deleted", "remade", "expired", "unreadable", "empty"]
+
+
+class Jump(NamedTuple):
+    """A reader goes on from `offset` instead of `start`, and delivers nothing for the move.
+
+    deleted: the topic is gone, and the reader waits for it to return.
+    remade: this is another log, in which old offsets mean nothing. A record that was delivered
+        just before the reader noticed may come again.
+    expired: retention has removed these offsets.
+    unreadable: they could not be decoded.
+    empty: they hold only the markers of transactions, and aborted records.
+    """
+
+    cause: JumpCause
+    start: int
+    offset: int
+    topic_id: str | None
+
+
 OnRecords: TypeAlias = Callable[[TopicPartition, Sequence[Record]], None]
+OnJump: TypeAlias = Callable[[TopicPartition, Jump], None]
 OnRow: TypeAlias = Callable[[str, bytes | None], None]
 
 
@@ -45,6 +67,19 @@ class TopicSpec:
 class TopicInfo:
     partitions: int
     replicas: int
+    id: str | None = field(default=None, compare=False)
+    """Changes when the topic is made anew. Not every broker has one."""
+
+
+class GroupInfo(NamedTuple):
+    members: int
+    offsets: dict[TopicPartition, int]
+
+
+class Trouble(NamedTuple):
+    text: str
+    is_stuck: bool
+    """The cluster answers, yet this process does not get through. Another one might."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,7 +107,8 @@ class KTableReaderTuning:
 class Reader(Protocol):
     """Reads chosen partitions in the background, and rides out a broker's absence."""
 
-    def follow(self, partition: TopicPartition, offset: int) -> None: ...
+    def follow(self, partition: TopicPartition, offset: int, topic_id: str | None = None) -> None:
+        """Read from an offset. `topic_id` is what the topic had when the offset was noted."""
 
     def drop(self, partition: TopicPartition) -> None: ...
 
@@ -88,7 +124,10 @@ class GroupListener(Protocol):
         """Any partition may be about to move. The group waits for this to return."""
 
     async def assigned(self, membership: "Membership", partitions: list[TopicPartition]) -> None:
-        """These are now the member's partitions. Equal numbers of its topics come together."""
+        """These are now the member's partitions. Equal numbers of its topics come together.
+
+        It is called again when a topic grows, vanishes or returns.
+        """
 
 
 class Membership(Protocol):
@@ -123,6 +162,9 @@ class Transport(Protocol):
 
     @property
     def waits_for_replicas(self) -> bool: ...
+
+    def troubles(self) -> list[Trouble]:
+        """Say what keeps this connection from making progress, without asking the broker."""
 
     def now(self) -> float:
         """Seconds since the Unix epoch."""
@@ -159,10 +201,19 @@ class Transport(Protocol):
     async def describe(self, topics: Sequence[str]) -> dict[str, TopicInfo]:
         """Describe those of the topics that exist, without causing any to be created."""
 
+    async def topics(self) -> list[str]:
+        """List the topics that this user may see."""
+
+    async def group(self, name: str, partitions: Sequence[TopicPartition]) -> GroupInfo:
+        """Count a group's members, and give the offsets that it has for these partitions."""
+
     async def configs(self, topic: str) -> Mapping[str, str] | None:
         """Return a topic's settings, or `None` if the broker will not show them."""
 
     async def create(self, topics: Sequence[TopicSpec], timeout_ms: int) -> ProvisionReport: ...
+
+    async def amend(self, topic: TopicSpec) -> None:
+        """Give a topic that exists these settings, and at least this many partitions."""
 
     async def auto_create(self, topics: Sequence[str]) -> None:
         """Ask for topics as any Kafka client does, so that a broker set to create them will."""
@@ -172,15 +223,28 @@ class Transport(Protocol):
     async def offsets(self, partition: TopicPartition) -> range:
         """Return the offsets that a partition spans now."""
 
-    def reader(self, on_records: OnRecords, tuning: KTableReaderTuning | None = None) -> Reader: ...
+    def reader(
+        self,
+        on_records: OnRecords,
+        tuning: KTableReaderTuning | None = None,
+        on_jump: OnJump | None = None,
+    ) -> Reader: ...
 
     async def join(self, group: str, topics: Sequence[str], listener: GroupListener) -> Membership:
         """Join a group, and return after the first call of `listener.assigned`."""
 
     async def watch(
-        self, topic: str, on_row: OnRow, tuning: KTableReaderTuning, timeout: float
+        self,
+        topic: str,
+        on_row: OnRow,
+        tuning: KTableReaderTuning,
+        timeout: float,
+        on_wipe: Callable[[], None] | None = None,
     ) -> Watch:
-        """Give `on_row` every row so far before returning, and later ones as they come."""
+        """Give `on_row` every row so far before returning, and later ones as they come.
+
+        `on_wipe` hears that the topic was deleted or made anew, so that those rows are void.
+        """
 
 
 def partition_of(key: bytes, count: int) -> int:
@@ -203,17 +267,32 @@ async def read_range(
     """Read these offsets. Raises `TimeoutError` if nothing comes for `patience` seconds."""
     if not offsets:
         return
-    batches: asyncio.Queue[Sequence[Record]] = asyncio.Queue()
-    reader = transport.reader(lambda _, records: batches.put_nowait(records), tuning)
-    reader.follow(partition, offsets.start)
+    news: asyncio.Queue[Sequence[Record] | Jump] = asyncio.Queue()
+
+    def hear(_: TopicPartition, item: Sequence[Record] | Jump) -> None:
+        news.put_nowait(item)
+
+    reader = transport.reader(hear, tuning, hear)
+    reader.follow(partition, position := offsets.start)
     try:
-        while True:
+        while position < offsets.stop:
             async with asyncio.timeout(patience):
-                records = await batches.get()
-            for record in records:
+                item = await news.get()
+            if isinstance(item, Jump):
+                _check_nothing_is_missed(partition, item)
+                position = item.offset
+                continue
+            for record in item:
                 if record.offset in offsets:
                     on_record(record)
-            if records[-1].offset >= offsets[-1]:
-                return
+            position = item[-1].offset + 1
     finally:
         await reader.close()
+
+
+def _check_nothing_is_missed(partition: TopicPartition, jump: Jump) -> None:
+    where = f"Partition {partition.partition} of {partition.topic!r}"
+    if jump.cause in ("deleted", "remade"):
+        raise MeshUnavailableError(f"{where} was {jump.cause} while it was read. Try again.")
+    if jump.cause == "unreadable":
+        raise TopicConfigError(f"{where} cannot be decoded at offset {jump.start}.")

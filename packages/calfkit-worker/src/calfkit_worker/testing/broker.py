@@ -4,7 +4,8 @@ import asyncio
 import time
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import count
 
 from calfkit_client.broker.transport import GroupListener, Headers, TopicPartition, TopicSpec
 from calfkit_core.exceptions import MissingTopicsError
@@ -26,6 +27,7 @@ class MemoryRecord:
 @dataclass
 class Log:
     records: list[MemoryRecord] = field(default_factory=list)
+    start: int = 0
     end: int = 0
     on_append: list[Callable[[], None]] = field(default_factory=list)
 
@@ -40,18 +42,57 @@ class MemoryBroker:
         self.specs: dict[str, TopicSpec] = {}
         self.logs: dict[TopicPartition, Log] = {}
         self.groups: dict[str, Group] = {}
+        self.ids: dict[str, str] = {}
+        self.on_topic_change: list[Callable[[], None]] = []
+        self._numbers = count(1)
 
     def create(self, spec: TopicSpec) -> bool:
         if spec.name in self.specs:
             return False
         self.specs[spec.name] = spec
-        self.logs |= {partition: Log() for partition in self.partitions(spec.name)}
+        self.ids[spec.name] = f"topic-{next(self._numbers)}"
+        self.add_partitions(spec.name, spec.partitions)
         return True
+
+    def add_partitions(self, topic: str, total: int) -> None:
+        self.specs[topic] = replace(self.specs[topic], partitions=total)
+        for partition in self.partitions(topic):
+            self.logs.setdefault(partition, Log())
+        self._announce(topic)
 
     def delete(self, topic: str) -> None:
         for partition in self.partitions(topic):
             del self.logs[partition]
-        del self.specs[topic]
+            for group in self.groups.values():
+                group.offsets.pop(partition, None)
+        del self.specs[topic], self.ids[topic]
+        self._announce(topic)
+
+    def remake(self, topic: str) -> None:
+        spec = self.specs[topic]
+        self.delete(topic)
+        self.create(spec)
+
+    def wipe(self) -> None:
+        """Come back empty, as a broker that has lost its disk does."""
+        for topic in list(self.specs):
+            self.delete(topic)
+
+    def expire(self, partition: TopicPartition, before: int | None = None) -> None:
+        """Remove the records before an offset, or all of them, as retention does."""
+        log = self.log(partition)
+        log.start = log.end if before is None else before
+        log.records[:] = [record for record in log.records if record.offset >= log.start]
+
+    def forget_offsets(self, group: str) -> None:
+        self.group(group).offsets.clear()
+
+    def _announce(self, topic: str) -> None:
+        for wake in self.on_topic_change:
+            wake()
+        for group in self.groups.values():
+            if any(topic in member.topics for member in group.members):
+                group.rebalance_soon()
 
     def partitions(self, topic: str) -> list[TopicPartition]:
         if topic not in self.specs:
@@ -68,6 +109,11 @@ class MemoryBroker:
     ) -> int:
         log, timestamp = self.log(partition), int(self.now() * 1000)
         log.records.append(MemoryRecord(*partition, log.end, timestamp, key, value, headers))
+        return self.append_marker(partition)
+
+    def append_marker(self, partition: TopicPartition) -> int:
+        """Use up an offset, as the end of a transaction or an aborted record does."""
+        log = self.log(partition)
         log.end += 1
         for wake in log.on_append:
             wake()
@@ -83,7 +129,7 @@ class Group:
     def __init__(self, broker: MemoryBroker) -> None:
         self.offsets: dict[TopicPartition, int] = {}
         self.members: list[Member] = []
-        self._broker = broker
+        self.broker = broker
         self._turn = asyncio.Lock()
         self._rebalances: set[asyncio.Task[None]] = set()
 
@@ -103,13 +149,17 @@ class Group:
             self.members.remove(member)
             member.owned = []
             if self.members:
-                task = asyncio.create_task(self.rebalance())
-                self._rebalances.add(task)
-                task.add_done_callback(self._rebalances.discard)
+                self.rebalance_soon()
+
+    def rebalance_soon(self) -> None:
+        task = asyncio.create_task(self.rebalance())
+        self._rebalances.add(task)
+        task.add_done_callback(self._rebalances.discard)
 
     def _share(self, member: "Member", topic: str, members: list["Member"]) -> list[TopicPartition]:
         readers = [other for other in members if topic in other.topics]
-        return self._broker.partitions(topic)[readers.index(member) :: len(readers)]
+        partitions = self.broker.partitions(topic) if topic in self.broker.specs else []
+        return partitions[readers.index(member) :: len(readers)]
 
 
 class Member:
@@ -137,7 +187,8 @@ class Member:
         return self.group.offsets.get(partition)
 
     async def commit(self, offsets: Mapping[TopicPartition, int]) -> bool:
-        if taken := all(partition in self.owned for partition in offsets):
+        logs = self.group.broker.logs
+        if taken := all(partition in self.owned and partition in logs for partition in offsets):
             self.group.offsets |= offsets
         return taken
 

@@ -1,29 +1,33 @@
 """`Transport` on the in-memory broker."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from aiokafka.errors import MessageSizeTooLargeError
 
 from calfkit_client.broker.transport import (
+    GroupInfo,
     GroupListener,
     Headers,
     KTableReaderTuning,
     Membership,
+    OnJump,
     OnRecords,
     OnRow,
     ProvisionReport,
     Reader,
-    Record,
     TopicInfo,
     TopicPartition,
     TopicSpec,
+    Trouble,
     Watch,
     partition_of,
 )
 from calfkit_core.limits import DEFAULT_MAX_MESSAGE_BYTES
-from calfkit_worker.testing.broker import Log, Member, MemoryBroker
+from calfkit_worker.testing.broker import Member, MemoryBroker
+from calfkit_worker.testing.readers import MemoryReader, MemoryWatch
 
 _RECORD_OVERHEAD = 100
 
@@ -38,6 +42,10 @@ class MemoryTransport:
     ) -> None:
         self.broker = broker
         self.max_message_bytes = max_message_bytes
+        self.reported: list[Trouble] = []
+
+    def troubles(self) -> list[Trouble]:
+        return list(self.reported)
 
     async def travel(self) -> None:
         await asyncio.sleep(0)
@@ -92,11 +100,22 @@ class MemoryTransport:
 
     async def describe(self, topics: Sequence[str]) -> dict[str, TopicInfo]:
         await self.travel()
-        specs = self.broker.specs
-        return {topic: TopicInfo(specs[topic].partitions, 1) for topic in topics if topic in specs}
+        specs, ids = self.broker.specs, self.broker.ids
+        return {t: TopicInfo(specs[t].partitions, 1, ids[t]) for t in topics if t in specs}
+
+    async def topics(self) -> list[str]:
+        await self.travel()
+        return sorted(self.broker.specs)
+
+    async def group(self, name: str, partitions: Sequence[TopicPartition]) -> GroupInfo:
+        await self.travel()
+        group = self.broker.group(name)
+        offsets = {p: group.offsets[p] for p in partitions if p in group.offsets}
+        return GroupInfo(len(group.members), offsets)
 
     async def configs(self, topic: str) -> Mapping[str, str] | None:
-        return self.broker.specs[topic].configs
+        spec = self.broker.specs.get(topic)
+        return spec.configs if spec else None
 
     async def create(self, topics: Sequence[TopicSpec], timeout_ms: int) -> ProvisionReport:
         report = ProvisionReport()
@@ -104,18 +123,31 @@ class MemoryTransport:
             (report.created if self.broker.create(spec) else report.existing).append(spec.name)
         return report
 
+    async def amend(self, topic: TopicSpec) -> None:
+        size = len(self.broker.partitions(topic.name))
+        self.broker.specs[topic.name] = replace(topic, partitions=size)
+        if size < topic.partitions:
+            self.broker.add_partitions(topic.name, topic.partitions)
+
     async def auto_create(self, topics: Sequence[str]) -> None:
         """Like a production broker, this one creates nothing unasked."""
 
     async def delete(self, topic: str) -> None:
-        self.broker.delete(topic)
+        if topic in self.broker.specs:
+            self.broker.delete(topic)
 
     async def offsets(self, partition: TopicPartition) -> range:
         await self.travel()
-        return range(self.broker.log(partition).end)
+        log = self.broker.log(partition)
+        return range(log.start, log.end)
 
-    def reader(self, on_records: OnRecords, tuning: KTableReaderTuning | None = None) -> Reader:
-        return MemoryReader(self, on_records)
+    def reader(
+        self,
+        on_records: OnRecords,
+        tuning: KTableReaderTuning | None = None,
+        on_jump: OnJump | None = None,
+    ) -> Reader:
+        return MemoryReader(self, on_records, on_jump)
 
     async def join(self, group: str, topics: Sequence[str], listener: GroupListener) -> Membership:
         member = Member(self.broker.group(group), topics, listener)
@@ -123,90 +155,14 @@ class MemoryTransport:
         return member
 
     async def watch(
-        self, topic: str, on_row: OnRow, tuning: KTableReaderTuning, timeout: float
+        self,
+        topic: str,
+        on_row: OnRow,
+        tuning: KTableReaderTuning,
+        timeout: float,
+        on_wipe: Callable[[], None] | None = None,
     ) -> Watch:
-        watch = MemoryWatch(self, TopicPartition(topic, 0), on_row)
+        watch = MemoryWatch(self, TopicPartition(topic, 0), on_row, on_wipe)
         await watch.sync()
         watch.follow()
         return watch
-
-
-class MemoryReader:
-    def __init__(self, transport: MemoryTransport, on_records: OnRecords) -> None:
-        self._transport = transport
-        self._on_records = on_records
-        self._logs: dict[TopicPartition, Log] = {}
-        self._positions: dict[TopicPartition, int] = {}
-        self._paused: set[TopicPartition] = set()
-        self._news = asyncio.Event()
-        self._task = asyncio.create_task(self._run())
-
-    def follow(self, partition: TopicPartition, offset: int) -> None:
-        self.drop(partition)
-        log = self._logs[partition] = self._transport.broker.log(partition)
-        log.on_append.append(self._news.set)
-        self._positions[partition] = offset
-        self.resume(partition)
-
-    def drop(self, partition: TopicPartition) -> None:
-        if log := self._logs.pop(partition, None):
-            log.on_append.remove(self._news.set)
-
-    def pause(self, partition: TopicPartition) -> None:
-        self._paused.add(partition)
-
-    def resume(self, partition: TopicPartition) -> None:
-        self._paused.discard(partition)
-        self._news.set()
-
-    async def close(self) -> None:
-        for partition in list(self._logs):
-            self.drop(partition)
-        self._task.cancel()
-        await asyncio.wait([self._task])
-
-    async def _run(self) -> None:
-        while True:
-            await self._news.wait()
-            try:
-                await self._transport.travel()
-            except ConnectionError:
-                await asyncio.sleep(0.1)
-                continue
-            self._news.clear()
-            for partition in list(self._logs):
-                log = None if partition in self._paused else self._logs.get(partition)
-                if log and (records := log.read(self._positions[partition])):
-                    self._positions[partition] = records[-1].offset + 1
-                    self._news.set()
-                    self._on_records(partition, records)
-
-
-class MemoryWatch:
-    def __init__(
-        self, transport: MemoryTransport, partition: TopicPartition, on_row: OnRow
-    ) -> None:
-        self._transport = transport
-        self._partition = partition
-        self._on_row = on_row
-        self._position = 0
-        self._reader: Reader | None = None
-
-    def follow(self) -> None:
-        self._reader = self._transport.reader(lambda _, records: self._apply(records))
-        self._reader.follow(self._partition, self._position)
-
-    async def sync(self) -> None:
-        await self._transport.travel()
-        while records := self._transport.broker.log(self._partition).read(self._position):
-            self._apply(records)
-
-    async def close(self) -> None:
-        if self._reader:
-            await self._reader.close()
-
-    def _apply(self, records: Sequence[Record]) -> None:
-        for record in records:
-            if record.offset >= self._position:
-                self._position = record.offset + 1
-                self._on_row((record.key or b"").decode(), record.value)

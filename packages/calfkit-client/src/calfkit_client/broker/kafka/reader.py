@@ -55,7 +55,7 @@ class KafkaReader:
         with hushed():
             self._task = asyncio.create_task(self._run())
 
-    def follow(self, partition: TopicPartition, offset: int) -> None:
+    def follow(self, partition: TopicPartition, offset: int, topic_id: str | None = None) -> None:
         self._positions[partition] = offset
         self._gaps[partition] = Gaps()
         self._paused.discard(partition)

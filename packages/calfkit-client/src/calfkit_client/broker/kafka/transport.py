@@ -26,6 +26,7 @@ from calfkit_client.broker.transport import (
     GroupListener,
     Headers,
     KTableReaderTuning,
+    OnJump,
     OnRecords,
     OnRow,
     ProvisionReport,
@@ -262,7 +263,10 @@ class KafkaTransport:
             await reader.close()
 
     def reader(
-        self, on_records: OnRecords, tuning: KTableReaderTuning | None = None
+        self,
+        on_records: OnRecords,
+        tuning: KTableReaderTuning | None = None,
+        on_jump: OnJump | None = None,
     ) -> KafkaReader:
         tuning = tuning or KTableReaderTuning()
         return KafkaReader(self.options, self._profile, tuning, on_records)
@@ -282,7 +286,12 @@ class KafkaTransport:
         return membership
 
     async def watch(
-        self, topic: str, on_row: OnRow, tuning: KTableReaderTuning, timeout: float
+        self,
+        topic: str,
+        on_row: OnRow,
+        tuning: KTableReaderTuning,
+        timeout: float,
+        on_wipe: Callable[[], None] | None = None,
     ) -> Watch:
         wait = tuning.fetch_max_wait_ms or self._profile.table_fetch_wait_ms
         tuning = replace(tuning, fetch_max_wait_ms=wait)
