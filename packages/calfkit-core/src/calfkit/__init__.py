@@ -54,7 +54,14 @@ if TYPE_CHECKING:
     from calfkit_worker.nodes.agent.agent import Agent, StatelessAgent
     from calfkit_worker.nodes.agent.backend_agent import BackendAgent
     from calfkit_worker.nodes.agent.gates import GateResult, QualityGate
-    from calfkit_worker.nodes.agent.selectors import Handoff, Messaging, Toolbox, Toolboxes, Tools
+    from calfkit_worker.nodes.agent.selectors import (
+        Handoff,
+        MCPToolbox,
+        Messaging,
+        Toolbox,
+        Toolboxes,
+        Tools,
+    )
     from calfkit_worker.nodes.agent.tool_errors import (
         AgentSeamContext,
         ToolCall,
@@ -65,7 +72,7 @@ if TYPE_CHECKING:
     from calfkit_worker.nodes.custom import NodeDef, handler
     from calfkit_worker.nodes.definition import BaseNodeDef
     from calfkit_worker.nodes.tool.context import ToolContext
-    from calfkit_worker.nodes.tool.tool import ToolNodeDef, agent_tool
+    from calfkit_worker.nodes.tool.tool import ToolNodeDef, agent_tool, agent_tools
     from calfkit_worker.worker import Worker
 else:
     __getattr__, __dir__ = lazy_exports(
@@ -108,9 +115,11 @@ else:
             "calfkit_worker.nodes.custom": "NodeDef handler",
             "calfkit_worker.nodes.agent.gates": "GateResult QualityGate",
             "calfkit_worker.nodes.definition": "BaseNodeDef",
-            "calfkit_worker.nodes.agent.selectors": "Handoff Messaging Toolbox Toolboxes Tools",
+            "calfkit_worker.nodes.agent.selectors": (
+                "Handoff MCPToolbox Messaging Toolbox Toolboxes Tools"
+            ),
             "calfkit_worker.nodes.tool.context": "ToolContext",
-            "calfkit_worker.nodes.tool.tool": "ToolNodeDef agent_tool",
+            "calfkit_worker.nodes.tool.tool": "ToolNodeDef agent_tool agent_tools",
             "calfkit_worker.nodes.agent.tool_errors": (
                 "AgentSeamContext ToolCall ToolErrorHandler surface_to_model"
             ),
@@ -157,6 +166,7 @@ __all__ = [
     "KTableReaderTuning",
     "LifecycleConfigError",
     "LifecycleContext",
+    "MCPToolbox",
     "MeshUnavailableError",
     "Messaging",
     "NodeDef",
@@ -189,6 +199,7 @@ __all__ = [
     "Worker",
     "__version__",
     "agent_tool",
+    "agent_tools",
     "consumer",
     "handler",
     "render_fault_for_model",

@@ -50,7 +50,11 @@ class ToolAllowlist:
         self._fallback = DenyAll() if fallback is None else check_policy(fallback)
 
     async def decide(self, request: PermissionRequest) -> Allow | Deny:
-        return Allow() if request.tool in self._tools else await self._fallback.decide(request)
+        return await self.policy_for(request.tool).decide(request)
+
+    def policy_for(self, tool: str) -> PermissionPolicy:
+        """Return the policy that decides the calls to one tool."""
+        return AllowAll() if tool in self._tools else self._fallback
 
 
 @dataclass(frozen=True)
@@ -86,6 +90,13 @@ def check_policy(policy: PermissionPolicy) -> PermissionPolicy:
             "decide(request) method, such as DenyAll() or Interactive()."
         )
     return policy
+
+
+def reads_arguments(policy: PermissionPolicy | None, tool: str) -> bool:
+    """Whether a call's arguments may sway the policy. A subclass may decide in any way."""
+    while type(policy) is ToolAllowlist:
+        policy = policy.policy_for(tool)
+    return policy is not None and type(policy) not in (AllowAll, DenyAll)
 
 
 async def decide(policy: PermissionPolicy, request: PermissionRequest) -> Allow | Deny:

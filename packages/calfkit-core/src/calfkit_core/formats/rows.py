@@ -19,6 +19,9 @@ class ToolBinding(Frozen):
     remote_name: str | None = None
     timeout: float | None = None
     history: bool = False
+    usage: bool | None = Field(default=None, description="Its calls say what the run has spent.")
+    strict: bool | None = None
+    needs_approval: bool | None = None
 
 
 class Heartbeat(Versioned):

@@ -34,6 +34,20 @@ class ToolCallRef(Frozen):
     tool_call_id: str | None = None
     retry: int = 0
 
+    checked: bool | None = Field(
+        default=None, description="It was permitted for its arguments, so it must run with those."
+    )
+    read_as: dict[str, Any] | None = Field(
+        default=None, description="The arguments that were permitted, if not `args` as written."
+    )
+    turn: int | None = None
+    spent: Spend | None = Field(default=None, description="By the caller, before this call.")
+
+    @property
+    def shown_args(self) -> dict[str, Any]:
+        """The arguments that a policy and a person decide on."""
+        return self.args if self.read_as is None else self.read_as
+
 
 class Decision(Frozen):
     """An `Allow` or a `Deny`, as it is stored."""
@@ -76,6 +90,7 @@ class CallMessage(Envelope):
     state: State | None = None
     wants_state: bool | None = None
     digest: str | None = Field(default=None, description="Of what a client's start asks for.")
+    approved: bool | None = Field(default=None, description="A person allowed this very call.")
 
     inbox: Topic | None = Field(default=None, description="Where the run's step events go.")
     progress: bool | None = None

@@ -91,6 +91,9 @@ class Request(Frozen):
     """The model's call that this stands for."""
     tool: str | None = None
     """The tool's name at its host, if the callee is a tool. The body is then `tool_call`."""
+    needs_approval: bool | None = None
+    """A person must allow it, even if the policy does."""
+    shares_usage: bool | None = None
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ from calfkit_core.formats.run_events import (
 from calfkit_core.formats.topics import agent_input
 from calfkit_core.limits import MAX_BAD_TURNS
 from calfkit_core.permissions import PermissionPolicy, check_policy
-from calfkit_worker.contract.actions import Answer, Batch, ReturnCall, TailCall
+from calfkit_worker.contract.actions import Answer, Batch, Request, ReturnCall, TailCall
 from calfkit_worker.contract.context import SeamContext, step_of
 from calfkit_worker.contract.node import Announce, Definition
 from calfkit_worker.contract.triggers import TriggerRecord
@@ -36,7 +36,7 @@ from calfkit_worker.nodes.agent.instructions import Instructions
 from calfkit_worker.nodes.agent.model_calls import ModelCall, read_calls
 from calfkit_worker.nodes.agent.offered_tools import OfferedTool
 from calfkit_worker.nodes.agent.output import FINAL_RESULT, StructuredOutput
-from calfkit_worker.nodes.agent.results import problem_with, results_message, tool_results
+from calfkit_worker.nodes.agent.results import problem_with, results_messages, tool_results
 from calfkit_worker.nodes.agent.selectors import Handoff, Messaging, refuse_repeats
 from calfkit_worker.nodes.agent.toolset import ToolChoice, Toolset
 from calfkit_worker.nodes.model.faults import describe_failure
@@ -72,9 +72,9 @@ class AgentLoop(AgentNode):
         self._model = model
         self._settings = _checked_settings(settings)
         self._output = None if output_type is str else StructuredOutput(output_type)
+        self.permission = None if permission is None else check_policy(permission)
         self._toolset = self._toolset_of(tools, peers)
         self._gates = list(gates)
-        self.permission = None if permission is None else check_policy(permission)
         self.instructions: list[Instructions] = []
 
     def add_tools(self, tools: Iterable[ToolChoice]) -> None:
@@ -83,10 +83,14 @@ class AgentLoop(AgentNode):
     def _toolset_of(
         self, tools: Iterable[ToolChoice], peers: Iterable[Messaging | Handoff]
     ) -> Toolset:
-        return Toolset(self.name, tools, peers, [FINAL_RESULT] if self._output else [])
+        reserved = [FINAL_RESULT] if self._output else []
+        return Toolset(self.name, tools, peers, reserved, self.permission)
 
     def topic_names(self) -> list[str]:
         return [*super().topic_names(), *(tool.topics.input for tool in self._toolset.nodes)]
+
+    def may_call(self, request: Request) -> bool:
+        return self._toolset.declares(request)
 
     def discovers(self) -> set[str]:
         return self._toolset.discovers()
@@ -105,7 +109,7 @@ class AgentLoop(AgentNode):
     def prepare(self, ctx: SeamContext) -> None:
         super().prepare(ctx)
         if results := tool_results(ctx):
-            self._say(ctx, results_message(results))
+            self._say(ctx, *results_messages(results))
             failed = {result.call.name for result in results if result.outcome != "success"}
             retries = step_of(ctx).memo.pop("retries", {})
             if failed:

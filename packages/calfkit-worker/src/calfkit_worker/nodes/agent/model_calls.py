@@ -6,7 +6,6 @@ from typing import Any
 
 from calfkit_core.content import transcript
 from calfkit_core.content.transcript import RawMessage, RawPart
-from calfkit_core.formats.topics import agent_input
 from calfkit_core.formats.wire import ToolCallRef
 from calfkit_worker.contract.actions import Request
 from calfkit_worker.nodes.agent.offered_tools import HANDOFF_TO_AGENT, OfferedTool
@@ -38,17 +37,7 @@ class ModelCall:
         ref = ToolCallRef(name=self.name, args=self.args, tool_call_id=self.id, retry=retry)
         if self.problem or self.offer is None:
             return Request(tool_call=ref, tag=self.id)
-        if (binding := self.offer.binding) is None:
-            topic = agent_input(self.args["name"])
-            return Request(topic=topic, body=self.args["message"], tool_call=ref, tag=self.id)
-        return Request(
-            topic=binding.topic,
-            tool=binding.remote_name or binding.name,
-            timeout=binding.timeout,
-            shares_state=binding.history or None,
-            tool_call=ref,
-            tag=self.id,
-        )
+        return self.offer.request(ref)
 
 
 def read_calls(

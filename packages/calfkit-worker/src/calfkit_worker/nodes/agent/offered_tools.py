@@ -1,15 +1,19 @@
 """A tool as one turn offers it to the model, and the check on a call to it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
-from jsonschema import Draft202012Validator, exceptions, validators
 from pydantic_ai.tools import ToolDefinition
-from referencing import Registry
+from pydantic_core import to_json
 
 from calfkit_core.formats.rows import Heartbeat, ToolBinding
+from calfkit_core.formats.topics import agent_input
+from calfkit_core.formats.wire import ToolCallRef
+from calfkit_core.permissions import PermissionPolicy, reads_arguments
+from calfkit_worker.contract.actions import Request
+from calfkit_worker.nodes.tool.arguments import Arguments
+from calfkit_worker.nodes.tool.schema_check import SchemaCheck
 
 MESSAGE_AGENT = "message_agent"
 HANDOFF_TO_AGENT = "handoff_to_agent"
@@ -37,13 +41,15 @@ class OfferedTool:
     """One tool of a turn. Without a `binding` it is built in, and reaches one of `peers`."""
 
     definition: ToolDefinition
+    arguments: Arguments | SchemaCheck
     binding: ToolBinding | None = None
-    validate: Callable[[Mapping[str, Any]], object] | None = None
+    is_checked: bool = False
+    """A policy or a person will go by a call's arguments."""
     peers: Sequence[str] = ()
 
     def problem_with(self, args: Mapping[str, Any]) -> str | None:
         try:
-            (self.validate or self._check_schema)(args)
+            (self.arguments.read if self.is_checked else self.arguments.check)(args)
         except ValueError as error:
             return f"The arguments are not valid: {str(error)[:1000]}"
         if self.binding is None and not args["message"].strip():
@@ -53,32 +59,43 @@ class OfferedTool:
             return f"No agent named {args['name']!r:.80} is reachable. Reachable: {choices}."
         return None
 
-    @cached_property
-    def _validator(self) -> Any:
-        schema = self.definition.parameters_json_schema
-        # With an empty registry, a `$ref` to a URL is never fetched.
-        return validators.validator_for(schema, Draft202012Validator)(schema, registry=Registry())
-
-    def _check_schema(self, args: Mapping[str, Any]) -> None:
-        try:
-            error = exceptions.best_match(self._validator.iter_errors(args))
-        except Exception:
-            return  # The schema is at fault, not the model. The tool still checks for itself.
-        if error:
-            raise ValueError(
-                ": ".join(filter(None, [".".join(map(str, error.path)), error.message]))
+    def request(self, call: ToolCallRef) -> Request:
+        """Address a call that has no problem."""
+        tag = call.tool_call_id
+        if (binding := self.binding) is None:
+            topic = agent_input(call.args["name"])
+            return Request(topic=topic, body=call.args["message"], tool_call=call, tag=tag)
+        if self.is_checked:
+            read = self.arguments.read(call.args)
+            as_written = to_json(read) == to_json(call.args)
+            call = call.model_copy(
+                update={"checked": True, "read_as": None if as_written else read}
             )
+        return Request(
+            topic=binding.topic,
+            tool=binding.remote_name or binding.name,
+            timeout=binding.timeout,
+            shares_state=binding.history or None,
+            shares_usage=binding.usage,
+            needs_approval=binding.needs_approval,
+            tool_call=call,
+            tag=tag,
+        )
 
 
 def offer_tool(
-    binding: ToolBinding, validate: Callable[[Mapping[str, Any]], object] | None = None
+    binding: ToolBinding, policy: PermissionPolicy | None, arguments: Arguments | None = None
 ) -> OfferedTool:
     definition = ToolDefinition(
         name=binding.name,
         description=binding.description,
         parameters_json_schema=binding.parameters_schema,
+        strict=binding.strict,
     )
-    return OfferedTool(definition, binding, validate)
+    is_checked = binding.needs_approval or reads_arguments(policy, binding.name)
+    return OfferedTool(
+        definition, arguments or SchemaCheck(binding.parameters_schema), binding, is_checked
+    )
 
 
 def offer_peers(tool: str, peers: Mapping[str, Heartbeat]) -> OfferedTool:
@@ -90,4 +107,4 @@ def offer_peers(tool: str, peers: Mapping[str, Heartbeat]) -> OfferedTool:
     definition = ToolDefinition(
         name=tool, description=description, parameters_json_schema=_PEER_ARGUMENTS
     )
-    return OfferedTool(definition, peers=list(peers))
+    return OfferedTool(definition, SchemaCheck(_PEER_ARGUMENTS), peers=list(peers))

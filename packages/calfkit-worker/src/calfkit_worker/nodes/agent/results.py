@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pydantic_ai.messages import BinaryContent, ModelRequest, ToolReturnPart
+from pydantic_ai.messages import BinaryContent, ModelRequest, ToolReturnPart, UserPromptPart
 
 from calfkit_core.content.parts import (
     ContentPart,
@@ -12,10 +12,11 @@ from calfkit_core.content.parts import (
     text_of,
     value_of,
 )
-from calfkit_core.content.transcript import RawMessage
+from calfkit_core.content.transcript import RawMessage, correction
 from calfkit_core.values import json_text
 from calfkit_worker.contract.context import CalleeResult, SeamContext, ToolCallResult
 from calfkit_worker.nodes.model.slimming import slim
+from calfkit_worker.nodes.tool.returns import split
 
 _SHOWN_TO_MODELS = ("image/png", "image/jpeg", "image/gif", "image/webp")
 
@@ -31,18 +32,32 @@ def problem_with(results: list[CalleeResult]) -> str | None:
     return None
 
 
-def results_message(results: list[ToolCallResult]) -> RawMessage:
-    """Give the model the results of its calls."""
-    parts = [
-        ToolReturnPart(r.call.name, _content(r.parts), r.call.tool_call_id or "", outcome=r.outcome)
-        for r in results
-    ]
-    return slim(ModelRequest(parts))
+def results_messages(results: list[ToolCallResult]) -> list[RawMessage]:
+    """Give the model the results of its calls, and then the `content` of each `ToolReturn`."""
+    returns, prompts = [], []
+    for result in results:
+        value, content, metadata = split(result.parts)
+        name, call_id = result.call.name, result.call.tool_call_id or ""
+        returns.append(
+            ToolReturnPart(
+                name, _content(value), call_id, metadata=metadata, outcome=result.outcome
+            )
+        )
+        if content:
+            prompts.append(UserPromptPart(_mixed(content)))
+    messages = [slim(ModelRequest(returns))]
+    if prompts:  # It is no person's prompt, so only this agent's model is to read it.
+        messages.append(correction("") | {"parts": slim(ModelRequest(prompts))["parts"]})
+    return messages
 
 
 def _content(parts: list[ContentPart]) -> Any:
     if not any(isinstance(part, FilePart) for part in parts):
         return text_of(parts) if is_retry(parts) else _plain(value_of(parts))
+    return _mixed(parts)
+
+
+def _mixed(parts: list[ContentPart]) -> str | list[BinaryContent | str]:
     pieces = [_file(part) if isinstance(part, FilePart) else text_of([part]) for part in parts]
     texts = [piece for piece in pieces if isinstance(piece, str)]
     if len(texts) == len(pieces):

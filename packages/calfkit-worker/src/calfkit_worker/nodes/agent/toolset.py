@@ -3,8 +3,14 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
+from pydantic_ai import Tool
+from pydantic_ai.toolsets import AbstractToolset
+
 from calfkit_core.formats.rows import Heartbeat, ToolBinding
+from calfkit_core.formats.topics import NodeTopics
 from calfkit_core.logs import get_logger
+from calfkit_core.permissions import PermissionPolicy
+from calfkit_worker.contract.actions import Request
 from calfkit_worker.contract.context import StepServices
 from calfkit_worker.contract.node import node_of
 from calfkit_worker.nodes.agent.offered_tools import (
@@ -40,6 +46,7 @@ class Toolset:
         tools: Iterable[ToolChoice],
         peers: Iterable[Messaging | Handoff],
         reserved: Iterable[str],
+        policy: PermissionPolicy | None,
     ) -> None:
         for name, given in ("tools", tools), ("peers", peers):
             if isinstance(given, str) or not isinstance(given, Iterable):
@@ -48,6 +55,7 @@ class Toolset:
         self.peers = list(peers)
         self.nodes: list[FunctionTool] = []
         self._agent = agent
+        self._policy = policy
         self._tools: list[Tools] = []
         self._toolboxes: list[Toolboxes] = []
         self._problems: dict[str, str] = {}
@@ -64,11 +72,24 @@ class Toolset:
             raise ValueError(f"{agent!r} has a built-in tool named {min(taken)!r}. Rename yours.")
         _refuse_beside_discover(self._tools, len(self.nodes))
         _refuse_beside_discover(self._toolboxes)
-        self._fixed = {n.name: offer_tool(n.binding, n.validate) for n in self.nodes}
+        self._fixed = {n.name: offer_tool(n.binding, policy, n.arguments) for n in self.nodes}
 
     def discovers(self) -> set[str]:
         wanted = {"tool": self._tools, "toolbox": self._toolboxes, "agent": self._peers}
         return {kind for kind, handles in wanted.items() if handles}
+
+    def declares(self, request: Request) -> bool:
+        """Whether the agent has the tool of this call, be it online or not."""
+        name, tool = request.tool_call and request.tool_call.name, request.tool
+        if name == tool:
+            named = any(handle.discover or name in handle.names for handle in self._tools)
+            return named or name in self._fixed
+        return any(handle.discover for handle in self._toolboxes) or any(
+            request.topic == NodeTopics.of("toolbox", box.name).input
+            and (box.include is None or tool in box.include)
+            for handle in self._toolboxes
+            for box in handle.entries
+        )
 
     async def resolve(self, services: StepServices) -> dict[str, OfferedTool]:
         offers, missing = dict(self._fixed), list[str]()
@@ -83,7 +104,7 @@ class Toolset:
             if binding.name in offers or binding.name in self._reserved:
                 problems[binding.name] = "has a name that is taken"
             else:
-                offers[binding.name] = offer_tool(binding)
+                offers[binding.name] = offer_tool(binding, self._policy)
         if self._peers:
             live = {n: a for n, a in (await services.live("agent")).items() if n != self._agent}
             for tool, handles in self._peers.items():
@@ -116,6 +137,11 @@ class Toolset:
                 self._toolboxes.append(choice)
             case BaseNodeDef() if node_of(choice).kind == "toolbox":
                 self._toolboxes.append(Toolboxes(choice.node_id))
+            case Tool() | AbstractToolset() | list():
+                raise TypeError(
+                    "tools= takes nodes, which a worker must serve too. Make them with "
+                    "agent_tool(tool) or agent_tools(toolset), and unpack a list with *."
+                )
             case Toolbox():
                 raise TypeError(f"Wrap the entry in its selector: Toolboxes({choice!r}).")
             case _:

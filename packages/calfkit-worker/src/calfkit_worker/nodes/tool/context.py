@@ -6,9 +6,6 @@ from typing import Any
 
 from pydantic_ai import RunContext, RunUsage
 
-from calfkit_core.formats.wire import ToolCallRef
-from calfkit_worker.contract.context import SeamContext
-
 
 @dataclass(kw_only=True, repr=False)
 class ToolContext(RunContext[dict[str, Any]]):
@@ -25,18 +22,3 @@ class ToolContext(RunContext[dict[str, Any]]):
     correlation_id: str = ""
     agent_name: str | None = None
     idempotency_key: str = ""
-
-
-def tool_context(ctx: SeamContext, call: ToolCallRef) -> ToolContext:
-    return ToolContext(
-        deps=ctx.deps,
-        messages=list(ctx.state.message_history),
-        tool_name=call.name,
-        tool_call_id=call.tool_call_id,
-        retry=call.retry,
-        run_id=ctx.correlation_id,
-        resources=ctx.resources,
-        correlation_id=ctx.correlation_id,
-        agent_name=ctx.emitter_node_id,
-        idempotency_key=ctx.idempotency_key,
-    )

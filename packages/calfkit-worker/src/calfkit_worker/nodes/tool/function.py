@@ -1,40 +1,38 @@
 """Runs a function for each call to its tool."""
 
 import asyncio
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator
+from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
 from typing import Any
 
-from pydantic import ValidationError
-from pydantic_ai import BinaryContent, ModelRetry, Tool
+from pydantic_ai import ApprovalRequired, CallDeferred, ModelRetry, Tool
 from pydantic_ai.exceptions import ToolFailed
-from pydantic_core import to_json
 
-from calfkit_core.content.parts import (
-    FilePart,
-    explain,
-    invalid_call_part,
-    retry_text_part,
-    to_parts,
-)
+from calfkit_core.content.parts import invalid_call_part, retry_text_part
 from calfkit_core.exceptions import fault
 from calfkit_core.faults import FaultTypes
 from calfkit_core.formats.rows import ToolBinding
 from calfkit_core.formats.wire import ToolCallRef
 from calfkit_core.limits import check_seconds
-from calfkit_worker.contract.context import SeamContext
+from calfkit_worker.contract.context import SeamContext, step_of
 from calfkit_worker.contract.node import Announce, Definition
-from calfkit_worker.nodes.tool.context import tool_context
-from calfkit_worker.nodes.tool.host import ToolHost
+from calfkit_worker.nodes.tool.arguments import Arguments
+from calfkit_worker.nodes.tool.host import ToolHost, not_as_permitted
+from calfkit_worker.nodes.tool.returns import output_of
+from calfkit_worker.nodes.tool.run_contexts import RunContexts
+from calfkit_worker.user_code import call_user
 
 
 class FunctionTool(ToolHost):
+    """`contexts` is for the tool's function. The `Tool`'s own settings mean what they do there."""
+
     kind = "tool"
 
     def __init__(
         self,
         definition: Definition,
         tool: Tool[Any],
+        contexts: RunContexts | None,
         *,
         timeout: float | None,
         parallel: bool,
@@ -42,9 +40,13 @@ class FunctionTool(ToolHost):
         history: bool,
     ) -> None:
         super().__init__(definition)
-        self._schema = tool.function_schema
+        self._tool = tool
+        self._contexts = contexts
+        self._validator_contexts = tool.args_validator and RunContexts(tool.args_validator)
+        self.arguments = Arguments(tool)
         self.parallel = parallel
         self.repeat_safe = repeat_safe
+        for_library = tool.args_validator or (contexts and contexts.is_for_library)
         self.binding = ToolBinding(
             name=self.name,
             description=tool.description,
@@ -52,6 +54,9 @@ class FunctionTool(ToolHost):
             topic=self.topics.input,
             timeout=check_seconds("timeout", timeout),
             history=history,
+            usage=True if for_library else None,
+            strict=tool.strict,
+            needs_approval=tool.requires_approval or None,
         )
 
     @asynccontextmanager
@@ -59,41 +64,89 @@ class FunctionTool(ToolHost):
         announce([self.binding])
         yield
 
-    def validate(self, args: Mapping[str, Any]) -> dict[str, Any]:
-        """Return the function's arguments, or raise a `ValueError` that is fit for the model."""
-        try:
-            validated: dict[str, Any] = self._schema.validator.validate_json(to_json(args))
-        except ValidationError as error:
-            raise ValueError(explain(error)) from None
-        return validated
-
     async def body(self, ctx: SeamContext) -> Any:
         call: ToolCallRef = ctx.payload
+        # Here, and not only at the agent, so that it holds whoever sent the call.
+        if self._tool.requires_approval and not step_of(ctx).call.approved:
+            raise fault(
+                FaultTypes.DELIVERY_REJECTED,
+                f"{self.name!r} requires approval, and nobody has approved this call. Only an "
+                "agent can ask for that, and only one that has this version of the tool.",
+            )
         try:
-            arguments = self.validate(call.args)
+            arguments = self.arguments.validate(call.args)
+            difference = call.checked and self.arguments.difference(call.args, call.shown_args)
         except ValueError as error:
             return invalid_call_part(f"The arguments are not valid: {error}")
-        tool_ctx: Any = self._schema.takes_ctx and tool_context(ctx, call)
+        if difference:
+            return not_as_permitted(difference)
         # An agent times its calls from their sending. A custom node does not know the timeout.
         limit = asyncio.timeout(self.binding.timeout)
         try:
             async with limit:
-                return _with_files(await self._schema.call(arguments, tool_ctx))
-        except (ModelRetry, ToolFailed) as error:
-            return retry_text_part(error.message)
+                return await self._answer(ctx, arguments)
         except TimeoutError:
             if not limit.expired():
                 raise
             message = f"{self.name!r} ran past its timeout of {self.binding.timeout:g} s."
             raise fault(FaultTypes.DEADLINE_EXCEEDED, message) from None
 
+    async def _answer(self, ctx: SeamContext, arguments: dict[str, Any]) -> Any:
+        """Turn pydantic-ai's signals into results and faults."""
+        try:
+            return output_of(await self._run(ctx, arguments))
+        except ToolFailed as error:
+            return retry_text_part(error.message)
+        except ModelRetry as error:
+            if (most := self._tool.max_retries) is not None and ctx.payload.retry >= most:
+                message = (
+                    f"{self.name!r} has used its max_retries={most}. The last: {error.message}"
+                )
+                raise fault(FaultTypes.AGENT_SELF_RETRY_EXHAUSTED, message) from None
+            return retry_text_part(error.message)
+        except ApprovalRequired:
+            raise fault(
+                FaultTypes.DELIVERY_REJECTED,
+                f"{self.name!r} raised ApprovalRequired, but a call is approved before it is "
+                "sent. Use Tool(..., requires_approval=True), or a permission= policy that "
+                "asks Interactive().",
+            ) from None
+        except CallDeferred:
+            message = f"{self.name!r} raised CallDeferred, but a tool must answer its own call."
+            raise fault(FaultTypes.DELIVERY_REJECTED, message) from None
 
-def _with_files(result: Any) -> Any:
-    """Turn a file, or a list with files in it, into parts. JSON holds anything else."""
-    items = result if isinstance(result, list | tuple) else [result]
-    if not any(isinstance(item, BinaryContent | FilePart) for item in items):
-        return result
-    own = (
-        FilePart(i.media_type, data=i.data) if isinstance(i, BinaryContent) else i for i in items
-    )
-    return [part for item in own for part in to_parts(item)]
+    async def _run(self, ctx: SeamContext, arguments: dict[str, Any]) -> Any:
+        tool, schema = self._tool, self._tool.function_schema
+        if validator := schema.adapt_args_validator(tool.args_validator):
+            with self._context(self._validator_contexts, ctx) as run_ctx:
+                await call_user(validator, run_ctx, **arguments)
+        with self._context(self._contexts, ctx) as run_ctx:
+            limit = asyncio.timeout(tool.timeout)
+            try:
+                async with limit:
+                    return await schema.call(arguments, run_ctx)
+            except TimeoutError:
+                if not limit.expired():
+                    raise
+                raise ModelRetry(f"Timed out after {tool.timeout} seconds.") from None
+
+    def _context(
+        self, contexts: RunContexts | None, ctx: SeamContext
+    ) -> AbstractContextManager[Any]:
+        if contexts is None:
+            return nullcontext()
+        call: ToolCallRef = ctx.payload
+        known: dict[str, Any] = {
+            "tool_name": self._tool.name,
+            "tool_call_id": call.tool_call_id,
+            "tool_call_approved": bool(step_of(ctx).call.approved),
+            "retry": call.retry,
+            "agent_name": ctx.emitter_node_id,
+        }
+        if self._tool.max_retries is not None:
+            known["max_retries"] = max(self._tool.max_retries, call.retry)
+        if call.turn is not None:
+            known["run_step"] = call.turn
+        history = ctx.state.message_history
+        is_sent = self.binding.history or len(history) > 0
+        return contexts.open_with(ctx, history if is_sent else None, call.spent, known)

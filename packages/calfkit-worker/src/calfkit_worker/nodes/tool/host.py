@@ -4,9 +4,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from calfkit_core.content.parts import (
-    explain,
-)
+from calfkit_core.content.parts import TextPart, explain, invalid_call_part
 from calfkit_core.exceptions import fault
 from calfkit_core.faults import FaultTypes
 from calfkit_core.formats.wire import ToolCallRef
@@ -30,3 +28,10 @@ class ToolHost(Node):
         except ValidationError as error:
             message = f"The body of a call to a tool is its arguments: {explain(error)}"
             raise fault(FaultTypes.DELIVERY_REJECTED, message) from None
+
+
+def not_as_permitted(difference: str) -> TextPart:
+    return invalid_call_part(
+        f"The call was not run, since the tool reads it differently: {difference}. Call again, "
+        "and write each argument as the tool should get it."
+    )

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
 from pydantic import PydanticUserError
 from pydantic_ai import RunContext, Tool
 
+from calfkit_worker.nodes.tool.context import ToolContext
 from calfkit_worker.user_code import call_user
 
 
@@ -18,8 +19,7 @@ def describe(func: Callable[..., Any], name: str) -> Tool[Any]:
     written, bound = _as_written(func)
     if inspect.isgeneratorfunction(written) or inspect.isasyncgenfunction(written):
         raise TypeError(f"The tool {name!r} yields, but a tool answers once. Return a list.")
-    parameters = [p for p in inspect.signature(func).parameters.values() if p.name not in bound]
-    parameters = _resolved(parameters, written, name)
+    parameters = _resolved(_unbound(func, bound), written, name)
     if parameters and parameters[0].name == "self":
         raise TypeError(f"{name!r} is a method. Give agent_tool() the method of an instance.")
     if any(map(_is_context, parameters[1:])):
@@ -48,6 +48,22 @@ def describe(func: Callable[..., Any], name: str) -> Tool[Any]:
         ) from error
 
 
+def name_of(func: Callable[..., Any]) -> str:
+    written, _ = _as_written(func)
+    return str(getattr(written, "__name__", written))
+
+
+def context_type_of(func: Callable[..., Any]) -> Any:
+    """Return the `RunContext[...]` or `ToolContext` that annotates the first parameter, if any."""
+    written, bound = _as_written(func)
+    first = _resolved(_unbound(func, bound)[:1], written, name_of(func))
+    return _context_in(first[0].annotation) if first else None
+
+
+def _unbound(func: Callable[..., Any], bound: set[str]) -> list[inspect.Parameter]:
+    return [p for p in inspect.signature(func).parameters.values() if p.name not in bound]
+
+
 def _as_written(func: Any) -> tuple[Any, set[str]]:
     """Find the `def` or class behind a callable, and the keywords that a `partial` has fixed."""
     func = inspect.unwrap(func)
@@ -63,13 +79,14 @@ def _resolved(
     """Evaluate annotations that are strings. The return type is not needed, so it is left out."""
     module = getattr(sys.modules.get(written.__module__), "__dict__", {})
     # The context's type is often imported for type checkers alone.
-    names = {"ToolContext": RunContext, **getattr(written, "__globals__", module)}
+    contexts = {"ToolContext": ToolContext, "RunContext": RunContext}
+    names = contexts | getattr(written, "__globals__", module)
     annotations = {p.name: p.annotation for p in parameters if p.annotation is not p.empty}
     try:
         hints = get_type_hints(SimpleNamespace(__annotations__=annotations), names, None, True)
     except NameError as error:
         raise TypeError(
-            f"The tool {name!r} has a parameter of the type {error.name!r}, which is not known "
+            f"{name!r} has a parameter of the type {error.name!r}, which is not known "
             "at run time. Define or import it at the top level of the module."
         ) from None
     return [p.replace(annotation=hints.get(p.name, p.empty)) for p in parameters]
@@ -78,11 +95,11 @@ def _resolved(
 def _is_context(parameter: inspect.Parameter) -> bool:
     if parameter.annotation is parameter.empty:
         return parameter.name == "ctx"
-    return _is_context_type(parameter.annotation)
+    return _context_in(parameter.annotation) is not None
 
 
-def _is_context_type(annotation: Any) -> bool:
+def _context_in(annotation: Any) -> Any:
     origin = get_origin(annotation) or annotation
     if origin in (Annotated, Union, UnionType):
-        return any(map(_is_context_type, get_args(annotation)))
-    return isinstance(origin, type) and issubclass(origin, RunContext)
+        return next(filter(None, map(_context_in, get_args(annotation))), None)
+    return annotation if isinstance(origin, type) and issubclass(origin, RunContext) else None
