@@ -1,0 +1,1 @@
+"""This code beside an earlier release, each in processes of its own."""
