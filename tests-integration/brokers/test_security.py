@@ -21,7 +21,7 @@ from harness import eventually, unique
 
 pytestmark = pytest.mark.xdist_group("kafka")
 
-PAGE = Path(__file__).parents[1] / "docs" / "deployment.md"
+PAGE = Path(__file__).parents[2] / "docs" / "deployment.md"
 USERS = "caller", "agent", "tool"
 
 

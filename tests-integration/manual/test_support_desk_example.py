@@ -5,7 +5,7 @@ from pathlib import Path
 
 from harness.provider import Provider, call
 
-EXAMPLE = Path(__file__).parents[1] / "docs" / "examples" / "support_desk.py"
+EXAMPLE = Path(__file__).parents[2] / "docs" / "examples" / "support_desk.py"
 
 
 async def test_the_script_prints_each_step_and_the_answer(processes):

@@ -12,7 +12,7 @@ from harness import eventually, unique
 from harness.provider import APIS, Provider, call
 from harness.toolboxes import PIXEL, Caller, Server
 
-EXAMPLE = Path(__file__).parents[1] / "docs" / "examples" / "mcp_toolbox.py"
+EXAMPLE = Path(__file__).parents[2] / "docs" / "examples" / "mcp_toolbox.py"
 IMAGE = {"type": "image", "mimeType": "image/png", "data": PIXEL}
 DATA_URL = f"data:image/png;base64,{PIXEL}"
 

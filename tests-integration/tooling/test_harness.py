@@ -29,7 +29,7 @@ async def test_ambient_keys_and_proxies_do_not_reach_a_test(processes):
 
 @pytest.mark.parametrize(("ci", "outcome"), [("", "1 skipped"), ("true", "1 error")])
 async def test_kafka_without_java_is_skipped_aloud_but_fails_in_ci(processes, home, ci, outcome):
-    test = Path(__file__).with_name("test_transport.py")
+    test = Path(__file__).parents[1] / "brokers" / "test_transport.py"
     only = f"{test}::test_append_returns_the_offset_of_each_record"
     run = processes.spawn(*PYTEST, only, "--broker=kafka", env={"PATH": str(home), "CI": ci})
     await run.wait()

@@ -31,7 +31,7 @@ from harness import eventually, unique
 from harness.acp_agent import acp_command, has_ended
 from harness.provider import API_KEY, BAD_KEY, TOO_LONG, Failure, Gate, Provider, Reply, call
 
-EXAMPLE = Path(__file__).parents[1] / "docs" / "examples" / "coding_agent.py"
+EXAMPLE = Path(__file__).parents[2] / "docs" / "examples" / "coding_agent.py"
 COUNTED = ["respond", {"usage": {"inputTokens": 70, "outputTokens": 30, "totalTokens": 100}}]
 
 

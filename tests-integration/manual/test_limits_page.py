@@ -15,7 +15,7 @@ from calfkit_worker.runtime.hosted_node import HostedNode
 from calfkit_worker.services import outbox
 from calfkit_worker.store import journal
 
-PAGE = Path(__file__).parents[1] / "docs" / "limits.md"
+PAGE = Path(__file__).parents[2] / "docs" / "limits.md"
 UNITS = {"MiB": 2**20, "hours": 3600, "days": 24 * 3600}
 
 

@@ -12,7 +12,7 @@ from harness.names import free_port
 
 pytestmark = pytest.mark.xdist_group("tansu")
 
-EXAMPLE = Path(__file__).parents[1] / "docs/examples/web"
+EXAMPLE = Path(__file__).parents[2] / "docs/examples/web"
 # Playwright turns background networking off too. The last rule leaves only loopback reachable.
 OFFLINE = [
     "--disable-background-networking",
