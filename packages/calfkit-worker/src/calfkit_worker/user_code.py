@@ -3,17 +3,22 @@
 import asyncio
 import inspect
 import math
+import threading
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
+from contextvars import ContextVar
 from functools import partial
 from itertools import dropwhile
 from types import FrameType
 from typing import Any
+from weakref import WeakValueDictionary
 
 import anyio
 import anyio.to_thread
 
 from calfkit_core.faults import ErrorReport
+from calfkit_core.limits import MAX_SPARE_THREADS
 from calfkit_core.logs import get_logger, printable
 
 logger = get_logger("worker")
@@ -21,17 +26,55 @@ logger = get_logger("worker")
 _LOGGED_FRAMES = 20
 _PLUMBING = ("calfkit_", "anyio.", "pydantic_ai.")
 
+_threads: ContextVar["Threads"] = ContextVar("calfkit_threads")
+
+
+class Threads:
+    """Bounds the threads of each of a node's sync functions, with those that a cancel left."""
+
+    def __init__(self, max_workers: int) -> None:
+        self._most = max_workers + MAX_SPARE_THREADS
+        self._free = WeakValueDictionary[tuple[int, ...], asyncio.Semaphore]()
+
+    def use(self) -> None:
+        """Have `call_user` keep to these bounds, from here on in this task."""
+        _threads.set(self)
+
+    def free_for(self, function: Callable[..., Any]) -> asyncio.Semaphore:
+        # A method is a new object each time that it is looked up.
+        parts = [function.__func__, function.__self__] if inspect.ismethod(function) else [function]
+        return self._free.setdefault(tuple(map(id, parts)), asyncio.Semaphore(self._most))
+
 
 async def call_user(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call `function`. A sync one runs in a thread, which a cancel leaves running."""
     if inspect.iscoroutinefunction(function):
         return await function(*args, **kwargs)
-    result = await anyio.to_thread.run_sync(
-        partial(function, *args, **kwargs),
-        abandon_on_cancel=True,
-        limiter=anyio.CapacityLimiter(math.inf),  # `max_workers` is the only limit.
-    )
+    free = (_threads.get(None) or Threads(1)).free_for(function)
+    result = await _in_thread(partial(function, *args, **kwargs), free)
     return await result if inspect.isawaitable(result) else result
+
+
+async def _in_thread(call: Callable[[], Any], free: asyncio.Semaphore) -> Any:
+    """A thread keeps its place until it ends. With anyio's limiter, a cancel would free it."""
+    loop, claim = asyncio.get_running_loop(), threading.Lock()
+
+    def run() -> Any:
+        if not claim.acquire(blocking=False):
+            return None
+        try:
+            return call()
+        finally:
+            with suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(free.release)
+
+    await free.acquire()
+    try:
+        unlimited = anyio.CapacityLimiter(math.inf)
+        return await anyio.to_thread.run_sync(run, abandon_on_cancel=True, limiter=unlimited)
+    finally:
+        if claim.acquire(blocking=False):  # It was cancelled before the thread took it up.
+            free.release()
 
 
 def accepts(function: Callable[..., Any], count: int) -> bool:

@@ -300,7 +300,8 @@ async def test_only_the_state_of_a_context_can_be_changed():
             ctx.deps = {}
         with pytest.raises(TypeError, match="is a State"):
             ctx.state = {}
-        ctx.deps["cart"].append("stolen")
+        with pytest.raises(TypeError, match="read-only"):
+            ctx.deps["cart"].append("stolen")
         ctx.state = State(metadata="mine")
 
     first = caller("reader", before_node=meddle)

@@ -39,7 +39,8 @@ async def test_call_waits_until_another_client_allows_it(desk_with, refund, paid
         handle = await client.agent("desk").start("Go")
         [approval] = await pending(manager)
         assert (approval.agent, approval.correlation_id) == ("desk", handle.correlation_id)
-        assert (approval.request.tool, approval.request.detail["args"]) == ("refund", {"amount": 5})
+        assert approval.request.tool == "refund"
+        assert approval.request.detail["args"] == {"amount": 5, "note": ""}
         assert paid == []
 
         await manager.approvals.resolve(approval.id, Allow())
@@ -142,7 +143,7 @@ async def test_person_is_shown_the_arguments_that_will_run(desk_with, refund):
         await client.agent("desk").send("Go")
         [approval] = await pending(client)
     assert approval.request.tool == "refund"
-    assert approval.request.detail["args"] == {"amount": 5}
+    assert approval.request.detail["args"] == {"amount": 5, "note": ""}
     assert approval.request.detail["risk"] == "low"
 
 

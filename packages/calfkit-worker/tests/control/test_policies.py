@@ -85,7 +85,7 @@ async def test_each_call_of_a_turn_is_decided_by_itself(agent, refund, paid):
 async def test_policy_sees_the_arguments_and_cannot_change_them(agent, refund, paid):
     class Meddler:
         async def decide(self, request):
-            assert (request.tool, request.detail["args"]) == ("refund", {"amount": 5})
+            assert request.detail["args"] == {"amount": 5, "note": ""}
             request.detail["args"]["amount"] = 500
             return Allow()
 

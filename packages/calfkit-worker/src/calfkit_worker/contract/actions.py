@@ -93,7 +93,6 @@ class Request(Frozen):
     """The tool's name at its host, if the callee is a tool. The body is then `tool_call`."""
     needs_approval: bool | None = None
     """A person must allow it, even if the policy does."""
-    shares_usage: bool | None = None
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from calfkit_core.formats.rows import ToolBinding
 from calfkit_core.formats.topics import NodeTopics
 from calfkit_core.formats.wire import CallMessage
 from calfkit_core.permissions import PermissionPolicy
+from calfkit_worker.contract.actions import Request
 from calfkit_worker.contract.context import SeamContext
 from calfkit_worker.contract.triggers import TriggerRecord
 
@@ -89,6 +90,10 @@ class Node(ABC):
     def is_repeat_safe(self, call: CallMessage) -> bool:
         """Whether this call may run again after a worker stopped during it."""
         return self.repeat_safe
+
+    def may_call(self, request: Request) -> bool:
+        """Whether it still has the tool of a call, which may have waited through a deploy."""
+        return True
 
     def key_of(self, call: CallMessage) -> str | None:
         """Calls with one key are served one after another, each until its frame closes.

@@ -23,6 +23,7 @@ class Terms(Frozen):
 
     deadline: float | None = None
     budget: Budget | None = None
+    approved: bool | None = Field(default=None, description="A person allowed it.")
 
 
 class Parked(Frozen):

@@ -93,6 +93,7 @@ def _call(
         progress=None if request.tool else call.progress,
         deadline=terms.deadline,
         budget=terms.budget,
+        approved=terms.approved,
         trace=entry.trace or call.trace,
     )
 
@@ -106,6 +107,7 @@ def _handoff(node: Node, frame: Frame, entry: Entry) -> CallMessage:
         "handoffs": (call.handoffs or 0) + 1,
         "route": None,
         "body": None,
+        "approved": None,
         "state": frame.state(),
         "budget": node.budget_for(call.budget),
         "spent": frame.spent,

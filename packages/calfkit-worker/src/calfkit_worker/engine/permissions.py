@@ -11,8 +11,10 @@ from calfkit_core.content.parts import adapter_for
 from calfkit_core.events import Allow, Deny, PermissionRequest
 from calfkit_core.formats.wire import Decision, ToolCallRef
 from calfkit_core.ids import derive_id
-from calfkit_core.permissions import PermissionPolicy, approvals_through, decide
+from calfkit_core.permissions import Interactive, PermissionPolicy, approvals_through, decide
 from calfkit_core.values import json_value
+from calfkit_worker.contract.actions import Request
+from calfkit_worker.contract.node import Node
 from calfkit_worker.engine.entries import Parked
 
 
@@ -21,18 +23,37 @@ class _MustWait(BaseException):
 
 
 async def check(
+    node: Node, call_id: str, request: Request, decisions: Sequence[Decision], now: float
+) -> Allow | Deny | Parked:
+    """`decisions` are what people have said of this call so far."""
+    if not (request.tool and request.tool_call):
+        return Allow()
+    if decisions and decisions[-1].allow and not node.may_call(request):
+        return Deny("The agent no longer has this tool.")
+    verdict = await _ask_policy(node.permission, call_id, request.tool_call, decisions, now)
+    if request.needs_approval and isinstance(verdict, Allow):
+        # One person's word is enough, but no policy can stand in for it or overrule it.
+        if decisions:
+            return decisions[-1].verdict
+        return await _ask_policy(Interactive(), call_id, request.tool_call, decisions, now)
+    return verdict
+
+
+async def _ask_policy(
     policy: PermissionPolicy | None,
     call_id: str,
     call: ToolCallRef,
     decisions: Sequence[Decision],
     now: float,
 ) -> Allow | Deny | Parked:
+    if policy is None and not decisions:
+        return Allow()
     unread = list(decisions)
     approval_id = derive_id(call_id, "approval", len(decisions))
     parked: list[Parked] = []
 
     def facts() -> dict[str, Any]:
-        return {"args": json_value(call.args), "tool_call_id": call.tool_call_id}
+        return {"args": json_value(call.shown_args), "tool_call_id": call.tool_call_id}
 
     async def ask(request: PermissionRequest, timeout: float | None) -> Allow | Deny:
         if unread:

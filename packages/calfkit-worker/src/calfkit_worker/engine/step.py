@@ -1,14 +1,13 @@
 """Every transition of a frame: one input goes in, and the entry that records it comes out."""
 
 from functools import partial
-from types import MappingProxyType
 from typing import Any
 
 from calfkit_client.tracing import current_trace
 from calfkit_core.budget import share
 from calfkit_core.content.parts import retry_text_part
 from calfkit_core.content.state import State, copy_state
-from calfkit_core.events import Allow, Deny
+from calfkit_core.events import Deny
 from calfkit_core.exceptions import NodeFaultError
 from calfkit_core.faults import ErrorReport, FaultTypes
 from calfkit_core.formats.run_events import ToolResultEvent
@@ -24,6 +23,7 @@ from calfkit_worker.contract.context import (
     ToolCallResult,
 )
 from calfkit_worker.contract.node import Node
+from calfkit_worker.contract.read_only import read_only
 from calfkit_worker.engine import endings
 from calfkit_worker.engine.entries import Ending, Entry, Parked, Source, Terms
 from calfkit_worker.engine.frame import Frame, Input, state_change
@@ -156,10 +156,7 @@ class Step:
 
     async def _dispatch(self, call_id: str, decisions: list[Decision]) -> None:
         request, now = self._requests()[call_id], self.scope.services.now
-        verdict: Allow | Deny | Parked = Allow()
-        if request.tool and request.tool_call and (self._node.permission or decisions):
-            policy = self._node.permission
-            verdict = await check(policy, call_id, request.tool_call, decisions, now())
+        verdict = await check(self._node, call_id, request, decisions, now())
         if isinstance(verdict, Parked):
             self._parked[call_id] = verdict
         elif isinstance(verdict, Deny):
@@ -174,7 +171,8 @@ class Step:
                     self.scope.budget, self.scope.spent, len(peers), peers.index(call_id)
                 )
             deadline = min(filter(None, deadlines), default=None)
-            self._sent[call_id] = Terms(deadline=deadline, budget=budget)
+            approved = True if decisions and decisions[-1].allow else None
+            self._sent[call_id] = Terms(deadline=deadline, budget=budget, approved=approved)
 
     def _settle(self, call_id: str, answer: Answer) -> None:
         self._answers[call_id] = answer
@@ -222,7 +220,7 @@ class Step:
         body = json_value(call.body) if isinstance(call.body, dict | list) else call.body
         return self._node.context_type(
             state=copy_state(self._state or frame.state()),
-            deps=MappingProxyType(json_value(call.deps) if call.deps else {}),
+            deps=read_only(call.deps),
             resources=self.scope.services.resources,
             payload=self._node.payload(body),
             route=call.route if kind == "call" else None,

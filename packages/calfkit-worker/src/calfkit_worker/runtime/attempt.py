@@ -55,6 +55,7 @@ class Attempt:
     async def run(self) -> None:
         frame, offset = self._frame, self._delivery.record.offset
         message = self._delivery.message
+        self._site.threads.use()
         async with self._held:
             try:
                 if frame.unsent:  # Never decide twice: a crash may have come before the sending.
@@ -131,7 +132,7 @@ class Attempt:
         return None
 
     def _reason_to_refuse(self) -> ErrorReport | None:
-        if self._earlier.starts and not self._node.repeat_safe:
+        if self._earlier.starts and not self._node.is_repeat_safe(self._frame.call):
             return endings.interrupted()
         if self._earlier.crashes >= MAX_ATTEMPTS:
             return endings.abandoned()
@@ -150,7 +151,8 @@ class Attempt:
             await quarantine.running.acquire(urgent=False)
             self._held.callback(quarantine.running.release)
         if not self._node.only_observes:
-            await self._services.control.read_cancels(always=not self._node.repeat_safe)
+            repeat_safe = self._node.is_repeat_safe(self._frame.call)
+            await self._services.control.read_cancels(always=not repeat_safe)
         self._offsets.start(self._delivery.record.offset)
         self._begun = True
         await self._journal.flush()

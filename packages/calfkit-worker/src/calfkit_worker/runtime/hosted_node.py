@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from calfkit_client.broker.provisioning import Topics
@@ -13,6 +14,7 @@ from calfkit_worker.runtime.scheduler import Pool, Quarantine
 from calfkit_worker.services.control import RunControl
 from calfkit_worker.services.outbox import Outbox
 from calfkit_worker.services.presence import Presence
+from calfkit_worker.user_code import Threads
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,10 @@ class HostedNode:
     hosted: Any
     pool: Pool
     open_frames: int = 0
+
+    @cached_property
+    def threads(self) -> Threads:
+        return Threads(self.services.max_workers)
 
     @property
     def buffer_size(self) -> int:

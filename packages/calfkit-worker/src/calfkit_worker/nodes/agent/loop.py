@@ -204,13 +204,12 @@ class AgentLoop(AgentNode):
         for call in calls:
             if call.is_final:
                 call.problem = "Not accepted yet. Read your other calls' results, and answer again."
-        retries = step_of(ctx).memo.get("retries", {})
         batch = Batch([])
         for call in calls:
             args = call.written if call.problem else call.args
             step_of(ctx).note(ToolCallEvent, tool_call_id=call.id, name=call.name, args=args)
             refusal = call.problem and Answer(parts=[invalid_call_part(call.problem)], denied=True)
-            batch.calls.append((call.request(retries.get(call.name, 0)), refusal or None))
+            batch.calls.append((call.request(step_of(ctx)), refusal or None))
         return batch
 
     def _close(

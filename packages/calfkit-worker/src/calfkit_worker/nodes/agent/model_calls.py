@@ -8,6 +8,7 @@ from calfkit_core.content import transcript
 from calfkit_core.content.transcript import RawMessage, RawPart
 from calfkit_core.formats.wire import ToolCallRef
 from calfkit_worker.contract.actions import Request
+from calfkit_worker.contract.context import StepState
 from calfkit_worker.nodes.agent.offered_tools import HANDOFF_TO_AGENT, OfferedTool
 from calfkit_worker.nodes.agent.output import FINAL_RESULT, StructuredOutput
 
@@ -33,11 +34,12 @@ class ModelCall:
         built_in = self.offer is not None and self.offer.binding is None
         return built_in and self.name == HANDOFF_TO_AGENT
 
-    def request(self, retry: int) -> Request:
+    def request(self, step: StepState) -> Request:
+        retry = step.memo.get("retries", {}).get(self.name, 0)
         ref = ToolCallRef(name=self.name, args=self.args, tool_call_id=self.id, retry=retry)
         if self.problem or self.offer is None:
             return Request(tool_call=ref, tag=self.id)
-        return self.offer.request(ref)
+        return self.offer.request(ref, step)
 
 
 def read_calls(

@@ -12,6 +12,7 @@ from calfkit_core.formats.topics import agent_input
 from calfkit_core.formats.wire import ToolCallRef
 from calfkit_core.permissions import PermissionPolicy, reads_arguments
 from calfkit_worker.contract.actions import Request
+from calfkit_worker.contract.context import StepState
 from calfkit_worker.nodes.tool.arguments import Arguments
 from calfkit_worker.nodes.tool.schema_check import SchemaCheck
 
@@ -59,7 +60,7 @@ class OfferedTool:
             return f"No agent named {args['name']!r:.80} is reachable. Reachable: {choices}."
         return None
 
-    def request(self, call: ToolCallRef) -> Request:
+    def request(self, call: ToolCallRef, step: StepState) -> Request:
         """Address a call that has no problem."""
         tag = call.tool_call_id
         if (binding := self.binding) is None:
@@ -71,12 +72,13 @@ class OfferedTool:
             call = call.model_copy(
                 update={"checked": True, "read_as": None if as_written else read}
             )
+        if binding.usage:
+            call = call.model_copy(update={"turn": step.memo["turn"], "spent": step.spent})
         return Request(
             topic=binding.topic,
             tool=binding.remote_name or binding.name,
             timeout=binding.timeout,
             shares_state=binding.history or None,
-            shares_usage=binding.usage,
             needs_approval=binding.needs_approval,
             tool_call=call,
             tag=tag,

@@ -10,7 +10,6 @@ from pydantic_ai.toolsets import AbstractToolset
 from typing_extensions import ParamSpec, TypeVar
 
 from calfkit_core.limits import check_tool_name
-from calfkit_worker.contract.node import node_of
 from calfkit_worker.nodes.definition import BaseNodeDef
 from calfkit_worker.nodes.tool.context import ToolContext
 from calfkit_worker.nodes.tool.function import FunctionTool
@@ -42,13 +41,10 @@ class ToolNodeDef(BaseNodeDef, Generic[P, R]):
         else:
             name = _name_for(func, name)
             function, tool = func, describe(func, name)
-        if isinstance(function, ToolNodeDef) and isinstance(
-            inner := node_of(function), FunctionTool
-        ):
-            tool.requires_approval |= bool(inner.binding.needs_approval)
         super().__init__(name, None, f"tool.{name}.output", tool.description)
         update_wrapper(self, function, updated=())
         self._func: Callable[P, R] = function
+        self._requires_approval = tool.requires_approval
         unannotated = RunContext if isinstance(func, Tool) else ToolContext
         contexts = RunContexts(function, unannotated) if tool.takes_ctx else None
         if repeat_safe is None:
@@ -67,6 +63,11 @@ class ToolNodeDef(BaseNodeDef, Generic[P, R]):
         self.subscribe_topics = [node.topics.input]
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        if self._requires_approval:
+            raise TypeError(
+                f"{self.name!r} requires approval, so only an agent can call it. In a test, call "
+                "the function that the Tool was made from."
+            )
         return self._func(*args, **kwargs)
 
 
