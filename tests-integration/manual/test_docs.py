@@ -93,7 +93,9 @@ def test_commands_exist(page):
 
 def test_every_block_is_code_that_is_checked_or_else_a_picture():
     languages = {found[1] for page in PAGES for found in FENCE.finditer(page.read_text())}
-    assert languages <= {"python", "sh", "text", "mermaid"}
+    assert languages <= {"python", "sh", "text", "mermaid", "dockerfile", "yaml"}
+    for language in "dockerfile", "yaml":  # cli/test_probes.py runs these.
+        assert [page.stem for page in PAGES for _ in blocks(page, language)] == ["deployment"]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

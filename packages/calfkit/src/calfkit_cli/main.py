@@ -10,7 +10,7 @@ import typer
 
 from calfkit_cli.dev.commands import dev
 from calfkit_cli.operate.commands import approvals, deadletters, topics
-from calfkit_cli.output.problems import reported
+from calfkit_cli.output.problems import UsageProblem, reported
 from calfkit_cli.settings.environment import load_env
 from calfkit_cli.settings.options import (
     AgentName,
@@ -103,10 +103,20 @@ def run(
     enable_idempotence: Annotated[
         bool, typer.Option("--enable-idempotence", help="Use idempotent producers, with acks=all.")
     ] = False,
+    health_port: Annotated[
+        int | None,
+        typer.Option(min=1, max=65535, metavar="PORT", help="Answer /live and /ready over HTTP."),
+    ] = None,
+    health_host: Annotated[
+        str | None,
+        typer.Option(metavar="ADDRESS", help="Where to answer them. Default: every interface."),
+    ] = None,
 ) -> None:
     """Serve nodes until Ctrl-C or SIGTERM."""
     from calfkit_cli.run.job import Job
 
+    if health_host is not None and health_port is None:
+        raise UsageProblem("--health-host needs a --health-port.")
     job = Job(
         targets=targets,
         host=host,
@@ -116,6 +126,8 @@ def run(
         max_workers=max_workers,
         group_id=group_id,
         idempotent=enable_idempotence,
+        health_port=health_port,
+        health_host=health_host and health_host.strip(),
     )
     if reload:
         from calfkit_cli.run.reloading import supervise
@@ -129,7 +141,7 @@ def run(
 
 @app.command()
 def chat(name: AgentName = None, host: Host = None) -> None:
-    """Talk to an agent. Ctrl-C cancels a run, and Ctrl-D leaves."""
+    """Talk to an agent. Ctrl-C cancels a run, and /exit or Ctrl-D leaves."""
     load_env()
     from calfkit_cli.chat.conversation import chat
 

@@ -17,6 +17,8 @@ class Job:
     max_workers: int
     group_id: str | None = None
     idempotent: bool = False
+    health_port: int | None = None
+    health_host: str | None = None
     status_file: str | None = None
 
     def encode(self) -> str:

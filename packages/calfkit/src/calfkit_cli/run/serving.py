@@ -4,6 +4,7 @@ import asyncio
 import logging
 import select
 import sys
+from contextlib import ExitStack
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
@@ -17,7 +18,8 @@ from calfkit_cli.output.problems import (
 )
 from calfkit_cli.output.terminal import LOG_LAYOUT, log_to_stderr
 from calfkit_cli.run.job import Job, Status
-from calfkit_cli.settings.connection import connect, kafka_of
+from calfkit_cli.run.probes import Pulse, answering_probes
+from calfkit_cli.settings.connection import address_of, connect
 from calfkit_cli.settings.environment import load_env
 from calfkit_cli.settings.targets import load_nodes
 from calfkit_client.broker.provisioning import ProvisioningConfig
@@ -51,15 +53,31 @@ async def _serve(job: Job, nodes: list[BaseNodeDef]) -> None:
             connection_of(client).provisioning = await _provisioning(client, nodes)
         with checking_input():
             worker = Worker(client, nodes, job.max_workers, job.group_id)
-        announcing = asyncio.create_task(_announce(job, client, worker, nodes))
-        try:
-            await worker.run()
-        except Exception as error:
-            # A hook's own OSError is not the broker's, and needs its line to be understood.
-            known = None if _is_builtin(error) else explain(error)
-            raise Problem(known or f"The worker failed. {describe_user_error(error)}") from error
-        finally:
-            announcing.cancel()
+        names = [node.name for node in nodes]
+        pulse = Pulse(worker.health, names)
+
+        async def announce() -> None:
+            await worker.wait_until_serving()
+            pulse.note()  # Whoever reads the next line may probe at once.
+            logger.info("Serving %s on %s.", ", ".join(names), address_of(client))
+            if job.status_file:
+                Status("serving", names).write(Path(job.status_file))
+
+        with ExitStack() as stack:
+            stack.callback(asyncio.create_task(announce()).cancel)
+            if job.health_port:
+                stack.callback(asyncio.create_task(pulse.keep_noting()).cancel)
+                stack.enter_context(answering_probes(pulse, job.health_host, job.health_port))
+            await _run(worker)
+
+
+async def _run(worker: Worker) -> None:
+    try:
+        await worker.run()
+    except Exception as error:
+        # A hook's own OSError is not the broker's, and needs its line to be understood.
+        known = None if _is_builtin(error) else explain(error)
+        raise Problem(known or f"The worker failed. {describe_user_error(error)}") from error
 
 
 def _is_builtin(error: Exception) -> bool:
@@ -74,14 +92,6 @@ async def _provisioning(client: Client, nodes: list[BaseNodeDef]) -> Provisionin
     await connection_of(client).topics.require(topics_for_nodes(nodes))
     found = await connection_of(client).transport.describe([AGENTS])
     return ProvisioningConfig(enabled=True, replication_factor=found[AGENTS].replicas)
-
-
-async def _announce(job: Job, client: Client, worker: Worker, nodes: list[BaseNodeDef]) -> None:
-    await worker._serving.wait()
-    names = [node.name for node in nodes]
-    logger.info("Serving %s on %s.", ", ".join(names), ",".join(kafka_of(client).options.servers))
-    if job.status_file:
-        Status("serving", names).write(Path(job.status_file))
 
 
 def _is_released(gate: int) -> bool:

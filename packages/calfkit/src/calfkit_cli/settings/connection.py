@@ -73,6 +73,10 @@ def servers_of(host: str | None, app_dir: Path = Path()) -> tuple[str, ...]:
         return parse_servers(host)
 
 
+def address_of(client: "Client") -> str:
+    return ",".join(kafka_of(client).options.servers)
+
+
 def kafka_of(client: "Client") -> "KafkaTransport":
     from calfkit_client.broker.kafka.transport import KafkaTransport
 
