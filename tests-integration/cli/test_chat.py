@@ -44,6 +44,8 @@ async def test_text_shows_before_the_model_has_finished(desk):
         await chat.expect("orator> The first half")
         desk.write("go", "")
         await chat.expect(", and the rest.\n", "you>")
+        chat.type("/exit\r")
+        assert await chat.wait() == 0
         assert chat.text.count("The first half") == 1
 
 
@@ -113,6 +115,21 @@ async def test_piped_line_never_passes_for_consent(desk, processes):
     desk.run("approvals", "deny", pending["id"], "--reason", "Too much.")
     assert await chat.wait() == 0
     assert "Too much." in chat.output and chat.output.endswith("triage> Echo: y\n")
+
+
+def test_farewell_alone_on_its_line_ends_a_piped_chat(desk):
+    done = desk.run("chat", "triage", stdin="/exit now\r\n /QUIT \r\nnever sent\r\n")
+    assert done.stdout == "triage> Echo: now\n"
+
+
+async def test_farewell_at_an_approval_cancels_the_run_and_leaves(desk, chat):
+    await chat.say("refund")
+    await chat.expect("Allow? [y/N]")
+    client = Client.connect(desk.address, inbox_topic="calf.ck.inbox")
+    async with client, client.events(terminal_only=True) as ends:
+        chat.type("/exit\r")
+        assert (await anext(ends)).report.error_type == "calf.run.cancelled"
+    assert await chat.wait() == 0
 
 
 def test_pipe_must_name_one_of_several_agents(desk):

@@ -3,13 +3,14 @@
 import os
 import subprocess
 import sys
-import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import psutil
+
+from calfkit_core.polling import poll_blocking
 
 # The kernel closes the owner's end of the pipe however the owner dies. A subshell waits for that
 # and kills its own process group, while `exec` leaves the command with the pid that Popen saw.
@@ -83,9 +84,4 @@ class ProcessIdentity:
 
     def _ends_within(self, seconds: float) -> bool:
         # psutil's own wait would take a child's exit status away from its Popen.
-        deadline = time.monotonic() + seconds
-        while self.is_running():
-            if time.monotonic() > deadline:
-                return False
-            time.sleep(0.01)
-        return True
+        return poll_blocking(lambda: not self.is_running(), every=0.01, seconds=seconds)

@@ -3,6 +3,8 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import suppress
+from functools import partial
+from operator import not_
 
 from calfkit_cli.output.problems import Problem, checking_input
 from calfkit_cli.output.steps import fault_lines, request_text
@@ -14,8 +16,9 @@ from calfkit_core.exceptions import CalfkitError
 from calfkit_core.faults import ErrorReport
 from calfkit_core.formats.topics import agent_input
 from calfkit_core.limits import check_node_name
+from calfkit_core.polling import poll
 
-APPROVAL_POLL = 0.3
+_APPROVAL_POLL = 0.3
 _RESTART_SECONDS = 8
 
 
@@ -23,14 +26,15 @@ async def require_online(client: Client, name: str) -> None:
     """Refuse an agent that is not there, after a wait for one that may only be reloading."""
     with checking_input():
         topic = agent_input(check_node_name(name))
-    await connection_of(client).transport.start()
-    hint = await connection_of(client).directory.offline_hint(name)
-    if hint and await connection_of(client).transport.describe([topic]):
+    connection = connection_of(client)
+    await connection.transport.start()
+    offline_hint = partial(connection.directory.offline_hint, name)
+    hint = await offline_hint()
+    if hint and await connection.transport.describe([topic]):
         note(f"Waiting for {name} to come back online.")
         with suppress(TimeoutError):
             async with asyncio.timeout(_RESTART_SECONDS):
-                while hint := await connection_of(client).directory.offline_hint(name):  # noqa: ASYNC110
-                    await asyncio.sleep(0.1)
+                hint = await poll(offline_hint, until=not_)
     if hint:
         raise Problem(hint)
 
@@ -38,13 +42,28 @@ async def require_online(client: Client, name: str) -> None:
 async def approvals_of(client: Client, run_id: str) -> AsyncIterator[PendingApproval]:
     """Yield each of a run's approvals once. They are polled for, since an event can be lost."""
     seen: set[str] = set()
-    while True:
-        await asyncio.sleep(APPROVAL_POLL)
-        with suppress(CalfkitError, TimeoutError):
-            for approval in await client.approvals.list():
-                if approval.correlation_id == run_id and approval.id not in seen:
-                    seen.add(approval.id)
-                    yield approval
+
+    async def unseen() -> PendingApproval | None:
+        pending = await _pending(client) or []
+        return next((p for p in pending if p.correlation_id == run_id and p.id not in seen), None)
+
+    await asyncio.sleep(_APPROVAL_POLL)  # A run that ends sooner is spared reading the table.
+    while approval := await poll(unseen, every=_APPROVAL_POLL):
+        seen.add(approval.id)
+        yield approval
+
+
+async def until_settled(client: Client, approval: PendingApproval) -> None:
+    def lacks_it(pending: list[PendingApproval] | None) -> bool:
+        return pending is not None and all(other.id != approval.id for other in pending)
+
+    await poll(partial(_pending, client), until=lacks_it, every=_APPROVAL_POLL)
+
+
+async def _pending(client: Client) -> list[PendingApproval] | None:
+    with suppress(CalfkitError, TimeoutError):
+        return await client.approvals.list()
+    return None
 
 
 def note_approval(approval: PendingApproval, host: str | None) -> None:

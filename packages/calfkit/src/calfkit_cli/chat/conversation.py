@@ -8,11 +8,11 @@ from contextlib import suppress
 from aiokafka.errors import MessageSizeTooLargeError
 
 from calfkit_cli.chat.asking import (
-    APPROVAL_POLL,
     approvals_of,
     note_approval,
     note_failure,
     require_online,
+    until_settled,
 )
 from calfkit_cli.chat.keyboard import Keyboard, Pipe
 from calfkit_cli.chat.screen import ChatScreen
@@ -28,11 +28,19 @@ from calfkit_core.events import Allow, Deny
 from calfkit_core.exceptions import ApprovalNotPendingError, CalfkitError, NodeFaultError
 from calfkit_core.ids import new_id
 
+_FAREWELLS = ("/exit", "/quit")
+
 
 def chat(name: str | None, host: str | None) -> None:
     log_briefly()
     if not asyncio.run(_Chat(connect(host, inbox=INBOX), host).run(name)):
         sys.exit(1)
+
+
+def _unless_farewell(line: str) -> str:
+    if line.strip().lower() in _FAREWELLS:
+        raise EOFError
+    return line.strip()
 
 
 class _Chat:
@@ -46,6 +54,7 @@ class _Chat:
         self._screen = ChatScreen()
         self._talking = asyncio.Lock()
         self._interrupted = asyncio.Event()
+        self._is_leaving = False
 
     async def run(self, name: str | None) -> bool:
         """Return false if a script's message failed. A person is asked for another instead."""
@@ -55,11 +64,11 @@ class _Chat:
                 self._agent = name.strip() if name else await self._choose()
                 await require_online(self._client, self._agent)
                 if interactive:
-                    keys = "Ctrl-C cancels a run, and Ctrl-D leaves."
+                    keys = "Ctrl-C cancels a run, and /exit or Ctrl-D leaves."
                     say((f"Chatting with {self._agent}. {keys}", "dim"))
                     loop = asyncio.get_running_loop()
                     loop.add_signal_handler(signal.SIGINT, self._interrupted.set)
-                while True:
+                while not self._is_leaving:
                     if not await self._exchange(await self._next_message()) and not interactive:
                         return False
         if interactive and self._last_run:
@@ -83,7 +92,7 @@ class _Chat:
         choices = {str(n): name for n, name in enumerate(names, 1)} | {n.lower(): n for n in names}
         while True:
             try:
-                typed = await self._input.answer("Which agent? ")
+                typed = _unless_farewell(await self._input.answer("Which agent? "))
             except KeyboardInterrupt:
                 raise EOFError from None
             if chosen := typed if typed in names else choices.get(typed.lower()):
@@ -93,7 +102,7 @@ class _Chat:
     async def _next_message(self) -> str:
         while True:
             try:
-                if message := (await self._input.message()).strip():
+                if message := _unless_farewell(await self._input.message()):
                     return message
             except KeyboardInterrupt:
                 note("Press Ctrl-D to leave.")
@@ -160,7 +169,7 @@ class _Chat:
         keyboard.forget_keys()  # A "yes" that was typed before the question does not answer it.
         say((f"  {one_line(approval.agent)} asks to run {request_text(approval)}", "yellow"))
         asking = asyncio.create_task(self._ask(keyboard))
-        watching = asyncio.create_task(self._until_settled(approval))
+        watching = asyncio.create_task(until_settled(self._client, approval))
         try:
             await asyncio.wait([asking, watching], return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -181,7 +190,7 @@ class _Chat:
             note_approval(approval, self._host)
 
     async def _ask(self, keyboard: Keyboard) -> Allow | Deny | None:
-        """Return `None` for Ctrl-C."""
+        """Return `None` for Ctrl-C or a farewell, which cancel the run."""
         while True:
             try:
                 answer = (await keyboard.answer("  Allow? [y/N] ")).lower()
@@ -189,14 +198,10 @@ class _Chat:
                 answer = "n"
             except KeyboardInterrupt:
                 return None
+            if answer in _FAREWELLS:
+                self._is_leaving = True
+                return None
             if answer in ("y", "yes"):
                 return Allow()
             if answer in ("", "n", "no"):
                 return Deny("The user did not allow it.")
-
-    async def _until_settled(self, approval: PendingApproval) -> None:
-        while True:
-            with suppress(CalfkitError, TimeoutError):
-                if approval.id not in (other.id for other in await self._client.approvals.list()):
-                    return
-            await asyncio.sleep(APPROVAL_POLL)

@@ -67,7 +67,7 @@ def _model(choice: str) -> Model:
     try:
         return clients[provider](name)
     except ValueError as error:
-        raise Problem(str(error).replace(", or pass api_key=", "")) from None
+        raise Problem(str(error)) from None
 
 
 async def _serve(role: str, address: str, model: str) -> None:

@@ -5,7 +5,6 @@ import shutil
 import socket
 import subprocess
 import tempfile
-import time
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Self
@@ -14,6 +13,7 @@ import psutil
 
 from calfkit_cli.output.problems import Problem
 from calfkit_cli.processes import ProcessIdentity, spawn_detached, spawn_owned
+from calfkit_core.polling import poll_blocking
 
 _HOST = "127.0.0.1"
 _STORAGE = "memory://tansu/"
@@ -118,17 +118,21 @@ def _wait_until_listening(
     child: "subprocess.Popen[bytes]", port: int, timeout: float
 ) -> str | None:
     """Return what went wrong, if anything."""
-    deadline = time.monotonic() + timeout
-    while child.poll() is None:
+
+    def listens() -> bool:
         # Connecting would not tell this broker from another that took the port first.
         with suppress(psutil.NoSuchProcess, psutil.AccessDenied):
             sockets = psutil.Process(child.pid).net_connections("tcp4")
-            if any(s.status == psutil.CONN_LISTEN and s.laddr.port == port for s in sockets):
-                return None
-        if time.monotonic() > deadline:
-            return f"did not listen on port {port} within {timeout:g} s"
-        time.sleep(0.01)
-    return f"ended with status {child.returncode} as it started"
+            return any(s.status == psutil.CONN_LISTEN and s.laddr.port == port for s in sockets)
+        return False
+
+    if not poll_blocking(
+        lambda: child.poll() is not None or listens(), every=0.01, seconds=timeout
+    ):
+        return f"did not listen on port {port} within {timeout:g} s"
+    if child.returncode is not None:
+        return f"ended with status {child.returncode} as it started"
+    return None
 
 
 def _tail(output: IO[bytes], start: int) -> str:

@@ -20,6 +20,7 @@ from calfkit_cli.run.job import Job
 from calfkit_cli.run.reloading import PAUSE, RELOAD, supervise
 from calfkit_cli.settings import environment
 from calfkit_cli.settings.connection import command_line, servers_of
+from calfkit_core.polling import poll_blocking
 
 _LOOPBACK = ("localhost", "127.0.0.1")
 _STOP_SECONDS = 35  # A worker gives its steps 25.
@@ -162,25 +163,25 @@ class DevMesh:
 
         for worker in active():
             worker.process.signal(PAUSE)
-        deadline = time.monotonic() + _STOP_SECONDS
-        while active() and time.monotonic() < deadline:
-            time.sleep(0.03)
+        poll_blocking(lambda: not active(), every=0.03, seconds=_STOP_SECONDS)
         return workers
 
     def _wait_until_serving(self, worker: DevWorker) -> None:
+        def is_serving() -> bool:
+            if (state := worker.status.state) == "failed":
+                logs = self._ck("dev", "logs", worker.job.targets[0])
+                raise Problem(f"{worker.label} failed after an edit. See why with: {logs}")
+            if state != "serving" and not worker.process.is_running():
+                note(worker.log.read_text(errors="replace").rstrip())
+                sys.exit(_exit_status(worker.process.pid))
+            return state == "serving"
+
         try:
-            while (status := worker.status).state != "serving":
-                if status.state == "failed":
-                    logs = self._ck("dev", "logs", worker.job.targets[0])
-                    raise Problem(f"{worker.label} failed after an edit. See why with: {logs}")
-                if not worker.process.is_running():
-                    note(worker.log.read_text(errors="replace").rstrip())
-                    sys.exit(_exit_status(worker.process.pid))
-                time.sleep(0.03)
+            poll_blocking(is_serving, every=0.03)
         except KeyboardInterrupt:
             worker.process.signal(signal.SIGTERM)
             raise
-        say(f"Serving {', '.join(status.nodes)} on {self._address}.")
+        say(f"Serving {', '.join(worker.status.nodes)} on {self._address}.")
         note(f"Next: {self._ck('dev', 'chat')}, or {self._ck('dev', 'logs')}")
 
     def _named(self, workers: list[DevWorker], names: list[str]) -> list[DevWorker]:

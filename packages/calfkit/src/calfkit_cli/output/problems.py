@@ -8,15 +8,6 @@ from pathlib import Path
 
 from calfkit_cli.output.text import one_line
 
-# The libraries advise a programmer. These are the same steps for someone at a shell.
-_IN_SHELL_TERMS = {
-    "or to Client.connect()": "or with --host",
-    "check security=": "set CALFKIT_CLIENT",
-    "mechanism in security=": "mechanism of CALFKIT_CLIENT",
-    "go in security=": "go in CALFKIT_CLIENT",
-    "connect with provisioning=ProvisioningConfig(enabled=True)": "add --provision",
-    "Worker(group_id=...)": "--group-id",
-}
 _LIBRARY_FOLDERS = ("site-packages", "dist-packages", "calfkit_")
 
 
@@ -38,7 +29,7 @@ def checking_input() -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        raise UsageProblem(str(error)) from error
+        raise UsageProblem(_in_shell_terms(error)) from error
 
 
 @contextmanager
@@ -65,16 +56,39 @@ def explain(error: Exception) -> str | None:
         from calfkit_core.exceptions import CalfkitError
 
         if isinstance(error, CalfkitError | KafkaError):
-            message = str(error)
+            message = _in_shell_terms(error)
         elif isinstance(error, TimeoutError):
             message = "The broker did not answer. Check that it is up, and what this user may read."
         elif isinstance(error, OSError):
             message = str(error)
         else:
             return None
-    for theirs, ours in _IN_SHELL_TERMS.items():
-        message = message.replace(theirs, ours)
     return one_line(message)
+
+
+def _in_shell_terms(error: Exception) -> str:
+    """The libraries advise a programmer. These are the same steps for someone at a shell."""
+    from calfkit_core.exceptions import Remediable, Remedy
+
+    steps = {
+        Remedy.REACH_BROKER: (
+            "Start one with `ck dev mesh start`, or give its address in CALFKIT_MESH_URL or with "
+            "--host. If it needs TLS or a password, set CALFKIT_CLIENT."
+        ),
+        Remedy.WRITE_ADDRESS: (
+            "Write host:port, with commas between several; TLS and passwords go in CALFKIT_CLIENT."
+        ),
+        Remedy.CHECK_LOGIN: "Check the username, password and mechanism of CALFKIT_CLIENT.",
+        Remedy.TRUST_CERTIFICATE: (
+            "Give CALFKIT_CLIENT an ssl_context that trusts its issuer, and use the name on it."
+        ),
+        Remedy.PROVISION: "Create them with `ck topics provision`, or add --provision to `ck run`.",
+        Remedy.GRANT_GROUP: "Grant it Read on the group, or choose another with --group-id.",
+        Remedy.RENAME_GROUP: "Another program has a consumer group of this name. Set --group-id.",
+    }
+    if isinstance(error, Remediable) and error.remedy in steps:
+        return f"{error.problem} {steps[error.remedy]}"
+    return str(error)
 
 
 def describe_user_error(error: BaseException) -> str:
