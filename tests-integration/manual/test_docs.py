@@ -18,15 +18,32 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
 
 # One module for all of a page's blocks, each at its own line numbers, with `await` allowed.
+# Each check must be reached, or one in an `except` that nothing enters would pass.
 RUNNER = """
-import ast, asyncio, inspect, sys, types
+import ast, asyncio, inspect, re, sys, types
+
+unreached = set()
+
+def watch(node):
+    if isinstance(node, ast.Assert):
+        unreached.add(node.lineno)
+        mark = ast.parse("\\n" * (node.lineno - 1) + f"_reach({node.lineno})", mode="eval").body
+        node.test = ast.copy_location(ast.BoolOp(ast.Or(), [mark, node.test]), node.test)
+    elif not getattr(node, "name", None) or not node.name.startswith("test_"):
+        for child in ast.iter_child_nodes(node):
+            watch(child)
+    return node
 
 async def main(page, *blocks):
     module = sys.modules["page"] = types.ModuleType("page")
+    module._reach = unreached.discard
     for block in blocks:
-        code = compile(block, page, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+        if file := re.match(r"\\s*# (\\w+)\\.py\\n", block):
+            sys.modules.setdefault(file[1], module)
+        code = compile(watch(ast.parse(block)), page, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
         if inspect.iscoroutine(result := eval(code, vars(module))):
             await result
+    assert not unreached, f"{page} never reaches the checks on lines {sorted(unreached)}."
 
 asyncio.run(main(*sys.argv[1:]))
 """
@@ -61,6 +78,13 @@ async def test_python_runs(page, processes, tmp_path):
         env = provider.env | {"CALFKIT_MESH_URL": broker.address}
         command = sys.executable, "-c", RUNNER, page, *blocks(page, "python")
         assert await processes.spawn(*command, env=env).wait() == 0
+
+
+def test_check_that_is_never_reached_fails_its_page():
+    block = "try:\n    pass\nexcept ValueError as error:\n    assert str(error)\nassert True"
+    command = sys.executable, "-c", RUNNER, "page.md", block
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert "never reaches the checks on lines [4]" in done.stderr
 
 
 def check_ck(words):

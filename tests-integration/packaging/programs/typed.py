@@ -21,6 +21,7 @@ from calfkit import (
     ProgressEvent,
     QualityGate,
     RunFailed,
+    ServingContext,
     StatelessAgent,
     ToolAllowlist,
     ToolCallEvent,
@@ -66,6 +67,10 @@ def audit(ctx: ConsumerContext[Any]) -> None:
 
 def modest(ctx: object, output: Refund) -> GateResult:
     return GateResult(output.cents < 10_000)
+
+
+def announce(ctx: ServingContext[Worker], agent: StatelessAgent[Refund]) -> None:
+    assert_type(ctx.owner, Worker)
 
 
 files = MCPToolboxNode("files", connection_params=StdioServerParameters(command="files"))

@@ -5,7 +5,9 @@ from collections.abc import AsyncIterator, Callable, Mapping, MutableMapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Generic
+
+from typing_extensions import TypeVar
 
 from calfkit_core.exceptions import LifecycleConfigError
 from calfkit_core.faults import report_exception
@@ -15,31 +17,32 @@ if TYPE_CHECKING:
     from faststream.kafka import KafkaBroker
 
 HookT = TypeVar("HookT", bound=Callable[..., Any])
+OwnerT = TypeVar("OwnerT", default=Any, covariant=True)
 
 _FINISHED = object()
 
 
 @dataclass(frozen=True)
-class LifecycleContext:
+class LifecycleContext(Generic[OwnerT]):
     """For `on_startup` and `after_shutdown`, which may write to `resources`."""
 
-    owner: Any
+    owner: OwnerT
     resources: MutableMapping[str, Any]
 
 
 @dataclass(frozen=True)
-class ResourceSetupContext:
+class ResourceSetupContext(Generic[OwnerT]):
     """For the body of a `@resource`. It sees the resources that were set up before it."""
 
-    owner: Any
+    owner: OwnerT
     resources: Mapping[str, Any]
 
 
 @dataclass(frozen=True)
-class ServingContext:
+class ServingContext(Generic[OwnerT]):
     """For `after_startup` and `on_shutdown`, which run while the nodes are serving."""
 
-    owner: Any
+    owner: OwnerT
     resources: Mapping[str, Any]
     _broker: "KafkaBroker | None" = field(default=None, repr=False)
 

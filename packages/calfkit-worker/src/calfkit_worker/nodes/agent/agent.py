@@ -1,10 +1,11 @@
 """An agent, as a user declares it."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Generic
 
 from pydantic_ai.models import Model
 from pydantic_ai.settings import ModelSettings
+from typing_extensions import TypeVar
 
 from calfkit_core.budget import Budget, Pricing
 from calfkit_core.faults import ErrorReport
@@ -20,8 +21,10 @@ from calfkit_worker.nodes.agent.toolset import ToolChoice
 from calfkit_worker.nodes.definition import BaseNodeDef, Seams, check_seam
 from calfkit_worker.user_code import call_user
 
+OutputT = TypeVar("OutputT", default=Any)
 
-class StatelessAgent(BaseNodeDef):
+
+class StatelessAgent(BaseNodeDef, Generic[OutputT]):
     """A model with tools and peers. It keeps nothing between runs.
 
     Args:
