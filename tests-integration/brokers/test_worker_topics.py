@@ -34,12 +34,16 @@ async def test_journal_that_is_not_compacted_is_refused(shop, transport, policy)
         await shop.worker("agent")
 
 
-async def test_partition_counts_that_differ_are_refused(shop, transport):
+async def test_partition_counts_that_differ_are_evened_out_or_refused(shop, transport, broker):
     journal = f"calf.journal.{shop.agent}"
     await new_topic(transport, 2, name=journal, configs={"cleanup.policy": "compact"})
     await new_topic(transport, 3, name=f"agent.{shop.agent}.private.input")
-    with pytest.raises(TopicConfigError, match=f"'{journal}' has 2 partitions.*Raise it to 3"):
+    if broker.name == "tansu":  # It cannot add partitions.
+        with pytest.raises(TopicConfigError, match=f"'{journal}' has 2 partitions.*Raise it to 3"):
+            await shop.worker("agent")
+    else:
         await shop.worker("agent")
+        assert (await transport.describe([journal]))[journal].partitions == 3
 
 
 async def test_calls_made_before_a_workers_first_start_are_served(broker, processes, transport):

@@ -36,6 +36,7 @@ class Journals:
         self._facts = {}
         """The partition and epoch that hold each decided step, and each finished call."""
         self._step_of_turn = {}
+        self._taken = defaultdict(set)
         self._answered = defaultdict(list)
         self._in_append = defaultdict(list)
 
@@ -45,9 +46,14 @@ class Journals:
         return self._epochs.get((host, partition), -1) >= epoch
 
     def on_acknowledged(self, host, target, value):
-        """A tool's call is finished with the first append to leave after its reply was taken."""
-        message = json.loads(value) if target.topic.endswith(".return") else {}
+        """A tool's call is finished with the first append to leave after its reply and its copy
+        were both taken."""
+        message = json.loads(value) if target.topic.endswith((".return", ".output")) else {}
         if message.get("emitter_node_id") in LEAVES:
+            taken = self._taken[host, message["call_id"]]
+            taken.add(target.topic)
+            if len(taken) < 2:
+                return
             journal = NodeTopics.of("tool", message["emitter_node_id"]).journal
             # A run has the same partition number everywhere, as all these topics are of one size.
             answered = self._answered[host, (journal, target.partition)]

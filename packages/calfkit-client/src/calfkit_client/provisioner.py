@@ -16,8 +16,10 @@ class _Node(Protocol):
 
 def topics_for_nodes(nodes: Iterable[_Node]) -> list[str]:
     """List the topics that a worker with these nodes reads and writes, each once."""
-    own = [topic for node in nodes for topic in node.__calfkit_node__.topic_names()]
-    return list(dict.fromkeys([*own, *names.SHARED])) if own else []
+    served = [node.__calfkit_node__ for node in nodes]
+    own = [topic for node in served for topic in node.topic_names()]
+    bookmarks = [names.BOOKMARKS for node in served if node.public_topics]
+    return list(dict.fromkeys([*own, *names.SHARED, *bookmarks])) if own else []
 
 
 class TopicProvisioner:

@@ -1,6 +1,6 @@
 """Spans that join up across processes. Without an OpenTelemetry SDK they do nothing."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -49,4 +49,12 @@ def current_trace() -> dict[str, str] | None:
     """Return what a message carries to make the current span its handler's parent."""
     carrier: dict[str, str] = {}
     _propagator.inject(carrier)
+    return carrier or None
+
+
+def trace_in(headers: Iterable[tuple[str, bytes | None]]) -> dict[str, str] | None:
+    """Return the same for the span that wrote a record, if its headers name one properly."""
+    given = {name.lower(): (value or b"").decode(errors="replace") for name, value in headers}
+    carrier: dict[str, str] = {}
+    _propagator.inject(carrier, _propagator.extract(given))
     return carrier or None

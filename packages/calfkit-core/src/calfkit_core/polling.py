@@ -5,18 +5,34 @@ import inspect
 import time
 from collections.abc import Awaitable, Callable
 from itertools import count
-from typing import TypeVar
+from typing import Any, TypeVar, overload
 
 _T = TypeVar("_T")
 
 
+@overload
 async def poll(
-    look: Callable[[], Awaitable[_T] | _T],
-    until: Callable[[_T], object] = bool,
+    look: Callable[[], Awaitable[_T]],
+    until: Callable[[_T], object] = ...,
+    *,
+    every: float = ...,
+    times: int | None = ...,
+) -> _T: ...
+@overload
+async def poll(
+    look: Callable[[], _T],
+    until: Callable[[_T], object] = ...,
+    *,
+    every: float = ...,
+    times: int | None = ...,
+) -> _T: ...
+async def poll(
+    look: Callable[[], object],
+    until: Callable[[Any], object] = bool,
     *,
     every: float = 0.1,
     times: int | None = None,
-) -> _T:
+) -> object:
     """Return the first thing seen that satisfies `until`, or else the last of `times` looks.
 
     Looks are counted, not timed: a process that was paused must not take one old answer as final.
@@ -24,7 +40,7 @@ async def poll(
     looks = count(1)
     while True:
         given = look()
-        seen: _T = await given if inspect.isawaitable(given) else given
+        seen = await given if inspect.isawaitable(given) else given
         if until(seen) or next(looks) == times:
             return seen
         await asyncio.sleep(every)

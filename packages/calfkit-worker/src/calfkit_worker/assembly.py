@@ -19,7 +19,7 @@ from calfkit_core.formats import topics as names
 from calfkit_worker import lifecycle
 from calfkit_worker.config import ControlPlaneConfig, FanoutConfig
 from calfkit_worker.contract.node import Node, node_of
-from calfkit_worker.health import Problems
+from calfkit_worker.health import Problems, names_of
 from calfkit_worker.lifecycle import Lifecycle
 from calfkit_worker.nodes.definition import BaseNodeDef
 from calfkit_worker.runtime.host import NodeHost
@@ -28,9 +28,12 @@ from calfkit_worker.runtime.scheduler import Pool, Quarantine
 from calfkit_worker.services.control import RunControl
 from calfkit_worker.services.outbox import Outbox
 from calfkit_worker.services.presence import Presence
+from calfkit_worker.services.topic_keeper import TopicKeeper
 from calfkit_worker.tasks import all_of
+from calfkit_worker.triggers.bookmarks import Bookmarks
 from calfkit_worker.triggers.forwarder import Forwarder
-from calfkit_worker.upkeep.topics import prepare_topics
+from calfkit_worker.upkeep.progress import troubles_of
+from calfkit_worker.upkeep.rounds import making_rounds
 
 if TYPE_CHECKING:
     from faststream.kafka import KafkaBroker
@@ -67,7 +70,7 @@ async def running(
         }
         for owner, held in resources.items():
             await stack.enter_async_context(lifecycle.resources_of(owner, held))
-        services = await stack.enter_async_context(_connected(plan, nodes))
+        services, keepers = await stack.enter_async_context(_connected(plan, nodes, problems))
         hosted_nodes = []
         for node, definition in zip(nodes, definitions, strict=True):
             group = plan.group_of(node)
@@ -82,14 +85,17 @@ async def running(
             map(lifecycle.has_serving_hooks, resources)
         ):
             broker = await stack.enter_async_context(_broker(plan.transport))
-        await stack.enter_async_context(_serving(plan, services, hosted_nodes, problems))
+        await stack.enter_async_context(_serving(plan, services, keepers, hosted_nodes, problems))
         for owner, held in resources.items():
             await stack.enter_async_context(lifecycle.serving(owner, held, broker))
         yield
 
 
 @asynccontextmanager
-async def _connected(plan: Plan, nodes: Sequence[Node]) -> AsyncIterator[Services]:
+async def _connected(
+    plan: Plan, nodes: Sequence[Node], problems: Problems
+) -> AsyncIterator[tuple[Services, list[TopicKeeper]]]:
+    """Also gives a keeper for each cluster, the first for the one that the runs are on."""
     transport, elsewhere = plan.transport, plan.directory_transport
     topics, retry = Topics(transport, plan.provisioning), BrokerRetry()
     services = Services(
@@ -97,53 +103,67 @@ async def _connected(plan: Plan, nodes: Sequence[Node]) -> AsyncIterator[Service
         topics=topics,
         retry=retry,
         outbox=Outbox(transport, topics, retry),
-        control=RunControl(transport, plan.control_plane, retry),
-        presence=Presence(elsewhere, plan.control_plane, retry, plan.name),
+        control=RunControl(transport, topics, plan.control_plane, retry, problems),
+        presence=Presence(elsewhere, plan.control_plane, retry, problems, plan.name),
         quarantine=Quarantine(),
         fanout=plan.fanout,
         max_workers=plan.max_workers,
     )
     shared = [names.CANCELLATIONS, names.APPROVALS, names.DEAD_LETTERS]
     directory = [names.AGENTS, names.CAPABILITIES]
+    if elsewhere is transport:
+        transports = [transport]
+        keepers = [TopicKeeper(transport, topics, problems, nodes, shared + directory)]
+    else:
+        transports = [transport, elsewhere]
+        keepers = [
+            TopicKeeper(transport, topics, problems, nodes, shared),
+            TopicKeeper(elsewhere, Topics(elsewhere, plan.provisioning), problems, [], directory),
+        ]
+    keepers[-1].listeners.append(services.presence.on_topic_lost)
+    problems.sources.append(partial(troubles_of, transports, names_of(nodes)))
     try:
-        await transport.start()
-        if elsewhere is transport:
-            shared += directory
-        else:
-            await elsewhere.start()
-            await Topics(elsewhere, plan.provisioning).require(directory)
-        await prepare_topics(transport, topics, nodes, shared)
+        for each, keeper in zip(transports, keepers, strict=True):
+            await each.start()
+            await keeper.prepare()
         await all_of([services.control.open(nodes), services.presence.open(nodes)])
-        yield services
+        yield services, keepers
     finally:
         parts = services.outbox, services.control, services.presence
         await asyncio.gather(*(part.close() for part in parts))
-        await asyncio.gather(
-            transport.close(), *([] if elsewhere is transport else [elsewhere.close()])
-        )
+        await asyncio.gather(*(each.close() for each in transports))
 
 
 @asynccontextmanager
 async def _serving(
-    plan: Plan, services: Services, hosted_nodes: list[HostedNode], problems: Problems
+    plan: Plan,
+    services: Services,
+    keepers: Sequence[TopicKeeper],
+    hosted_nodes: list[HostedNode],
+    problems: Problems,
 ) -> AsyncIterator[None]:
-    hosts = [NodeHost(hosted, problems) for hosted in hosted_nodes]
+    timeout = plan.control_plane.catchup_timeout
+    bookmarks = Bookmarks(services.transport, services.topics, problems, timeout)
+    hosts = [NodeHost(hosted, keepers[0], problems) for hosted in hosted_nodes]
     forwarders = [
-        Forwarder(host.hosted, host.load, from_start=plan.public_from_start)
+        Forwarder(host.hosted, host.load, bookmarks, problems)
         for host in hosts
         if host.hosted.node.public_topics
     ]
-    parts: list[NodeHost | Forwarder] = [*hosts, *forwarders]
     try:
-        await all_of([part.start() for part in parts])
-        await services.presence.appear()
-        yield
+        if forwarders:
+            await bookmarks.open([forwarder.hosted.node for forwarder in forwarders])
+        async with services.presence.appearing({each.node: each.group for each in hosted_nodes}):
+            forwarding = [each.start(from_start=plan.public_from_start) for each in forwarders]
+            await all_of([*(host.start() for host in hosts), *forwarding])
+        async with making_rounds(services, keepers, hosts, forwarders, problems):
+            yield
     finally:
         try:
             closing = [forwarder.close() for forwarder in forwarders]
             await asyncio.gather(*(h.drain() for h in hosts), services.presence.vanish(), *closing)
         finally:
-            await asyncio.gather(*(host.close() for host in hosts))
+            await asyncio.gather(*(host.close() for host in hosts), bookmarks.close())
 
 
 @asynccontextmanager

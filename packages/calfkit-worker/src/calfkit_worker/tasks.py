@@ -1,8 +1,11 @@
 """Concurrent work that does not outlive whoever started it."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import suppress
 from typing import Any
+
+from calfkit_core.exceptions import MeshUnavailableError
 
 
 class Tasks:
@@ -34,6 +37,14 @@ class Tasks:
         del self._tasks[task]
         if not task.cancelled() and (error := task.exception()):
             self._on_error(error)
+
+
+async def every(seconds: float, work: Callable[[], Awaitable[object]]) -> None:
+    """Repeat this until cancelled. A broker that is away is the transport's to report."""
+    while True:
+        await asyncio.sleep(seconds)
+        with suppress(MeshUnavailableError):
+            await work()
 
 
 async def all_of(work: list[Coroutine[Any, Any, Any]]) -> None:

@@ -16,7 +16,7 @@ from calfkit_core.logs import current_run, get_logger
 from calfkit_worker.assembly import Plan, running
 from calfkit_worker.config import ControlPlaneConfig, FanoutConfig
 from calfkit_worker.contract.node import node_of
-from calfkit_worker.health import Health, Problems
+from calfkit_worker.health import Health, Problems, cause_of, names_of
 from calfkit_worker.lifecycle import Lifecycle
 from calfkit_worker.nodes.agent.selectors import Toolbox, Toolboxes, Tools
 from calfkit_worker.nodes.definition import BaseNodeDef
@@ -123,11 +123,11 @@ class Worker(Lifecycle):
 
     def health(self) -> Health:
         """Say how the worker is doing. This does no I/O, so ask as often as you like."""
-        its = f"The worker of {', '.join(repr(node.node_id) for node in self._nodes) or 'no node'}"
+        its = f"The worker of {names_of(map(node_of, self._nodes))}"
         if self._task and self._task.done():
             error = None if self._task.cancelled() else self._task.exception()
-            ending = f"failed with {type(error).__name__}" if error else "has stopped"
-            return Health(live=False, ready=False, problems=[f"{its} {ending}."])
+            ending = f"has failed. {cause_of(error)}" if error else "has stopped."
+            return Health(live=False, ready=False, problems=[f"{its} {ending}"])
         found = self._problems.health()
         if self._serving.is_set() and not self._stopping.is_set():
             return found

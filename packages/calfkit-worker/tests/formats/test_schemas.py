@@ -9,7 +9,7 @@ from pydantic import TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema
 
 from calfkit_client.control.deadletters import Cause, Origin
-from calfkit_core.formats.rows import ApprovalsRow, Cancellation, Heartbeat
+from calfkit_core.formats.rows import ApprovalsRow, Bookmark, Cancellation, Heartbeat
 from calfkit_core.formats.wire import WireMessage
 from calfkit_worker.engine.entries import JournalRecord, Seal
 
@@ -19,6 +19,7 @@ FORMATS = {
     "advert": Heartbeat,
     "cancellation": Cancellation,
     "approval": ApprovalsRow,
+    "bookmark": Bookmark,
     "dead-letter": Cause,
     "origin": Origin,
     "journal": JournalRecord,

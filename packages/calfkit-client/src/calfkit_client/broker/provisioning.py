@@ -69,7 +69,7 @@ class Topics:
             configs |= {"cleanup.policy": "compact,delete", "retention.ms": str(_DAY_MS)}
         if topic == names.DEAD_LETTERS:
             configs["retention.ms"] = str(30 * _DAY_MS)
-        if topic in names.SHARED or topic.startswith(names.EPHEMERAL_INBOX):
+        if names.is_shared(topic) or topic.startswith(names.EPHEMERAL_INBOX):
             partitions = 1
         return TopicSpec(topic, partitions or self._config.num_partitions, self._replicas, configs)
 

@@ -44,6 +44,13 @@ class Cancellation(Versioned):
     at: Timestamp
 
 
+class Bookmark(Versioned):
+    """Where a node goes on in a subscribed topic. Keyed by `<node>/<topic>/<partition>`."""
+
+    offset: int = Field(ge=0)
+    topic_id: str | None = None
+
+
 class ApprovalRow(Versioned):
     """A call that waits for a person. Keyed by the request's id."""
 

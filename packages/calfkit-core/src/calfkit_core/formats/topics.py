@@ -10,6 +10,8 @@ APPROVALS = "calf.approvals"
 DEAD_LETTERS = "calf.deadletters"
 TABLES = (AGENTS, CAPABILITIES, CANCELLATIONS, APPROVALS)
 SHARED = (*TABLES, DEAD_LETTERS)
+BOOKMARKS = "calf.bookmarks"
+"""A table that only the nodes with subscriptions use, and that they can do without."""
 
 EPHEMERAL_INBOX = "calf.inbox."
 JOURNAL = "calf.journal."
@@ -27,6 +29,8 @@ _TOOL_OUTPUT = re.compile(r"tool\.[^.]+\.output")
 class NodeTopics:
     """A node's own topics. They have the same partition count, and one owner per partition."""
 
+    kind: str
+    name: str
     input: str
     returns: str
     journal: str
@@ -43,6 +47,8 @@ class NodeTopics:
         kind = "agent" if kind == "node" else kind
         unique = name if kind == "agent" else f"{kind}.{name}"  # A tool may have an agent's name.
         return cls(
+            kind=kind,
+            name=name,
             input=f"tool.{name}.input" if kind == "tool" else f"{kind}.{name}.private.input",
             returns=f"{kind}.{name}.private.return",
             journal=JOURNAL + unique,
@@ -66,10 +72,14 @@ def is_reserved_name(name: str) -> bool:
     return bool(_RESERVED_NAME.search(name))
 
 
+def is_shared(topic: str) -> bool:
+    return topic in SHARED or topic == BOOKMARKS
+
+
 def is_compacted(topic: str) -> bool:
-    return topic in TABLES or topic.startswith(JOURNAL)
+    return topic in (*TABLES, BOOKMARKS) or topic.startswith(JOURNAL)
 
 
 def is_own(topic: str) -> bool:
     """Whether a worker creates this topic when it is missing, even with provisioning off."""
-    return topic in SHARED or bool(_OWN.fullmatch(topic) or _TOOL_OUTPUT.fullmatch(topic))
+    return is_shared(topic) or bool(_OWN.fullmatch(topic) or _TOOL_OUTPUT.fullmatch(topic))

@@ -47,7 +47,7 @@ def outputs_of(node: Node, partition: int, frame: Frame, entry: Entry) -> Output
         unwanted = {"state": None} if not call.wants_state else {}
         outputs.reply = whole.model_copy(update=unwanted | ({} if call.is_root else {"deps": None}))
         if node.publish_topic and node.publish_topic != (call.reply_to and call.reply_to.topic):
-            outputs.tap = whole
+            outputs.tap = whole.model_copy(update={"deps": None}) if node.is_leaf else whole
     return outputs
 
 

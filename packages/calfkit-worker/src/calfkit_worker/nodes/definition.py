@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
 from calfkit_core.exceptions import RegistryConfigError
-from calfkit_core.formats.topics import SHARED, NodeTopics, is_compacted, is_reserved_name
+from calfkit_core.formats.topics import NodeTopics, is_compacted, is_reserved_name, is_shared
 from calfkit_core.limits import check_node_name, check_topic
 from calfkit_worker.contract.node import Node, Seam, node_of
 from calfkit_worker.lifecycle import HookT, Lifecycle
@@ -86,7 +86,7 @@ def _check_topics(node: Node) -> None:
     if (published := node.publish_topic) is not None:
         if check_topic(published) in (*node.public_topics, node.topics.input):
             raise ValueError(f"{node.name!r} would read its own output on {published!r}.")
-        if published in SHARED or NodeTopics.containing(published):
+        if is_shared(published) or NodeTopics.containing(published):
             taken.append(published)
     if taken:
         raise ValueError(f"The topic {taken[0]!r} is Calfkit's own. Choose another.")

@@ -204,7 +204,7 @@ class Attempt:
         if outputs.reply:
             work.append(self._answer(entry, outputs.reply))
         if outputs.tap and node.publish_topic:
-            outbox.notify(node.name, node.publish_topic, outputs.tap)
+            work.append(outbox.publish(node.name, node.publish_topic, outputs.tap))
         await all_of(work)
         frame.unsent = None
 

@@ -1,19 +1,22 @@
 """One node in one worker: its place in the consumer group, and the partitions that brings."""
 
 import asyncio
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 
 from calfkit_client.broker.transport import Membership, Record, TopicPartition
 from calfkit_core.exceptions import CalfkitError, MissingTopicsError
-from calfkit_core.logs import get_logger
-from calfkit_worker.health import Problems
+from calfkit_core.polling import poll
+from calfkit_worker import telemetry
+from calfkit_worker.health import Harm, Problem, Problems
 from calfkit_worker.runtime.hosted_node import HostedNode
 from calfkit_worker.runtime.partition import Partition
+from calfkit_worker.runtime.setbacks import Setbacks
+from calfkit_worker.services.topic_keeper import TopicKeeper
 from calfkit_worker.store.fenced_log import FencedError
-from calfkit_worker.tasks import Tasks
-
-logger = get_logger("worker")
+from calfkit_worker.tasks import Tasks, every
 
 DRAIN_SECONDS = 25.0
 """How long a stop or a rebalance waits for the steps that are running."""
@@ -25,29 +28,57 @@ _RECLAIM_PAUSE = 1.0
 class NodeHost:
     """The group says which partitions to claim. Only the journal says who may write."""
 
-    def __init__(self, hosted: HostedNode, problems: Problems) -> None:
+    def __init__(self, hosted: HostedNode, keeper: TopicKeeper, problems: Problems) -> None:
         self.hosted = hosted
-        self._reader = hosted.services.transport.reader(self._on_records)
+        self.group = hosted.group
+        self._topics = hosted.node.topics
+        self._transport = hosted.services.transport
+        self._keeper = keeper
+        self._setbacks = Setbacks(hosted, problems)
+        self._reader = self._transport.reader(self._on_records)
         self._membership: Membership | None = None
         self._owners: dict[int, asyncio.Task[None]] = {}
         self._partitions: dict[int, Partition] = {}
         self._committed: dict[TopicPartition, int] = {}
         self._started: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._stopping = False
-        self._tasks = Tasks(problems.on_death(f"Committing the offsets of {hosted.node.name!r}"))
+        self._tasks = Tasks(problems.on_death(f"Serving {hosted.node.name!r}"))
+        keeper.listeners.append(self._on_topic_lost)
+        problems.sources.append(self._restoring)
+
+    @property
+    def is_hopeless(self) -> bool:
+        return self._setbacks.is_hopeless
 
     def load(self) -> int:
         return sum(partition.load for partition in self._partitions.values())
 
+    def serving(self) -> list[Partition]:
+        return [partition for partition in self._partitions.values() if partition.is_serving]
+
+    def positions(self) -> dict[TopicPartition, int]:
+        """Where the finished prefix of each partition ends."""
+        return {
+            partition.topics[source]: offset
+            for partition in self._partitions.values()
+            for source, offset in partition.journal.committable.items()
+        }
+
     async def start(self) -> None:
         """Join the group, and return when every partition that it gave is restored."""
-        topics = self.hosted.node.topics
-        transport = self.hosted.services.transport
-        self._membership = await transport.join(
-            self.hosted.group, [topics.input, topics.returns], self
-        )
+        await self.join()
         await self._started
-        self._tasks.start(self._keep_committing())
+        self._tasks.start(every(_COMMIT_INTERVAL, self._commit))
+        self._tasks.start(self._setbacks.watch(self._unserved))
+
+    async def join(self) -> None:
+        self._setbacks.keep_only([])
+        await self._transport.join(self.group, [self._topics.input, self._topics.returns], self)
+
+    async def step_aside(self) -> None:
+        await self.before_rebalance()
+        await self._leave()
+        await self._keep_only([])
 
     async def drain(self) -> None:
         """Start no more steps, and wait for those that are running."""
@@ -59,29 +90,26 @@ class NodeHost:
         self._stopping = True
         await self._tasks.cancel()
         await self._give_up(list(self._owners))
-        await self._commit_soon()
-        leaving = [self._membership.leave()] if self._membership else []
-        await asyncio.gather(self._reader.close(), *leaving)
+        with suppress(CalfkitError, TimeoutError):  # The next owner goes by the journal.
+            await asyncio.wait_for(self._commit(), 1)
+        await asyncio.gather(self._reader.close(), self._leave())
 
     async def before_rebalance(self) -> None:
         self.hosted.pool.pause()
         if not self._stopping:
             await self.hosted.pool.until_idle(DRAIN_SECONDS)
-        flushes = [p.journal.flush() for p in self._partitions.values() if p.is_serving]
+        # A flush that fails or is late only makes the next owner repeat what was in flight.
+        flushes = [partition.journal.flush() for partition in self.serving()]
         with suppress(TimeoutError):
-            await asyncio.wait_for(asyncio.gather(*flushes), 2)
+            await asyncio.wait_for(asyncio.gather(*flushes, return_exceptions=True), 2)
 
     async def assigned(self, membership: Membership, partitions: list[TopicPartition]) -> None:
         self._membership = membership
         if self._stopping:
             return
-        numbers = sorted(
-            {p.partition for p in partitions if p.topic == self.hosted.node.topics.input}
-        )
-        lost = [number for number in self._owners if number not in numbers]
-        await self._give_up(lost)
-        self._partitions = {n: p for n, p in self._partitions.items() if n in numbers}
-        self._committed.clear()
+        numbers = sorted({p.partition for p in partitions if p.topic == self._topics.input})
+        await self._keep_only(numbers)
+        self._setbacks.keep_only(numbers)
         for number in numbers:
             if partition := self._partitions.get(number):
                 partition.journal.flush_soon()  # Finds out if another member had it meanwhile.
@@ -90,6 +118,16 @@ class NodeHost:
         if not self._stopping:
             self.hosted.pool.resume()
         self._check_started()
+
+    async def _leave(self) -> None:
+        if membership := self._membership:
+            await membership.leave()
+            self._membership = None
+
+    async def _keep_only(self, numbers: list[int]) -> None:
+        await self._give_up([number for number in self._owners if number not in numbers])
+        self._partitions = {n: p for n, p in self._partitions.items() if n in numbers}
+        self._committed.clear()
 
     async def _give_up(self, numbers: list[int]) -> None:
         owners = [self._owners[number] for number in numbers]
@@ -102,51 +140,55 @@ class NodeHost:
             self._owners.pop(number, None)
 
     async def _own(self, number: int, membership: Membership) -> None:
-        async def first_offset(topic: TopicPartition) -> int:
-            return await membership.committed(topic) or 0
-
         while True:
-            partition = self._partitions[number] = Partition(self.hosted, number, self._reader)
             try:
-                await partition.serve(first_offset, self._check_started)
+                await self._serve(number, membership)
             except FencedError as fenced:
-                self._report(fenced, number)
+                self._setbacks.fenced(number, fenced)
             except Exception as error:
                 if not self._started.done():
                     self._started.set_exception(error)
                     return
-                node = self.hosted.node
-                logger.exception("%r will restore partition %d after an error.", node.name, number)
-                if isinstance(error, MissingTopicsError):
-                    with suppress(CalfkitError):
-                        await self.hosted.services.topics.require(node.topics.names)
-            await self._until_confirmed(partition, membership)
-
-    def _report(self, fenced: FencedError, number: int) -> None:
-        name, group = self.hosted.node.name, self.hosted.group
-        if fenced.group in (None, group):
-            logger.info("Partition %d of %r was claimed by another replica.", number, name)
-        else:
-            logger.error(
-                "%r is served by the groups %r and %r, which keep taking it from each other. "
-                "Give all of its replicas the same group_id.",
-                *(name, group, fenced.group),
-            )
-
-    async def _until_confirmed(self, lost: Partition, membership: Membership) -> None:
-        """Return once the group shows, by taking a commit, that the partition is still ours."""
-        topic = lost.topics["input"]
-        while True:
+                self._setbacks.failed(number, error)
             await asyncio.sleep(_RECLAIM_PAUSE)
-            try:
-                if await membership.commit({topic: await membership.committed(topic) or 0}):
-                    return
-            except Exception as error:
-                logger.debug("Cannot ask the group about %r: %r", topic, error)
+            await poll(partial(self._is_still_ours, number, membership), every=_RECLAIM_PAUSE)
+
+    async def _serve(self, number: int, membership: Membership) -> None:
+        async def first_offset(topic: TopicPartition) -> int:
+            return await membership.committed(topic) or 0
+
+        def on_serving() -> None:
+            labels = {"calfkit.node": self.hosted.node.name}
+            telemetry.restores.add(1, labels)
+            telemetry.restore_duration.record(time.perf_counter() - began, labels)
+            self._check_started()
+
+        began = time.perf_counter()
+        await self.hosted.services.retry(self._keeper.check)
+        if lacking := self._keeper.lacking(self._topics, number):
+            raise MissingTopicsError(lacking, f"Partition {number} is needed.")
+        partition = self._partitions[number] = Partition(self.hosted, number, self._reader)
+        await partition.serve(first_offset, on_serving)
+
+    async def _is_still_ours(self, number: int, membership: Membership) -> bool:
+        """The group takes a commit only from a partition's owner."""
+        topic = TopicPartition(self._topics.input, number)
+        try:
+            return await membership.commit({topic: await membership.committed(topic) or 0})
+        except CalfkitError:
+            return False  # Meanwhile the partition shows among the problems, as not served.
+
+    def _unserved(self) -> list[int]:
+        served = {number for number, partition in self._partitions.items() if partition.is_serving}
+        return sorted(self._owners.keys() - served)
+
+    def _restoring(self) -> Iterator[Problem]:
+        if numbers := ", ".join(map(str, self._unserved())):
+            name = self.hosted.node.name
+            yield Harm.NOT_READY, f"{name!r} has yet to restore partition {numbers}."
 
     def _check_started(self) -> None:
-        partitions = [self._partitions.get(number) for number in self._owners]
-        if not self._started.done() and all(p and p.is_serving for p in partitions):
+        if not self._started.done() and not self._unserved():
             self._started.set_result(None)
 
     def _on_records(self, topic: TopicPartition, records: Sequence[Record]) -> None:
@@ -154,22 +196,17 @@ class NodeHost:
         if partition and partition.is_serving:
             partition.receive(topic.topic, records)
 
-    async def _keep_committing(self) -> None:
-        while True:
-            await asyncio.sleep(_COMMIT_INTERVAL)
-            await self._commit()
-
-    async def _commit_soon(self) -> None:
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self._commit(), 1)
+    def _on_topic_lost(self, topic: str) -> None:
+        if topic == self._topics.journal:
+            # Their claims went with it, and their offsets may be those of topics that went too.
+            lost, self._partitions = self._partitions, {}
+            for partition in lost.values():
+                partition.abandon(FencedError())
 
     async def _commit(self) -> None:
-        """Tell the group, for those who watch lag. A restore goes by the journal."""
-        moved = {
-            partition.topics[source]: offset
-            for partition in self._partitions.values()
-            for source, offset in partition.journal.committable.items()
-            if self._committed.get(partition.topics[source]) != offset
-        }
+        """Tell the group, for those who watch lag. A restore goes by the journal, if any."""
+        if self._partitions and not self._committed:
+            await self._keeper.check()  # A broker that came back empty must get no old offsets.
+        moved = {p: at for p, at in self.positions().items() if self._committed.get(p) != at}
         if moved and self._membership and await self._membership.commit(moved):
             self._committed |= moved

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from pydantic_core import to_jsonable_python
 
+from calfkit_client import tracing
 from calfkit_client.broker.transport import Headers, Record
 from calfkit_client.control.deadletters import ORIGIN_HEADER, REPLAY_HEADER, Origin
 from calfkit_core.content.parts import text_of, value_of
@@ -133,6 +134,7 @@ def _triggered(node: Node, record: Record) -> CallMessage:
         frame_id=derive_id("run", run),
         reply_to=_results_address(node),
         wants_state=True,
+        trace=tracing.trace_in(record.headers),
     )
 
 

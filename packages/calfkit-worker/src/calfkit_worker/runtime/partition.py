@@ -1,6 +1,7 @@
 """One partition of a node, from its claim until it is lost or given up."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 
@@ -53,12 +54,29 @@ class Partition:
         self._tenure = Tenure(site, number, self.journal, self._alarms, for_steps)
         self._buffers = {inlet: _Buffer(site, reader, self.topics[inlet]) for inlet in INLETS}
         self._frames_counted = 0
+        self._first_seen: dict[str, float] = {}
 
     @property
     def load(self) -> int:
         """How much is under way, leaving out what waits for a person."""
         working = sum(1 for frame in self.journal.frames.values() if not frame.parked)
         return working + self._buffers["input"].records
+
+    def waiting(self) -> Counter[str]:
+        """Count the open frames by what they wait for."""
+        frames = self.journal.frames.values()
+        return Counter("person" if f.parked else "callee" for f in frames if f.parked or f.sent)
+
+    def awaited(self, before: float) -> set[str]:
+        """List the topics of the calls that have had no answer since before this time."""
+        frames = self.journal.frames.values()
+        calls = {i: frame.batch[i].topic or "" for frame in frames for i in frame.sent}
+        now = self._site.services.transport.now()
+        self._first_seen = {i: self._first_seen.get(i, now) for i in calls}
+        return {topic for i, topic in calls.items() if self._first_seen[i] <= before}
+
+    def abandon(self, error: Exception) -> None:
+        self._fail(error)
 
     async def serve(
         self,

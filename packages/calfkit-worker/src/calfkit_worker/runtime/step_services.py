@@ -29,7 +29,7 @@ class PartitionServices:
             message = EventMessage(
                 correlation_id=call.correlation_id, start_id=call.start_id, event=event
             )
-            self._services.outbox.notify(self._node.name, call.inbox, message)
+            self._services.outbox.notify(call.inbox, message)
 
     def emit_request(self, call: CallMessage, request: PermissionRequest) -> None:
         """Tell the caller of an approval. It must be listed first, so that it can be resolved."""

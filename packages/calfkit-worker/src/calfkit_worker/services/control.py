@@ -2,21 +2,22 @@
 
 import asyncio
 from collections.abc import Collection
+from functools import partial
 from typing import Any
 
+from calfkit_client.broker.provisioning import Topics
 from calfkit_client.broker.retry import BrokerRetry
 from calfkit_client.broker.table import Table
 from calfkit_client.broker.transport import Transport
 from calfkit_client.control.approvals import ApprovalTable
-from calfkit_core.formats import topics
+from calfkit_core.formats import topics as names
 from calfkit_core.formats.rows import Cancellation
-from calfkit_core.logs import get_logger
 from calfkit_worker.config import ControlPlaneConfig
 from calfkit_worker.contract.node import Node
 from calfkit_worker.engine.frame import CANCEL_MEMORY
+from calfkit_worker.health import Harm, Problems, cause_of, names_of
+from calfkit_worker.services.outbox import remaking
 from calfkit_worker.tasks import Tasks, all_of
-
-logger = get_logger("worker")
 
 SWEEP_INTERVAL = 60.0
 _CANCELS_FRESH_FOR = 0.25
@@ -26,22 +27,33 @@ class RunControl:
     """Cancellations and approvals, which always live on the cluster that the runs do."""
 
     def __init__(
-        self, transport: Transport, config: ControlPlaneConfig, retry: BrokerRetry
+        self,
+        transport: Transport,
+        topics: Topics,
+        config: ControlPlaneConfig,
+        retry: BrokerRetry,
+        problems: Problems,
     ) -> None:
         self.cancellations: Table[Cancellation] = Table(
-            transport, topics.CANCELLATIONS, Cancellation, None, config.catchup_timeout
+            transport, names.CANCELLATIONS, Cancellation, None, config.catchup_timeout
         )
         self.approvals = ApprovalTable(transport, config.catchup_timeout)
         self._transport = transport
+        self._topics = topics
         self._retry = retry
         self._cancels_read_at = 0.0
-        self._tasks = Tasks(lambda error: logger.warning("Cannot tidy a table: %r", error))
+        self._problems = problems
+        self._names = ""
+        self._tasks = Tasks(self._report)
 
     async def open(self, nodes: Collection[Node]) -> None:
+        self._names = names_of(nodes)
         tables: list[Table[Any]] = [self.cancellations]
         if any(node.converses for node in nodes):
             tables.append(self.approvals)
         await all_of([table.sync() for table in tables])
+        for table in tables:
+            table.wipe_listeners.append(partial(self._write_back_soon, table))
         self._tasks.start(self._sweep())
 
     async def close(self) -> None:
@@ -56,7 +68,8 @@ class RunControl:
             self._cancels_read_at = max(now, self._cancels_read_at)
 
     async def put(self, table: Table[Any], key: str, row: Any) -> None:
-        await self._retry(lambda: table.put(key, row))
+        await self._retry(lambda: remaking(self._topics, table.topic, lambda: table.put(key, row)))
+        self._problems.clear(self)
 
     def forget_cancel(self, correlation_id: str) -> None:
         if correlation_id in self.cancellations.rows:
@@ -69,6 +82,19 @@ class RunControl:
 
     def withdraw_soon(self, approval_id: str) -> None:
         self._tasks.start(self.withdraw(approval_id))
+
+    def _report(self, error: BaseException) -> None:
+        sentence = f"The worker of {self._names} cannot write to a table. {cause_of(error)}"
+        self._problems.report(self, Harm.NONE, sentence)
+
+    def _write_back_soon(self, table: Table[Any], lost: dict[str, Any]) -> None:
+        """A deleted table must not let a cancelled run go on, or undo a person's decision."""
+
+        async def write_back() -> None:
+            for key, row in lost.items():  # In order, since the first decision wins.
+                await self.put(table, key, row)
+
+        self._tasks.start(write_back())
 
     async def _forget_decisions(self, approval_id: str) -> None:
         await self._retry(self.approvals.sync)

@@ -1,6 +1,7 @@
 """Everything that a worker sends. What cannot be delivered becomes a fault or a dead letter."""
 
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import suppress
 
 from aiokafka.errors import MessageSizeTooLargeError
 
@@ -8,13 +9,14 @@ from calfkit_client.broker.provisioning import Topics
 from calfkit_client.broker.retry import BrokerRetry
 from calfkit_client.broker.transport import Headers, Record, Transport
 from calfkit_client.control.deadletters import DEAD_HEADER, Cause, Origin
-from calfkit_core.exceptions import MissingTopicsError, TopicConfigError
+from calfkit_core.exceptions import ForbiddenTopicError, MissingTopicsError, TopicConfigError
 from calfkit_core.faults import ErrorReport, FaultTypes, stripped, with_details
 from calfkit_core.formats import topics as names
 from calfkit_core.formats import wire
 from calfkit_core.formats.wire import Address, CallMessage, Envelope, ReplyMessage
 from calfkit_core.logs import get_logger
-from calfkit_worker.engine.endings import stamped
+from calfkit_worker import telemetry
+from calfkit_worker.engine.endings import is_cancel_of, stamped
 from calfkit_worker.tasks import Tasks
 
 logger = get_logger("worker")
@@ -23,6 +25,18 @@ REFUSED = (MissingTopicsError, TopicConfigError, MessageSizeTooLargeError)
 
 _MAX_NOTICES_IN_FLIGHT = 10_000
 _GONE_FOR = 5.0
+_SHOWN_KEY_BYTES = 256
+
+
+async def remaking(topics: Topics, topic: str, write: Callable[[], Awaitable[None]]) -> None:
+    """Write to a topic. If it is missing, make it, where that is a worker's to do, and go on."""
+    try:
+        await write()
+    except MissingTopicsError:
+        if topic.startswith(names.EPHEMERAL_INBOX):
+            raise
+        await (topics.remake if names.is_own(topic) else topics.expect)([topic])
+        await write()
 
 
 class Outbox:
@@ -30,8 +44,9 @@ class Outbox:
         self._transport = transport
         self._topics = topics
         self._retry = retry
-        self._notices = Tasks(lambda error: logger.debug("A notice was dropped: %r", error))
+        self._notices = Tasks(lambda error: logger.debug("A step event was dropped: %r", error))
         self._gone: dict[str, float] = {}
+        self._handoffs: set[tuple[str, str]] = set()
 
     async def close(self) -> None:
         await self._notices.wait(0.5)
@@ -41,11 +56,18 @@ class Outbox:
         """Send a call, or else answer it with a fault on its callee's behalf."""
         try:
             await self.send(Address(topic=topic), call)
+            if call.handoffs:
+                self._handoffs.add((node, topic))
         except REFUSED as error:
             report = stamped(_undeliverable(f"The call to {topic!r}", error), node, topic, call)
             report = with_details(report, {"frame_id": call.frame_id, "target_topic": topic})
             fault = wire.reply_to(call, report=report, emitter_node_id=node, spent=call.spent)
             await self.reply(node, call.reply_to, fault)
+
+    def take_handoffs(self) -> set[tuple[str, str]]:
+        """Which nodes have lately passed a run to which topics. No frame waits for such a call."""
+        taken, self._handoffs = self._handoffs, set()
+        return taken
 
     async def reply(self, node: str, address: Address | None, reply: ReplyMessage) -> None:
         """Send as much of a reply as fits. A fault that has nowhere to go is a dead letter."""
@@ -54,10 +76,10 @@ class Outbox:
             if address:
                 return await self._send_what_fits(node, address, reply)
         except REFUSED as error:
-            if isinstance(error, MissingTopicsError) and _is_ephemeral(error):
-                return None  # The client has closed, and with that said it is not waiting.
-            report = _undeliverable("The reply", error, origin_node_id=node)
-        if report:
+            # A client that has closed wants no output, but nobody else would learn of a fault.
+            if not _client_has_closed(error):
+                report = _undeliverable("The reply", error, origin_node_id=node)
+        if report and not is_cancel_of(report, reply.correlation_id):
             key = reply.correlation_id.encode()
             await self._dead_letter(Cause(node=node, report=report), key, reply.encode())
         return None
@@ -80,6 +102,10 @@ class Outbox:
         cause = Cause(node=node, report=report, origin=Origin.of(record), replay_to=replay_to)
         await self._dead_letter(cause, record.key or b"", record.value)
 
+    async def report_loss(self, node: str, report: ErrorReport) -> None:
+        """Leave a dead letter for records that cannot be had."""
+        await self._dead_letter(Cause(node=node, report=report), b"", b"")
+
     async def send(self, address: Address, message: Envelope) -> None:
         key = message.correlation_id.encode()
         await self.send_bytes(address.topic, key, message.encode(), address.partition)
@@ -97,49 +123,40 @@ class Outbox:
         async def attempt() -> None:
             await self._transport.send(topic, key, value, partition=partition, headers=headers)
 
-        try:
-            await self._retry(attempt)
-        except MissingTopicsError:
-            if topic.startswith(names.EPHEMERAL_INBOX):
-                raise
-            create = self._topics.require if names.is_own(topic) else self._topics.expect
-            await self._retry(lambda: create([topic]))
-            await self._retry(attempt)
+        await self._retry(lambda: remaking(self._topics, topic, attempt))
 
-    def notify(self, node: str, topic: str, message: Envelope) -> None:
-        """Send a step event or a tap if that is easy. It never fails or delays a run."""
+    def notify(self, topic: str, message: Envelope) -> None:
+        """Send a step event if that is easy. It never fails or delays a run."""
         gone = self._gone.get(topic, 0) > self._transport.now()
         if not gone and len(self._notices) < _MAX_NOTICES_IN_FLIGHT:
-            self._notices.start(self._notify(node, topic, message))
+            self._notices.start(self._notify(topic, message))
 
-    async def _notify(self, node: str, topic: str, message: Envelope) -> None:
-        key = message.correlation_id.encode()
-        versions = _ever_smaller(node, message) if isinstance(message, ReplyMessage) else [message]
-        for version in versions:
-            try:
-                return await self._transport.send(topic, key, version.encode())
-            except MessageSizeTooLargeError:
-                continue
-            except MissingTopicsError:
-                now = self._transport.now()
-                self._gone = {name: until for name, until in self._gone.items() if until > now}
-                self._gone[topic] = now + _GONE_FOR
-                break
-        return None
+    async def _notify(self, topic: str, message: Envelope) -> None:
+        try:
+            await self._transport.send(topic, message.correlation_id.encode(), message.encode())
+        except MissingTopicsError:
+            now = self._transport.now()
+            self._gone = {name: until for name, until in self._gone.items() if until > now}
+            self._gone[topic] = now + _GONE_FOR
 
     async def _dead_letter(self, cause: Cause, key: bytes, value: bytes | None) -> None:
-        report = cause.report
-        logger.warning("Dead letter from %r: %s %r", cause.node, report.error_type, report.message)
+        node, report, short_key = cause.node, cause.report, key[:_SHOWN_KEY_BYTES]
+        # The key of a call or a reply is its run's id.
+        shown = short_key.decode(errors="replace"), report.error_type, report.message
+        logger.warning("Dead letter from %r, with the key %r: %s %r", node, *shown)
         brief = cause.model_copy(update={"report": stripped(report)})
-        bare = brief.model_copy(update={"replay_to": None})
-        for header, kept in (cause, value), (brief, value), (bare, b""):
-            try:
-                headers = [(DEAD_HEADER, header.encode())]
-                return await self.send_bytes(names.DEAD_LETTERS, key, kept, 0, headers)
-            except MessageSizeTooLargeError:
-                continue
-        logger.error("The dead letter of %r is too large to keep, even without its value.", key)
-        return None
+        origin = cause.origin and cause.origin.model_copy(update={"key": None})
+        bare = brief.model_copy(update={"replay_to": None, "origin": origin})
+
+        async def send(header: Cause, key: bytes, value: bytes | None) -> None:
+            headers = [(DEAD_HEADER, header.encode())]
+            await self.send_bytes(names.DEAD_LETTERS, key, value, 0, headers)
+            telemetry.dead_letters.add(1, {"calfkit.node": node, "error.type": report.error_type})
+
+        for header in cause, brief:
+            with suppress(MessageSizeTooLargeError):
+                return await send(header, key, value)
+        return await send(bare, short_key, b"")
 
 
 def _ever_smaller(node: str, reply: ReplyMessage) -> Iterator[ReplyMessage]:
@@ -162,5 +179,7 @@ def _undeliverable(what: str, error: Exception, origin_node_id: str | None = Non
     )
 
 
-def _is_ephemeral(error: MissingTopicsError) -> bool:
-    return error.topics[0].startswith(names.EPHEMERAL_INBOX) and not error.args[1]
+def _client_has_closed(error: Exception) -> bool:
+    if not isinstance(error, MissingTopicsError) or isinstance(error, ForbiddenTopicError):
+        return False
+    return error.topics[0].startswith(names.EPHEMERAL_INBOX)

@@ -1,22 +1,24 @@
 """Copies a node's public topics into its private input, which the journal protects."""
 
 import asyncio
-from collections.abc import Callable, Sequence
-from itertools import count
+from collections.abc import Awaitable, Callable, Hashable, Sequence
+from contextlib import suppress
+from functools import partial
 
-from aiokafka.errors import MessageSizeTooLargeError
-
-from calfkit_client.broker.transport import Membership, Record, TopicPartition
-from calfkit_client.control.deadletters import ORIGIN_HEADER, Origin
-from calfkit_core.faults import ErrorReport, FaultTypes
-from calfkit_core.logs import get_logger
+from calfkit_client.broker.transport import Jump, Membership, Record, TopicPartition
+from calfkit_core.exceptions import CalfkitError
+from calfkit_core.polling import poll
+from calfkit_worker.health import Harm, Problems, cause_of
 from calfkit_worker.runtime.hosted_node import HostedNode
-from calfkit_worker.runtime.intake import producers_headers
-from calfkit_worker.tasks import Tasks, all_of
-
-logger = get_logger("worker")
+from calfkit_worker.tasks import Tasks, all_of, every
+from calfkit_worker.triggers.bookmarks import Bookmarks
+from calfkit_worker.triggers.copier import Copier
+from calfkit_worker.triggers.places import Places
 
 _SLICE = 64
+_SAVE_INTERVAL = 1.0
+_LAST_SAVE = 2.0
+_RETRY_PAUSE = 2.0
 
 
 def forwarding_group(group: str, node: str) -> str:
@@ -25,112 +27,130 @@ def forwarding_group(group: str, node: str) -> str:
 
 
 class Forwarder:
-    """A record may be copied twice. It carries its origin, by which the node drops the second."""
+    """Each partition has a task of its own, so one that is stuck holds up no other."""
 
-    def __init__(self, hosted: HostedNode, load: Callable[[], int], *, from_start: bool) -> None:
-        self._hosted = hosted
+    def __init__(
+        self, hosted: HostedNode, load: Callable[[], int], bookmarks: Bookmarks, problems: Problems
+    ) -> None:
+        self.hosted = hosted
+        self._node = hosted.node
         self._load = load
-        self._from_start = from_start
+        self._problems = problems
         self._transport = hosted.services.transport
-        self._reader = self._transport.reader(self._on_records)
+        self.group = forwarding_group(hosted.group, self._node.name)
+        self.is_hopeless = False
+        self._places = Places(self._transport, bookmarks, self._node, self.group)
+        self._copier = Copier(self._node, hosted.services.outbox)
+        self._reader = self._transport.reader(self._on_news, on_jump=self._on_news)
         self._membership: Membership | None = None
-        self._first_offsets: dict[TopicPartition, int] = {}
-        self._queues: dict[TopicPartition, asyncio.Queue[Sequence[Record]]] = {}
-        self._tasks = Tasks(lambda error: logger.error("Forwarding has stopped: %r", error))
+        self._queues: dict[TopicPartition, asyncio.Queue[Sequence[Record] | Jump]] = {}
+        self._work = f"Reading the topics of {self._node.name!r}"
+        self._tasks = Tasks(self._give_up)
         self._unfixed: set[TopicPartition] = set()
         self._fixed = asyncio.Event()
 
-    async def start(self) -> None:
+    def positions(self) -> dict[TopicPartition, int]:
+        return {partition: place.offset for partition, place in self._places.reached.items()}
+
+    async def start(self, *, from_start: bool) -> None:
         """Return once it is fixed where reading starts, so that nothing written later is missed."""
-        topics = self._hosted.node.public_topics
-        if not self._from_start:
-            found = await self._transport.describe(topics)
-            partitions = [TopicPartition(t, n) for t in found for n in range(found[t].partitions)]
-            spans = await asyncio.gather(*map(self._transport.offsets, partitions))
-            self._first_offsets = {p: span.stop for p, span in zip(partitions, spans, strict=True)}
-        group = forwarding_group(self._hosted.group, self._hosted.node.name)
-        self._membership = await self._transport.join(group, topics, self)
+        await self._places.begin(from_start=from_start)
+        await self.join()
         await self._fixed.wait()
 
-    async def close(self) -> None:
+    async def join(self) -> None:
+        await self._transport.join(self.group, self._node.public_topics, self)
+
+    async def step_aside(self) -> None:
         await self.before_rebalance()
-        leaving = [self._membership.leave()] if self._membership else []
-        await asyncio.gather(self._reader.close(), *leaving)
-        await self._tasks.cancel()
+        if membership := self._membership:
+            await membership.leave()
+            self._membership = None
+        await self.before_rebalance()  # The group may have dealt again meanwhile.
+
+    async def close(self) -> None:
+        await asyncio.gather(self.step_aside(), self._reader.close())
 
     async def before_rebalance(self) -> None:
         for partition in self._queues:
             self._reader.drop(partition)
         self._queues = {}
         await self._tasks.cancel()
+        if membership := self._membership:
+            # Unsaved, the last records are forwarded again, and the node drops them.
+            with suppress(CalfkitError, TimeoutError):
+                await asyncio.wait_for(self._save(membership), _LAST_SAVE)
+        self._places.release()
 
     async def assigned(self, membership: Membership, partitions: list[TopicPartition]) -> None:
         await self.before_rebalance()
+        self._membership, self.is_hopeless = membership, False
+        self._problems.clear(self._work)
         self._unfixed = set(partitions)
         for partition in partitions:
             self._queues[partition] = asyncio.Queue()
             self._tasks.start(self._forward(membership, partition))
+        self._tasks.start(every(_SAVE_INTERVAL, partial(self._save, membership)))
         if not partitions:
             self._fixed.set()
 
-    def _on_records(self, partition: TopicPartition, records: Sequence[Record]) -> None:
+    def _on_news(self, partition: TopicPartition, news: Sequence[Record] | Jump) -> None:
         if queue := self._queues.get(partition):
-            queue.put_nowait(records)
+            queue.put_nowait(news)
             if queue.qsize() > 1:
                 self._reader.pause(partition)
 
     async def _forward(self, membership: Membership, partition: TopicPartition) -> None:
-        queue = self._queues[partition]
-        self._reader.follow(partition, await self._start_of(membership, partition))
+        queue, places = self._queues[partition], self._places
+        await self._insist(partition, partial(places.take_up, membership, partition))
+        await poll(partial(places.commit, membership, partition), every=0.2)
+        place = places.reached[partition]
+        self._reader.follow(partition, place.offset, place.topic_id)
         self._unfixed.discard(partition)
         if not self._unfixed:
             self._fixed.set()
         while True:
-            records = await queue.get()
-            for start in range(0, len(records), _SLICE):
-                while self._load() >= self._hosted.buffer_size:  # noqa: ASYNC110
-                    await asyncio.sleep(0.05)
-                by_key: dict[object, list[Record]] = {}
-                for record in (some := records[start : start + _SLICE]):
-                    by_key.setdefault(record.key or record.offset, []).append(record)
-                await all_of([self._copy_in_order(same) for same in by_key.values()])
-                await membership.commit({partition: some[-1].offset + 1})
+            news = await queue.get()
+            if isinstance(news, Jump):
+                await self._insist(partition, partial(self._copier.report_loss, partition, news))
+                places.move(partition, news.offset, news.topic_id)
+            else:
+                for start in range(0, len(news), _SLICE):
+                    await self._copy(partition, some := news[start : start + _SLICE])
+                    places.move(partition, some[-1].offset + 1)
+                    await places.commit(membership, partition)
             if queue.empty():
                 self._reader.resume(partition)
 
-    async def _start_of(self, membership: Membership, partition: TopicPartition) -> int:
-        # A partition that was added since the start is new, and is read whole.
-        first = self._first_offsets.get(partition, 0)
-        for attempt in count():
-            await asyncio.sleep(min(attempt * 0.1, 2))
-            try:
-                if (committed := await membership.committed(partition)) is not None:
-                    return committed
-            except Exception as error:
-                logger.warning(
-                    "Cannot read the offset of %r, and will try again: %r", partition, error
-                )
-                continue
-            if await membership.commit({partition: first}):
-                break
-        return first
+    async def _copy(self, partition: TopicPartition, records: Sequence[Record]) -> None:
+        async def in_order(same_key: list[Record]) -> None:
+            for record in same_key:
+                await self._insist(partition, partial(self._copier.copy, record))
 
-    async def _copy_in_order(self, records: list[Record]) -> None:
+        await poll(lambda: self._load() < self.hosted.buffer_size, every=0.05)
+        by_key: dict[Hashable, list[Record]] = {}
         for record in records:
+            by_key.setdefault(record.key or record.offset, []).append(record)
+        await all_of([in_order(same_key) for same_key in by_key.values()])
+
+    async def _insist(self, partition: TopicPartition, work: Callable[[], Awaitable[None]]) -> None:
+        """Nothing is skipped for a refusal: the partition waits until someone has acted."""
+        key = self, partition.topic
+        try:
             while True:
                 try:
-                    await self._copy(record)
-                    break
-                except Exception as error:
-                    logger.error("Cannot forward %r, and will try again: %r", record.topic, error)
-                    await asyncio.sleep(5)
+                    return await self.hosted.services.retry(work)
+                except CalfkitError as error:
+                    what = f"{self._node.name!r} cannot take records from {partition.topic!r}"
+                    self._problems.report(key, Harm.NOT_READY, f"{what}. {cause_of(error)}")
+                await asyncio.sleep(_RETRY_PAUSE)
+        finally:
+            self._problems.clear(key)
 
-    async def _copy(self, record: Record) -> None:
-        node, outbox = self._hosted.node, self._hosted.services.outbox
-        headers = [*producers_headers(record), (ORIGIN_HEADER, Origin.at(record).encode())]
-        key = record.key or b"%d.%d" % (record.partition, record.offset)
-        try:
-            await outbox.send_bytes(node.topics.input, key, record.value, None, headers)
-        except MessageSizeTooLargeError as error:
-            report = ErrorReport(error_type=FaultTypes.DELIVERY_FAILED, message=str(error))
-            await outbox.dead_letter(node.name, report, record, None)
+    async def _save(self, membership: Membership) -> None:
+        await all_of([self._places.save(membership, p) for p in self._places.reached])
+
+    def _give_up(self, error: BaseException) -> None:
+        self._problems.on_death(self._work)(error)
+        self.is_hopeless = True
+        self._fixed.set()

@@ -9,7 +9,7 @@ from typing import Any
 
 import aiokafka
 from aiokafka import errors
-from aiokafka.admin import AIOKafkaAdminClient, NewTopic
+from aiokafka.admin import AIOKafkaAdminClient, NewPartitions, NewTopic
 from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 
 from calfkit_client.broker.kafka.closing import close_quickly
@@ -23,6 +23,7 @@ from calfkit_client.broker.kafka.reader_watch import ReaderWatch
 from calfkit_client.broker.kafka.watch import KafkaWatch
 from calfkit_client.broker.kafka.writer import KafkaWriter
 from calfkit_client.broker.transport import (
+    GroupInfo,
     GroupListener,
     Headers,
     KTableReaderTuning,
@@ -34,6 +35,7 @@ from calfkit_client.broker.transport import (
     TopicInfo,
     TopicPartition,
     TopicSpec,
+    Trouble,
     Watch,
 )
 from calfkit_client.broker.urls import parse_servers
@@ -81,6 +83,9 @@ class KafkaTransport:
     def waits_for_replicas(self) -> bool:
         producer = self.options.producer()
         return bool(producer.get("enable_idempotence")) or producer.get("acks") in ("all", -1)
+
+    def troubles(self) -> list[Trouble]:
+        return []
 
     def now(self) -> float:
         return time.time()
@@ -176,6 +181,21 @@ class KafkaTransport:
             for topic in listed
             if topic["topic"] in wanted and (partitions := topic["partitions"])
         }
+
+    async def group(self, name: str, partitions: Sequence[TopicPartition]) -> GroupInfo:
+        try:
+            [described] = await self._admin.describe_consumer_groups([name])
+            found = await self._admin.list_consumer_group_offsets(name, None, list(partitions))
+        except errors.KafkaError:
+            return GroupInfo(0, {})
+        offsets = {TopicPartition(*p): at.offset for p, at in found.items() if at.offset >= 0}
+        return GroupInfo(len(described.groups[0][5]), offsets)
+
+    async def amend(self, topic: TopicSpec) -> None:
+        try:
+            await self._admin.create_partitions({topic.name: NewPartitions(topic.partitions)})
+        except errors.KafkaError as error:
+            raise TopicConfigError(f"Could not change topic {topic.name!r}: {error}") from error
 
     async def configs(self, topic: str) -> Mapping[str, str] | None:
         # Asking for particular keys makes Tansu drop the connection, so ask for all.

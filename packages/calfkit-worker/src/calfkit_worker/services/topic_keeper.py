@@ -1,0 +1,136 @@
+"""Makes sure of a worker's topics: before it serves, and again whenever one changes."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+
+from calfkit_client.broker.provisioning import Topics
+from calfkit_client.broker.transport import TopicInfo, Transport
+from calfkit_core.exceptions import MissingTopicsError, TopicConfigError
+from calfkit_core.formats import topics as names
+from calfkit_core.logs import get_logger
+from calfkit_worker.contract.node import Node
+from calfkit_worker.health import Harm, Problems, names_of
+from calfkit_worker.tasks import all_of
+
+logger = get_logger("worker")
+
+
+class TopicKeeper:
+    """The topics of one cluster. `listeners` hear the name of each that has lost its records."""
+
+    def __init__(
+        self,
+        transport: Transport,
+        topics: Topics,
+        problems: Problems,
+        nodes: Sequence[Node],
+        shared: Sequence[str],
+    ) -> None:
+        self.listeners: list[Callable[[str], None]] = []
+        self._transport = transport
+        self._topics = topics
+        self._problems = problems
+        self._nodes = nodes
+        self._wanted = list(dict.fromkeys([*(t for n in nodes for t in n.topic_names()), *shared]))
+        self._seen: dict[str, TopicInfo] = {}
+        self._to_remake: set[str] = set()
+        self._turn = asyncio.Lock()
+        self._begun = 0
+        self._finished = 0
+
+    async def prepare(self) -> None:
+        """Create what is missing. Raise if a node could not be served, or could lose runs."""
+        await self._topics.require(filter(names.is_own, self._wanted))
+        await self._topics.expect([topic for topic in self._wanted if not names.is_own(topic)])
+        await self._look()
+        await all_of([self._check_compaction(node.topics.journal) for node in self._nodes])
+        for node in self._nodes:
+            await self._even_out(node.topics)
+        replicated = any(info.replicas > 1 for info in self._seen.values())
+        if replicated and not self._transport.waits_for_replicas:
+            logger.warning(
+                "The topics are replicated, but the producer waits only for the leader, so a "
+                "broker that fails can lose runs. Leave acks at its default, 'all'."
+            )
+
+    async def check(self) -> None:
+        """Mend what has changed, and report what cannot be. Callers at one time share a look."""
+        asked_after = self._begun
+        async with self._turn:
+            if self._finished <= asked_after:
+                self._begun += 1
+                await self._mend()
+                self._finished = self._begun
+
+    def lacking(self, own: names.NodeTopics, number: int) -> list[str]:
+        """Those of a node's topics that did not have this partition at the last look."""
+        return [t for t in own.names if t not in self._seen or self._seen[t].partitions <= number]
+
+    async def _mend(self) -> None:
+        await self._look()
+        for topic in self._wanted:
+            if topic in self._to_remake or topic not in self._seen:
+                await self._remake(topic)
+            else:
+                self._problems.clear(("topic", topic))
+        for node in self._nodes:
+            try:
+                await self._even_out(node.topics)
+            except TopicConfigError as error:
+                sentence = f"{node.name!r} cannot serve all its partitions. {error}"
+                self._problems.report(("sizes", node), Harm.NOT_READY, sentence)
+            else:
+                self._problems.clear(("sizes", node))
+
+    async def _look(self) -> None:
+        before, self._seen = self._seen, await self._transport.describe(self._wanted)
+        for topic, info in before.items():
+            if topic not in self._seen or self._seen[topic].id != info.id:
+                logger.warning("Topic %r was deleted, with all that it held.", topic)
+                self._to_remake.add(topic)
+                for listener in list(self.listeners):
+                    listener(topic)
+
+    async def _remake(self, topic: str) -> None:
+        try:
+            if names.is_own(topic):
+                await self._topics.remake([topic])
+            elif self._topics.provisioning:
+                await self._topics.require([topic])
+            elif topic not in self._seen:
+                raise MissingTopicsError([topic])
+        except (MissingTopicsError, TopicConfigError) as error:
+            users = [node for node in self._nodes if topic in node.topic_names()] or self._nodes
+            sentence = f"A topic of {names_of(users)} cannot be used. {error}"
+            self._problems.report(("topic", topic), Harm.NOT_READY, sentence)
+        else:
+            self._seen |= await self._transport.describe([topic])
+            self._to_remake.discard(topic)
+            self._problems.clear(("topic", topic))
+
+    async def _even_out(self, own: names.NodeTopics) -> None:
+        """A call is journaled, and its replies come back, on the partition that it came in on."""
+        sizes = {t: self._seen[t].partitions for t in own.names if t in self._seen}
+        size = max(sizes.values(), default=0)
+        for small in [topic for topic in sizes if sizes[topic] < size]:
+            try:
+                await self._transport.amend(self._topics.spec(small, size))
+            except (MissingTopicsError, TopicConfigError) as error:
+                large = max(sizes, key=sizes.__getitem__)
+                raise TopicConfigError(
+                    f"Topic {small!r} has {sizes[small]} partitions, but {large!r} has {size}. "
+                    f"Raise it to {size}: the worker could not. {error}"
+                ) from error
+            logger.info("Raised %r to %d partitions, like its node's other topics.", small, size)
+            self._seen |= await self._transport.describe([small])
+
+    async def _check_compaction(self, journal: str) -> None:
+        configs = await self._transport.configs(journal)
+        if configs is None:
+            advice = "Grant DescribeConfigs on it."
+            logger.warning("Cannot check that %r is compacted. %s", journal, advice)
+        elif (policy := configs.get("cleanup.policy") or "delete") != "compact":
+            raise TopicConfigError(
+                f"Topic {journal!r} has cleanup.policy={policy}, under which retention would "
+                "delete runs that are still open. Set cleanup.policy=compact, then restart."
+            )

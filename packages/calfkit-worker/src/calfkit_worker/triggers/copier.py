@@ -1,0 +1,90 @@
+"""What becomes of one record of a subscribed topic."""
+
+from aiokafka.errors import MessageSizeTooLargeError
+
+from calfkit_client.broker.transport import Jump, Record, TopicPartition
+from calfkit_client.control.deadletters import ORIGIN_HEADER, Origin
+from calfkit_core.faults import ErrorReport, FaultTypes
+from calfkit_core.formats import wire
+from calfkit_core.formats.wire import Address, ReplyMessage
+from calfkit_core.ids import derive_id
+from calfkit_core.limits import MAX_HANDOFFS
+from calfkit_worker.contract.node import Node
+from calfkit_worker.runtime.intake import producers_headers
+from calfkit_worker.services.outbox import Outbox
+
+_LOSSES = {
+    "expired": (FaultTypes.DELIVERY_FAILED, "were removed unread. Raise the topic's retention"),
+    "unreadable": (FaultTypes.DELIVERY_UNDECODABLE, "cannot be decoded. Check their producer"),
+}
+
+
+class Copier:
+    """A record may be copied twice. It carries its origin, by which the node drops the second."""
+
+    def __init__(self, node: Node, outbox: Outbox) -> None:
+        self._node = node
+        self._outbox = outbox
+
+    async def copy(self, record: Record) -> None:
+        node = self._node
+        if not (node.only_observes or node.prompt_from) and (fault := _fault_in(record)):
+            return await self._pass_on(fault)
+        headers = [*producers_headers(record), (ORIGIN_HEADER, Origin.at(record).encode())]
+        key = record.key or b"%d.%d" % (record.partition, record.offset)
+        try:
+            await self._outbox.send_bytes(node.topics.input, key, record.value, None, headers)
+        except MessageSizeTooLargeError as error:
+            await self._copy_large(record, key, error)
+        return None
+
+    async def report_loss(self, partition: TopicPartition, jump: Jump) -> None:
+        """Leave a dead letter for the records that reading has had to pass over, if any."""
+        if jump.cause in _LOSSES:
+            error_type, what = _LOSSES[jump.cause]
+            where = f"partition {partition.partition} of {partition.topic!r}"
+            message = f"Offsets {jump.start} to {jump.offset - 1} in {where} {what}."
+            report = ErrorReport(error_type=error_type, message=message)
+            await self._outbox.report_loss(self._node.name, report)
+
+    async def _copy_large(self, record: Record, key: bytes, refusal: Exception) -> None:
+        node, found = self._node, wire.salvage(record.value)
+        call = found if found and found.kind == "call" and found.reply_to else None
+        if call:
+            try:  # A call is known by its own id, so it can do without the headers.
+                return await self._outbox.send_bytes(node.topics.input, key, record.value)
+            except MessageSizeTooLargeError as error:
+                refusal = error
+        report = ErrorReport(
+            error_type=FaultTypes.DELIVERY_FAILED, message=str(refusal), origin_node_id=node.name
+        )
+        await self._outbox.dead_letter(node.name, report, record, None)
+        if call and not node.only_observes:
+            fault = wire.reply_to(call, report=report, emitter_node_id=node.name)
+            await self._outbox.reply(node.name, call.reply_to, fault)
+        return None
+
+    async def _pass_on(self, fault: ReplyMessage) -> None:
+        """A fault starts no run. It goes down the chain, and is a dead letter at a dead end."""
+        node, hops = self._node, (fault.handoffs or 0) + 1
+        is_its_own = fault.report is not None and fault.report.origin_node_id == node.name
+        topic = None if is_its_own or hops > MAX_HANDOFFS else node.publish_topic  # In a ring.
+        changes = {
+            "emitter_node_id": node.name,
+            "emitter_node_kind": node.kind,
+            "call_id": fault.call_id and derive_id(fault.emitter_node_id or "", fault.call_id),
+            "frame_id": None,
+            "handoffs": hops,
+        }
+        address = Address(topic=topic) if topic else None
+        await self._outbox.reply(node.name, address, fault.model_copy(update=changes))
+
+
+def _fault_in(record: Record) -> ReplyMessage | None:
+    if b'"report"' not in (record.value or b""):
+        return None  # This spares nearly every record from being decoded twice.
+    try:
+        message = wire.decode(record.value)
+    except ValueError:
+        return None  # The node makes the dead letter.
+    return message if isinstance(message, ReplyMessage) and message.report else None
