@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from typing import Any, Generic, TypeVar
 
 from calfkit_core.content.history import History
-from calfkit_core.content.parts import ContentPart, read_output, value_of
+from calfkit_core.content.parts import ContentPart, value_of
 from calfkit_core.content.state import State
+from calfkit_core.content.typed.reading import read_output
 from calfkit_core.events import Usage
 from calfkit_core.exceptions import NodeFaultError, StateElidedError
 from calfkit_core.formats.run_events import RunCompleted, RunFailed

@@ -1,13 +1,13 @@
 """The pieces that an output is made of."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import lru_cache
 from typing import Annotated, Any, Literal, TypeAlias
 
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
-from pydantic_core import to_json
 
-from calfkit_core.exceptions import DeserializationError
+from calfkit_core.content.typed.snapshot import Snapshot, digest
 from calfkit_core.values import Frozen, json_text, json_value
 
 _INVALID_CALL = "calf.invalid_call"
@@ -18,7 +18,23 @@ class _Part(Frozen):
     metadata: dict[str, Any] | None = None
 
 
-class TextPart(_Part):
+class _Value(_Part):
+    snapshot: str | None = Field(
+        default=None,
+        repr=False,
+        exclude_if=lambda snapshot: snapshot is None,
+        description="The typed value that this is the JSON of.",
+    )
+
+    def __eq__(self, other: object) -> bool:
+        ignored = {"snapshot": None}
+        return type(other) is type(self) and vars(self) | ignored == vars(other) | ignored
+
+    def __hash__(self) -> int:
+        return hash(tuple((vars(self) | {"snapshot": None}).values()))
+
+
+class TextPart(_Value):
     """Text."""
 
     kind: Literal["text"] = "text"
@@ -28,7 +44,7 @@ class TextPart(_Part):
         super().__init__(**{"text": text, **fields})
 
 
-class DataPart(_Part):
+class DataPart(_Value):
     """A JSON value."""
 
     kind: Literal["data"] = "data"
@@ -104,14 +120,17 @@ def to_parts(value: Any, what: str = "The output") -> list[ContentPart]:
     if isinstance(value, _Part):
         value = [value]
     if isinstance(value, list | tuple) and value and all(isinstance(i, _Part) for i in value):
-        return [_copy(part, what) for part in value]
+        parts = [_copy(part, what) for part in value]
+        # A snapshot must not keep what has been redacted from the JSON.
+        return parts if snapshot_of(parts) else without_snapshots(parts)
     plain = json_value(value, what)
     return [TextPart(plain) if isinstance(value, str) else DataPart(plain)]
 
 
 def _copy(part: Any, what: str) -> Any:
     if isinstance(part, DataPart):  # Its data may nest as deep as a plain output may.
-        return DataPart(json_value(part.data, what), metadata=json_value(part.metadata, what))
+        data, metadata = json_value(part.data, what), json_value(part.metadata, what)
+        return DataPart(data, metadata=metadata, snapshot=part.snapshot)
     return type(part).model_validate(json_value(part, what))
 
 
@@ -128,21 +147,21 @@ def text_of(parts: Sequence[ContentPart]) -> str:
     return "\n".join(json_text(value_of([part])) for part in parts)
 
 
-def read_output(parts: Sequence[ContentPart], output_type: Any) -> Any:
-    """Read parts as `output_type`. Anything can be read as `str`."""
-    if output_type is str:
-        return text_of(parts)
-    adapter, value = adapter_for(output_type), value_of(parts)
-    try:
-        try:
-            return adapter.validate_json(to_json(value))
-        except ValidationError:
-            if not isinstance(value, str):
-                raise
-            return adapter.validate_json(value)  # An agent may have answered with JSON as text.
-    except ValidationError as error:
-        name = getattr(output_type, "__name__", output_type)
-        raise DeserializationError(f"The output is not a valid {name}: {explain(error)}") from error
+def snapshot_of(parts: Sequence[ContentPart]) -> Snapshot | None:
+    """Return an output's snapshot, unless its JSON was changed after that was taken."""
+    match parts:
+        case [TextPart(snapshot=str(text)) | DataPart(snapshot=str(text))]:
+            with suppress(ValidationError):
+                snapshot = Snapshot.model_validate_json(text)
+                return snapshot if snapshot.of == digest(value_of(parts)) else None
+    return None
+
+
+def without_snapshots(parts: Sequence[ContentPart]) -> list[ContentPart]:
+    return [
+        part.model_copy(update={"snapshot": None}) if getattr(part, "snapshot", None) else part
+        for part in parts
+    ]
 
 
 @lru_cache(maxsize=256)

@@ -8,8 +8,9 @@ from pydantic import ConfigDict
 from typing_extensions import TypeVar
 
 from calfkit_core.content.history import History
-from calfkit_core.content.parts import ContentPart, adapter_for, read_output
+from calfkit_core.content.parts import ContentPart, adapter_for
 from calfkit_core.content.state import State
+from calfkit_core.content.typed.reading import read_output
 from calfkit_core.exceptions import RegistryConfigError
 from calfkit_core.faults import ErrorReport
 from calfkit_core.formats.wire import ReplyMessage
