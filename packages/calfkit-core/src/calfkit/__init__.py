@@ -53,7 +53,7 @@ if TYPE_CHECKING:
     from calfkit_worker.lifecycle import LifecycleContext, ResourceSetupContext, ServingContext
     from calfkit_worker.nodes.agent.agent import Agent, StatelessAgent
     from calfkit_worker.nodes.agent.backend_agent import BackendAgent
-    from calfkit_worker.nodes.agent.gates import GateResult, QualityGate
+    from calfkit_worker.nodes.agent.output.gates import GateResult, QualityGate
     from calfkit_worker.nodes.agent.selectors import (
         Handoff,
         MCPToolbox,
@@ -113,7 +113,7 @@ else:
             "calfkit_worker.nodes.agent.backend_agent": "BackendAgent",
             "calfkit_worker.nodes.consumer": "ConsumerFn ConsumerNode consumer",
             "calfkit_worker.nodes.custom": "NodeDef handler",
-            "calfkit_worker.nodes.agent.gates": "GateResult QualityGate",
+            "calfkit_worker.nodes.agent.output.gates": "GateResult QualityGate",
             "calfkit_worker.nodes.definition": "BaseNodeDef",
             "calfkit_worker.nodes.agent.selectors": (
                 "Handoff MCPToolbox Messaging Toolbox Toolboxes Tools"

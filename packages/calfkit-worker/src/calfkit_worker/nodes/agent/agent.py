@@ -12,7 +12,7 @@ from calfkit_core.faults import ErrorReport
 from calfkit_core.permissions import PermissionPolicy
 from calfkit_worker.contract.triggers import TriggerRecord
 from calfkit_worker.lifecycle import HookT
-from calfkit_worker.nodes.agent.gates import QualityGate
+from calfkit_worker.nodes.agent.output.gates import QualityGate
 from calfkit_worker.nodes.agent.instructions import Instructions
 from calfkit_worker.nodes.agent.loop import AgentLoop
 from calfkit_worker.nodes.agent.selectors import Handoff, Messaging

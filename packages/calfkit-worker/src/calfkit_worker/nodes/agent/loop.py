@@ -31,7 +31,7 @@ from calfkit_worker.contract.context import SeamContext, step_of
 from calfkit_worker.contract.node import Announce, Definition
 from calfkit_worker.contract.triggers import TriggerRecord
 from calfkit_worker.nodes.agent.agent_node import AgentNode
-from calfkit_worker.nodes.agent.gates import QualityGate, objection
+from calfkit_worker.nodes.agent.output.gates import QualityGate, objection
 from calfkit_worker.nodes.agent.instructions import Instructions
 from calfkit_worker.nodes.agent.model_calls import ModelCall, read_calls
 from calfkit_worker.nodes.agent.offered_tools import OfferedTool
