@@ -5,6 +5,7 @@ from enum import Enum
 from itertools import islice
 from typing import Any
 
+from calfkit_core.events import Usage
 from calfkit_core.faults import MAX_ERROR_TYPE_CHARS, RESERVED_PREFIX, ErrorReport, FaultTypes
 from calfkit_core.logs import printable
 from calfkit_core.values import json_value
@@ -20,6 +21,9 @@ class NodeFaultError(CalfkitError):
     `error_type` is a dotted code of your choosing, or a whole `ErrorReport` to pass on.
     `retryable` is advice to the caller: Calfkit does not act on it.
     """
+
+    usage: Usage = Usage()
+    """At the client, what the run had spent when it failed."""
 
     def __init__(
         self,

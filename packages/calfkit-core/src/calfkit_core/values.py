@@ -70,3 +70,10 @@ def _check_depth(value: Any, limit: int, what: str) -> None:
 def json_text(value: Any) -> str:
     """Return a string as it is, and any other JSON value as JSON."""
     return value if isinstance(value, str) else to_json(value).decode()
+
+
+def whole_text(text: str) -> str:
+    """Join the halves of each surrogate pair, and put U+FFFD for a half that stands alone."""
+    if text.isascii():
+        return text
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

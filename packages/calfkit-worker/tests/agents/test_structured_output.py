@@ -173,7 +173,7 @@ def test_the_answer_tool_is_reserved_only_for_a_structured_output(scripted):
         scripted("clerk", [], tools=[Tools("final_result")], final_output_type=Point)
 
 
-@pytest.mark.parametrize("shape", [[Refund, Point], NativeOutput(Point), type("Plain", (), {})])
+@pytest.mark.parametrize("shape", [[], None, [NativeOutput(Point), str], type("Plain", (), {})])
 def test_an_output_type_with_no_schema_is_refused(scripted, shape):
     with pytest.raises(TypeError, match="final_output_type"):
         scripted("clerk", [], final_output_type=shape)

@@ -137,7 +137,8 @@ async def test_text_waits_for_an_after_node_seam(agent, hold, replacement, shown
 
 async def test_text_that_a_gate_rejects_is_marked_and_never_shown(agent):
     gate = QualityGate("tone", lambda ctx, output: GateResult("please" in output))
-    text, progress = await text_from(agent(["Go away.", "Wait, please."], gates=[gate]))
+    desk = agent(["Go away.", "Wait, please."], gates=[gate], stream_held_text=True)
+    text, progress = await text_from(desk)
     assert (text, discarded(progress)) == ("Wait, please.", [1])
     assert said(p for p in progress if p.turn == 1 and p.held) == "Go away."
 

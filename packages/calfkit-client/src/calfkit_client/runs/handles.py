@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Generic
 
 from calfkit_client.inbox.feed import Feed
 from calfkit_client.runs.answer_text import AnswerText
-from calfkit_client.runs.results import InvocationResult, OutputT, terminal_of
+from calfkit_client.runs.results import InvocationResult, OutputT, error_of, terminal_of
 from calfkit_core.content.parts import text_of
-from calfkit_core.exceptions import ClientTimeoutError, NodeFaultError
+from calfkit_core.exceptions import ClientTimeoutError
 from calfkit_core.formats.run_events import ProgressEvent, RunEvent
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ class InvocationHandle(Generic[OutputT]):
                 yield text
         reply = await self._feed.wait()
         if reply.report:
-            raise NodeFaultError(reply.report)
+            raise error_of(reply.report, reply)
         if text := answer.finish(text_of(reply.parts)):
             yield text
 

@@ -9,6 +9,7 @@ from calfkit_core.content.state import State
 from calfkit_core.content.typed.reading import read_output
 from calfkit_core.events import Usage
 from calfkit_core.exceptions import NodeFaultError, StateElidedError
+from calfkit_core.faults import ErrorReport
 from calfkit_core.formats.run_events import RunCompleted, RunFailed
 from calfkit_core.formats.wire import ReplyMessage
 
@@ -20,7 +21,7 @@ class InvocationResult(Generic[OutputT]):
 
     def __init__(self, reply: ReplyMessage, output_type: type[OutputT]) -> None:
         if reply.report:
-            raise NodeFaultError(reply.report)
+            raise error_of(reply.report, reply)
         self.output: OutputT = read_output(reply.parts, output_type)
         self.output_parts: list[ContentPart] = reply.parts
         self.correlation_id: str = reply.correlation_id
@@ -51,6 +52,13 @@ class InvocationResult(Generic[OutputT]):
 
     def __repr__(self) -> str:
         return f"InvocationResult(output={self.output!r}, correlation_id={self.correlation_id!r})"
+
+
+def error_of(report: ErrorReport, reply: ReplyMessage) -> NodeFaultError:
+    error = NodeFaultError(report)
+    if reply.spent:
+        error.usage = reply.spent.usage
+    return error
 
 
 def terminal_of(reply: ReplyMessage) -> RunCompleted | RunFailed:

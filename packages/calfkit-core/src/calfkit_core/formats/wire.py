@@ -94,6 +94,7 @@ class CallMessage(Envelope):
 
     inbox: Topic | None = Field(default=None, description="Where the run's step events go.")
     progress: bool | None = None
+    withholds_text: bool | None = Field(default=None, description="Events hold no model's words.")
     deadline: Timestamp | None = Field(default=None, description="When the frame must have ended.")
     budget: Budget | None = None
     spent: Spend | None = Field(default=None, description="Spent of `budget` before a handoff.")

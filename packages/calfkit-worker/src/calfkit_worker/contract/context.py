@@ -1,14 +1,14 @@
 """What a node's body and seams are given."""
 
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Protocol, TypeAlias
 
 from calfkit_core.budget import Budget, Spend
 from calfkit_core.content.history import Cell
 from calfkit_core.content.parts import ContentPart, is_retry, retry_text_part, value_of
 from calfkit_core.content.state import State
-from calfkit_core.events import Allow, BackendEvent, Deny, PermissionRequest
+from calfkit_core.events import Allow, BackendEvent, Deny, PermissionRequest, TextChunk, TurnEnd
 from calfkit_core.faults import ErrorReport
 from calfkit_core.formats.rows import Heartbeat
 from calfkit_core.formats.run_events import ProgressEvent, StepEvent
@@ -103,6 +103,8 @@ class StepState:
     budget: Budget | None
     repeated: bool
     """An earlier attempt at this step began, and may have been heard."""
+    withholds_text: bool
+    """No event may have a model's words: this node, or one that called it, may yet hide them."""
     events: list[StepEvent] = field(default_factory=list)
     """Sent once the step is journaled, or sooner by `flush()`."""
     answer: list[Cell] = field(default_factory=list)
@@ -119,7 +121,9 @@ class StepState:
             self.services.emit(self.call, event)
 
     def progress(self, event: BackendEvent, *, held: bool = False) -> None:
-        if self.call.progress:
+        if self.withholds_text and isinstance(event, TurnEnd):
+            event, held = replace(event, text="", message=None), True
+        if self.call.progress and not (self.withholds_text and isinstance(event, TextChunk)):
             turn = self.memo.get("turn", 0)
             made = step_event(
                 ProgressEvent, self.node, self.call, event=event, turn=turn, held=held

@@ -7,7 +7,8 @@ from contextlib import asynccontextmanager
 from typing import Any, ClassVar, Protocol, TypeAlias
 
 from calfkit_core.budget import Budget
-from calfkit_core.content.parts import ContentPart
+from calfkit_core.content.parts import ContentPart, to_parts
+from calfkit_core.content.typed.writing import typed_parts
 from calfkit_core.faults import ErrorReport, report_exception
 from calfkit_core.formats.rows import ToolBinding
 from calfkit_core.formats.topics import NodeTopics
@@ -102,6 +103,10 @@ class Node(ABC):
         """
         return call.correlation_id if self.is_leaf and not self.parallel else None
 
+    def withholds_text(self) -> bool:
+        """Whether its caller may see no model's words but the output, not even a callee's."""
+        return False
+
     def budget_for(self, given: Budget | None) -> Budget | None:
         return given
 
@@ -115,6 +120,10 @@ class Node(ABC):
     @abstractmethod
     async def body(self, ctx: SeamContext) -> Any:
         """Return the output, or an action."""
+
+    def parts_of(self, output: Any, *, from_seam: bool) -> list[ContentPart]:
+        """Write an output for its reader. A tool's is read by a model, which needs no types."""
+        return to_parts(output) if self.is_leaf else typed_parts(output)
 
     def record_output(self, ctx: SeamContext, parts: list[ContentPart]) -> None:  # noqa: B027
         """Bring the state into line with an output that came from a seam."""

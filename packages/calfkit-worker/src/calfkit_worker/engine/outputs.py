@@ -75,6 +75,7 @@ def _call(
     body = request.body
     if request.tool and request.tool_call:
         body = request.tool_call.model_copy(update={"name": request.tool})
+    withholds_text = not request.tool and (call.withholds_text or node.withholds_text())
     return request.topic or "", CallMessage(
         correlation_id=call.correlation_id,
         start_id=None if request.tool else call.start_id,
@@ -91,6 +92,7 @@ def _call(
         wants_state=request.takes_state,
         inbox=None if request.tool else call.inbox,
         progress=None if request.tool else call.progress,
+        withholds_text=withholds_text or None,
         deadline=terms.deadline,
         budget=terms.budget,
         approved=terms.approved,

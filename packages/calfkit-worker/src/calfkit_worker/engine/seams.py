@@ -129,8 +129,9 @@ async def _conclude(
     replacement = await _first(node.seams["after_node"], ctx, result)
     if is_action(replacement):
         raise SeamContractError("after_node may replace the output, but may not return an action.")
-    parts = to_parts(result if replacement is None else replacement)
-    if from_seam or replacement is not None:
+    from_seam = from_seam or replacement is not None
+    parts = node.parts_of(result if replacement is None else replacement, from_seam=from_seam)
+    if from_seam:
         node.record_output(ctx, parts)
     return Ending(parts=parts)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from calfkit_client.tracing import current_trace
 from calfkit_core.budget import share
-from calfkit_core.content.parts import retry_text_part
+from calfkit_core.content.parts import retry_text_part, without_snapshots
 from calfkit_core.content.state import State, copy_state
 from calfkit_core.events import Deny
 from calfkit_core.exceptions import NodeFaultError
@@ -53,6 +53,7 @@ class Step:
             spent=frame.spent if frame.steps else call.spent or frame.spent,
             budget=node.budget_for(call.budget),
             repeated=repeated,
+            withholds_text=bool(call.withholds_text) or node.withholds_text(),
         )
         self._node = node
         self._frame = frame
@@ -178,11 +179,13 @@ class Step:
         self._answers[call_id] = answer
         result = self._result(call_id, answer)
         if isinstance(result, ToolCallResult):
+            is_peers_text = result.outcome == "success" and not self._requests()[call_id].tool
+            is_withheld = is_peers_text and self.scope.withholds_text
             self.scope.note(
                 ToolResultEvent,
                 tool_call_id=result.call.tool_call_id,
                 name=result.call.name,
-                parts=result.shown,
+                parts=[] if is_withheld else without_snapshots(result.shown),
                 outcome=result.outcome,
             )
 

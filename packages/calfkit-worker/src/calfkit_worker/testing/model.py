@@ -12,6 +12,9 @@ from pydantic_core import to_jsonable_python
 
 from calfkit_core.content.history import History
 from calfkit_core.events import Message, ToolSpec
+from calfkit_core.values import json_text
+from calfkit_worker.nodes.agent.output.declaration import FINAL_RESULT
+from calfkit_worker.nodes.agent.output.forms import WRAPPER
 
 
 def tool_call(name: str, /, **args: Any) -> ToolCallPart:
@@ -84,8 +87,19 @@ def _part(piece: Any, info: AgentInfo) -> TextPart | ToolCallPart:
         return piece
     if isinstance(piece, str):
         return TextPart(piece)
+    parameters, output = info.model_request_parameters, to_jsonable_python(piece)
+    name = "None" if piece is None else type(piece).__name__
+    if parameters.output_object and not info.output_tools:
+        schema = json_text(parameters.output_object.json_schema)
+        is_named = json_text({"kind": {"type": "string", "const": name}})[1:-1] in schema
+        data = {"result": {"kind": name, "data": output}} if is_named else output
+        return TextPart(json_text(data))
     if not info.output_tools:
         raise TypeError(f"The script gives {piece!r:.80}, but the agent has no final_output_type.")
-    tool, output = info.output_tools[0], to_jsonable_python(piece)
-    key = tool.outer_typed_dict_key
-    return ToolCallPart(tool.name, {key: output} if key else output)
+    tools = info.output_tools
+    if len(tools) > 1:
+        tools = [tool for tool in tools if tool.parameters_json_schema.get("title") == name]
+    if len(tools) != 1:  # The agent takes a value under the bare name, if its type is clear.
+        return ToolCallPart(FINAL_RESULT, {WRAPPER: output})
+    key = tools[0].outer_typed_dict_key
+    return ToolCallPart(tools[0].name, {key: output} if key else output)

@@ -15,7 +15,8 @@ def relatives(sent: ClassInfo, kinds: Iterable[type], blueprint: Blueprint) -> l
     pending = [kind for kind in kinds if kind.__name__ in sent.lineage]
     while pending:
         found[kind := pending.pop(0)] = None
-        pending += [sub for sub in type.__subclasses__(kind) if sub.__name__ in sent.lineage]
+        subclasses: list[type] = type.__subclasses__(kind)
+        pending += [sub for sub in subclasses if sub.__name__ in sent.lineage]
     return sorted(map(blueprint.shape_of, found), key=lambda s: likeness(s, sent), reverse=True)
 
 

@@ -275,7 +275,7 @@ def _untagged(tag: Any, keys: Any, content: Any, within: Blueprint) -> Any:
         return kinds[0](*content) if len(kinds) == 1 else tuple(content)
     if tag == stored.ENUM:
         name, value = content
-        kinds = [k for k in within.others if k.__name__ == name and issubclass(k, Enum)]
-        if len(kinds) == 1:
-            return kinds[0](value)
+        enums = [k for k in within.others if k.__name__ == name and issubclass(k, Enum)]
+        if len(enums) == 1:
+            return enums[0](value)
     raise _Unknown

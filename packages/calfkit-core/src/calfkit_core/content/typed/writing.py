@@ -14,7 +14,7 @@ from calfkit_core.content.typed import snapshot as stored
 from calfkit_core.content.typed.schemas import Blueprint, Shape, blueprint_of
 from calfkit_core.content.typed.snapshot import CONTENT, TAG, Slot, Snapshot, digest
 from calfkit_core.content.typed.tags import COLLECTIONS, SECRETS, leaves, tags
-from calfkit_core.limits import MAX_JSON_DEPTH
+from calfkit_core.limits import MAX_JSON_DEPTH, MAX_SNAPSHOT_CHARS
 from calfkit_core.values import json_value
 
 
@@ -50,7 +50,10 @@ def typed_parts(value: Any, declared: Any = Any, *, validated: bool = False) -> 
         declared=sorted({kind.__name__ for kind in blueprint.shapes}),
         label=_label(value, blueprint),
     )
-    return [part.model_copy(update={"snapshot": snapshot.model_dump_json(exclude_defaults=True)})]
+    text = snapshot.model_dump_json(exclude_defaults=True)
+    if len(text) > MAX_SNAPSHOT_CHARS and not validated:
+        return parts
+    return [part.model_copy(update={"snapshot": text})]
 
 
 def _label(value: Any, blueprint: Blueprint) -> str | None:

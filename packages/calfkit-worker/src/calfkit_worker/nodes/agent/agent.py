@@ -12,9 +12,9 @@ from calfkit_core.faults import ErrorReport
 from calfkit_core.permissions import PermissionPolicy
 from calfkit_worker.contract.triggers import TriggerRecord
 from calfkit_worker.lifecycle import HookT
-from calfkit_worker.nodes.agent.output.gates import QualityGate
-from calfkit_worker.nodes.agent.instructions import Instructions
+from calfkit_worker.nodes.agent.hooks import Instructions
 from calfkit_worker.nodes.agent.loop import AgentLoop
+from calfkit_worker.nodes.agent.output.gates import QualityGate
 from calfkit_worker.nodes.agent.selectors import Handoff, Messaging
 from calfkit_worker.nodes.agent.tool_errors import AgentSeamContext
 from calfkit_worker.nodes.agent.toolset import ToolChoice
@@ -30,7 +30,7 @@ class StatelessAgent(BaseNodeDef, Generic[OutputT]):
     Args:
         name: Its identity. Clients and peers reach it by this name.
         model_client: A pydantic-ai `Model`, or its `"provider:name"`.
-        final_output_type: Any type that pydantic can validate.
+        final_output_type: Any type that pydantic can validate, or pydantic-ai's `output_type`.
         model_settings: pydantic-ai's settings, which override the model's own.
         description: What other agents are told of it, in at most 512 characters.
         subscribe_topics: Public topics on which it also takes work.
@@ -39,6 +39,9 @@ class StatelessAgent(BaseNodeDef, Generic[OutputT]):
         peers: `Messaging(...)` and `Handoff(...)`.
         permission: Decides each call to a tool. Default: all are allowed.
         prompt_from: Turns another producer's record into a prompt, or into `None` to skip it.
+        history_processors: Functions of `(messages)` or `(ctx, messages)`. They change what the
+            model sees, and never what is stored.
+        stream_held_text: Send callers the text that a gate, validator or seam may yet reject.
     """
 
     def __init__(
@@ -59,6 +62,8 @@ class StatelessAgent(BaseNodeDef, Generic[OutputT]):
         gates: Sequence[QualityGate] = (),
         permission: PermissionPolicy | None = None,
         prompt_from: Callable[[TriggerRecord], Any] | None = None,
+        history_processors: Sequence[Callable[..., Any]] | None = None,
+        stream_held_text: bool = False,
         before_node: Seams = None,
         after_node: Seams = None,
         on_node_error: Seams = None,
@@ -79,6 +84,8 @@ class StatelessAgent(BaseNodeDef, Generic[OutputT]):
             gates=gates,
             permission=permission,
             prompt_from=prompt_from,
+            history_processors=history_processors or (),
+            stream_held_text=stream_held_text,
         )
         self._define(
             self._loop,
@@ -96,6 +103,14 @@ class StatelessAgent(BaseNodeDef, Generic[OutputT]):
     def instructions(self, function: HookT) -> HookT:
         """Add what `function(ctx)` or `function()` returns to the system prompt, on each turn."""
         self._loop.instructions.append(Instructions(function))
+        return function
+
+    def output_validator(self, function: HookT) -> HookT:
+        """Run `function(output)` or `function(ctx, output)` on each answer, before the gates.
+
+        It returns the output, or raises `ModelRetry` to have the model answer again.
+        """
+        self._loop.review.add_validator(function)
         return function
 
     def on_tool_error(self, seam: HookT) -> HookT:

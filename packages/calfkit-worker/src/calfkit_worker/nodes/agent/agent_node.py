@@ -33,6 +33,7 @@ class AgentNode(Node):
         budget: Budget | None,
         pricing: Pricing | None,
         prompt_from: Callable[[TriggerRecord], Any] | None,
+        stream_held_text: bool,
     ) -> None:
         super().__init__(definition)
         name, description = self.name, definition.description
@@ -49,8 +50,17 @@ class AgentNode(Node):
             raise TypeError(f"prompt_from= takes a function of a record, not {prompt_from!r:.80}.")
         self._budget = budget
         self._pricing = pricing
+        self._stream_held_text = stream_held_text
         self.prompt_from = prompt_from
         self._check_priced(budget)
+
+    @property
+    def checks_answers(self) -> bool:
+        """Whether a function of the user's may yet reject or change what the model wrote."""
+        return bool(self.seams["after_node"])
+
+    def withholds_text(self) -> bool:
+        return self.checks_answers and not self._stream_held_text
 
     def span(self) -> tuple[str, dict[str, str]]:
         attributes = {"gen_ai.operation.name": "invoke_agent", "gen_ai.agent.name": self.name}

@@ -17,7 +17,7 @@ from calfkit_core.faults import ErrorReport, FaultTypes, report_exception
 from calfkit_core.formats.run_events import ToolCallEvent, ToolResultEvent
 from calfkit_core.ids import derive_id
 from calfkit_core.permissions import approvals_through
-from calfkit_core.values import json_text, json_value
+from calfkit_core.values import json_text, whole_text
 from calfkit_worker.contract.context import SeamContext, StepState, step_of
 from calfkit_worker.contract.node import Announce, Definition
 from calfkit_worker.contract.triggers import TriggerRecord
@@ -56,6 +56,7 @@ class BackendAgent(BaseNodeDef):
         budget: Budget | None = None,
         pricing: Pricing | None = None,
         prompt_from: Callable[[TriggerRecord], Any] | None = None,
+        stream_held_text: bool = False,
         before_node: Seams = None,
         after_node: Seams = None,
         on_node_error: Seams = None,
@@ -63,7 +64,14 @@ class BackendAgent(BaseNodeDef):
         super().__init__(name, subscribe_topics, publish_topic, description)
         if isinstance(backend, type) or not callable(getattr(backend, "invoke", None)):
             raise TypeError(f"{backend!r:.80} is not a backend. Pass one from calfkit.backends.")
-        node = _BackendNode(self, backend, budget=budget, pricing=pricing, prompt_from=prompt_from)
+        node = _BackendNode(
+            self,
+            backend,
+            budget=budget,
+            pricing=pricing,
+            prompt_from=prompt_from,
+            stream_held_text=stream_held_text,
+        )
         self._define(
             node, before_node=before_node, after_node=after_node, on_node_error=on_node_error
         )
@@ -112,7 +120,7 @@ class _BackendNode(AgentNode):
 
         with (
             approvals_through(ask),
-            ProgressSender(step, held=bool(self.seams["after_node"])) as progress,
+            ProgressSender(step, held=self.checks_answers) as progress,
         ):
             if isinstance(self._backend, StatefulBackend):
                 async with _started(self._backend.fork()) as backend:
@@ -139,8 +147,7 @@ class _BackendNode(AgentNode):
                 problem = event
             progress.send(event)
             _note_step(step, event, names)
-        text: str = json_value(_answer(end, problem))
-        return text
+        return whole_text(_answer(end, problem))
 
 
 def _answer(end: events.TurnEnd | None, problem: events.ErrorEvent | None) -> str:

@@ -10,11 +10,11 @@ from pydantic_ai.messages import InstructionPart
 from pydantic_ai.models import Model, ModelRequestParameters, infer_model
 from pydantic_ai.settings import ModelSettings
 
-from calfkit_core.budget import Budget, Pricing
 from calfkit_core.content import transcript, turns
 from calfkit_core.content.history import Cell
-from calfkit_core.content.parts import TextPart, invalid_call_part, retry_text_part
+from calfkit_core.content.parts import ContentPart, TextPart, invalid_call_part, retry_text_part
 from calfkit_core.content.transcript import RawMessage
+from calfkit_core.content.typed.writing import typed_parts
 from calfkit_core.exceptions import fault
 from calfkit_core.faults import ErrorReport, FaultTypes
 from calfkit_core.formats.run_events import (
@@ -24,20 +24,20 @@ from calfkit_core.formats.run_events import (
     ToolResultEvent,
 )
 from calfkit_core.formats.topics import agent_input
-from calfkit_core.limits import MAX_BAD_TURNS
 from calfkit_core.permissions import PermissionPolicy, check_policy
 from calfkit_worker.contract.actions import Answer, Batch, Request, ReturnCall, TailCall
 from calfkit_worker.contract.context import SeamContext, step_of
 from calfkit_worker.contract.node import Announce, Definition
-from calfkit_worker.contract.triggers import TriggerRecord
 from calfkit_worker.nodes.agent.agent_node import AgentNode
-from calfkit_worker.nodes.agent.output.gates import QualityGate, objection
-from calfkit_worker.nodes.agent.instructions import Instructions
+from calfkit_worker.nodes.agent.hooks import HistoryProcessors, Instructions
 from calfkit_worker.nodes.agent.model_calls import ModelCall, read_calls
 from calfkit_worker.nodes.agent.offered_tools import OfferedTool
-from calfkit_worker.nodes.agent.output import FINAL_RESULT, StructuredOutput
+from calfkit_worker.nodes.agent.output.forms import Draft
+from calfkit_worker.nodes.agent.output.gates import QualityGate
+from calfkit_worker.nodes.agent.output.review import Rejected, Review
+from calfkit_worker.nodes.agent.output.spec import OutputSpec
 from calfkit_worker.nodes.agent.results import problem_with, results_messages, tool_results
-from calfkit_worker.nodes.agent.selectors import Handoff, Messaging, refuse_repeats
+from calfkit_worker.nodes.agent.selectors import Handoff, Messaging
 from calfkit_worker.nodes.agent.toolset import ToolChoice, Toolset
 from calfkit_worker.nodes.model.faults import describe_failure
 from calfkit_worker.nodes.model.progress import ProgressSender
@@ -56,25 +56,24 @@ class AgentLoop(AgentNode):
         output_type: Any,
         settings: Mapping[str, Any],
         peers: Sequence[Messaging | Handoff],
-        budget: Budget | None,
-        pricing: Pricing | None,
         gates: Sequence[QualityGate],
         permission: PermissionPolicy | None,
-        prompt_from: Callable[[TriggerRecord], Any] | None,
+        history_processors: Sequence[Callable[..., Any]],
+        **options: Any,
     ) -> None:
-        super().__init__(definition, budget=budget, pricing=pricing, prompt_from=prompt_from)
+        super().__init__(definition, **options)
         if not isinstance(model, Model | str):
             raise TypeError("model_client is a model client, or a string: 'provider:name'.")
         if not isinstance(system_prompt, str | None):
             raise TypeError("system_prompt is a string. To compute it, use @agent.instructions.")
-        refuse_repeats((gate.name for gate in gates), "gate")
         self._system_prompt = system_prompt
         self._model = model
         self._settings = _checked_settings(settings)
-        self._output = None if output_type is str else StructuredOutput(output_type)
+        self._output = OutputSpec(output_type)
         self.permission = None if permission is None else check_policy(permission)
         self._toolset = self._toolset_of(tools, peers)
-        self._gates = list(gates)
+        self._processors = HistoryProcessors(history_processors)
+        self.review = Review(self._output, gates)
         self.instructions: list[Instructions] = []
 
     def add_tools(self, tools: Iterable[ToolChoice]) -> None:
@@ -83,8 +82,15 @@ class AgentLoop(AgentNode):
     def _toolset_of(
         self, tools: Iterable[ToolChoice], peers: Iterable[Messaging | Handoff]
     ) -> Toolset:
-        reserved = [FINAL_RESULT] if self._output else []
-        return Toolset(self.name, tools, peers, reserved, self.permission)
+        return Toolset(self.name, tools, peers, self._output.tool_names, self.permission)
+
+    @property
+    def checks_answers(self) -> bool:
+        return self.review.has_checks or super().checks_answers
+
+    def parts_of(self, output: Any, *, from_seam: bool) -> list[ContentPart]:
+        validated = not (from_seam or self._output.runs_functions)
+        return typed_parts(output, self._output.type, validated=validated)
 
     def topic_names(self) -> list[str]:
         return [*super().topic_names(), *(tool.topics.input for tool in self._toolset.nodes)]
@@ -121,26 +127,24 @@ class AgentLoop(AgentNode):
             self._count_turn(ctx, problem_with(ctx.callee_results))
         self._begin_turn(step)
         offers = await self._toolset.resolve(step.services)
-        held = bool(self._gates or self._output or self.seams["after_node"])
-        with ProgressSender(step, held=held) as progress:
+        held = self.checks_answers or not self._output.is_text
+        with ProgressSender(step, held=held, answer_tools=self._output.tool_names) as progress:
             response = await self._ask(ctx, offers, progress)
         step.answer = self._say(ctx, response)
         calls = read_calls(response, offers, self._output)
         text = transcript.text_in(response)
         if not calls:
             return await self._on_text(ctx, text, progress)
-        if text.strip():
+        if text.strip() and not step.withholds_text:
             step.note(AgentMessageEvent, parts=[TextPart(text)])
-        final = next((call for call in calls if call.is_final), None)
+        for call in calls:
+            if call.problem and call.name in self._output.tool_names:
+                self.review.count_invalid(step, call.name, call.problem)
         handoff = next((call for call in calls if call.is_handoff and not call.problem), None)
         # An answer written beside calls to tools was written without their results.
-        if final and (handoff or not any(c.offer and not c.is_handoff for c in calls)):
-            feedback = await objection(self._gates, ctx, final.output)
-            step.answer += self._close(ctx, calls, final, feedback or "Accepted.")
-            if feedback is None:
-                return ReturnCall(ctx.state, final.output)
-            progress.discard()
-            return Batch([])
+        awaits_results = not handoff and any(c.offer and not c.is_handoff for c in calls)
+        if any(call.is_final for call in calls) and not awaits_results:
+            return await self._on_answers(ctx, calls, progress)
         step.answer = []
         return self._hand_off(ctx, calls, handoff) if handoff else self._call(ctx, calls)
 
@@ -152,11 +156,12 @@ class AgentLoop(AgentNode):
         texts = filter(None, [self._system_prompt, *computed, ctx.state.temp_instructions])
         instructions = "\n\n".join(texts).strip() or None
         view = View(self.name, ctx.state.message_history)
-        *earlier, last = view.messages
+        processed = await self._processors.apply(ctx)
+        *earlier, last = (View(self.name, processed) if processed else view).messages
         parameters = ModelRequestParameters(
             function_tools=[offer.definition for offer in offers.values()],
             instruction_parts=[InstructionPart(instructions)] if instructions else None,
-            **(self._output.parameters if self._output else {}),
+            **self._output.parameters,
         )
         response = await take_turn(
             step.services.hosted,
@@ -176,22 +181,39 @@ class AgentLoop(AgentNode):
         return response
 
     async def _on_text(self, ctx: SeamContext, text: str, progress: ProgressSender) -> Any:
-        feedback: str | None
         try:
-            if not text.strip():
-                raise ValueError("it was empty")
-            output = self._output.from_text(text) if self._output else text
+            return ReturnCall(ctx.state, await self.review.output_of(ctx, self._read(ctx, text)))
+        except Rejected as rejected:
+            progress.discard()
+            self._say(ctx, transcript.correction(str(rejected)))
+            return Batch([])
+
+    def _read(self, ctx: SeamContext, text: str) -> Draft:
+        try:
+            draft = self._output.read_text(text)
         except ValueError as error:
-            feedback = f"Your response was not a valid answer ({error}). Answer again."
-            if self._output:
-                feedback += f" Use the {FINAL_RESULT} tool, if you have it."
+            feedback = f"Your response was not a valid answer ({error}). {self._output.advice}"
             self._count_turn(ctx, feedback)
-        else:
-            self._count_turn(ctx, None)
-            if (feedback := await objection(self._gates, ctx, output)) is None:
+            self.review.count_invalid(step_of(ctx), None, feedback)
+            raise Rejected(feedback) from None
+        self._count_turn(ctx, None)
+        return draft
+
+    async def _on_answers(
+        self, ctx: SeamContext, calls: list[ModelCall], progress: ProgressSender
+    ) -> Any:
+        """The first answer to be accepted ends the run."""
+        answers = [(call, call.draft) for call in calls if call.is_final and call.draft]
+        for call, draft in answers:
+            try:
+                output = await self.review.output_of(ctx, draft, call.id)
+            except Rejected as rejected:
+                call.problem = str(rejected)
+            else:
+                step_of(ctx).answer += self._close(ctx, calls, call, "Accepted.")
                 return ReturnCall(ctx.state, output)
+        self._close(ctx, calls, call, call.problem or "")
         progress.discard()
-        self._say(ctx, transcript.correction(feedback))
         return Batch([])
 
     def _hand_off(self, ctx: SeamContext, calls: list[ModelCall], handoff: ModelCall) -> TailCall:
@@ -206,8 +228,7 @@ class AgentLoop(AgentNode):
                 call.problem = "Not accepted yet. Read your other calls' results, and answer again."
         batch = Batch([])
         for call in calls:
-            args = call.written if call.problem else call.args
-            step_of(ctx).note(ToolCallEvent, tool_call_id=call.id, name=call.name, args=args)
+            self._note_call(ctx, call, call.written if call.problem else call.args)
             refusal = call.problem and Answer(parts=[invalid_call_part(call.problem)], denied=True)
             batch.calls.append((call.request(step_of(ctx)), refusal or None))
         return batch
@@ -224,16 +245,22 @@ class AgentLoop(AgentNode):
             reason = call.problem or f"Not run, because {winner.name} ended the turn."
             parts.append(transcript.tool_return(call.id, call.name, reason, "denied"))
             named = {"tool_call_id": call.id, "name": call.name}
-            step_of(ctx).note(ToolCallEvent, **named, args=call.written)
+            self._note_call(ctx, call, call.written)
             refusal = [retry_text_part(reason)]
             step_of(ctx).note(ToolResultEvent, **named, parts=refusal, outcome="denied")
         self._count_turn(ctx, None)
         return self._say(ctx, transcript.request(parts))
 
+    def _note_call(self, ctx: SeamContext, call: ModelCall, args: Any) -> None:
+        step = step_of(ctx)
+        is_withheld = step.withholds_text and call.name in self._output.tool_names
+        shown = None if is_withheld else args
+        step.note(ToolCallEvent, tool_call_id=call.id, name=call.name, args=shown)
+
     def _count_turn(self, ctx: SeamContext, problem: str | None) -> None:
         memo = step_of(ctx).memo
         in_a_row = memo.pop("bad_turns", 0) + 1
-        if problem and in_a_row >= MAX_BAD_TURNS:
+        if problem and in_a_row >= self._output.max_bad_turns:
             message = f"The model took {in_a_row} unusable turns in a row. The last: {problem}"
             raise fault(FaultTypes.AGENT_SELF_RETRY_EXHAUSTED, message)
         if problem:

@@ -10,7 +10,8 @@ from calfkit_core.formats.wire import ToolCallRef
 from calfkit_worker.contract.actions import Request
 from calfkit_worker.contract.context import StepState
 from calfkit_worker.nodes.agent.offered_tools import HANDOFF_TO_AGENT, OfferedTool
-from calfkit_worker.nodes.agent.output import FINAL_RESULT, StructuredOutput
+from calfkit_worker.nodes.agent.output.forms import Draft
+from calfkit_worker.nodes.agent.output.spec import OutputSpec
 
 
 @dataclass(slots=True)
@@ -23,7 +24,7 @@ class ModelCall:
     args: dict[str, Any]
     problem: str | None = None
     offer: OfferedTool | None = None
-    output: Any = None
+    draft: Draft | None = None
 
     @property
     def is_final(self) -> bool:
@@ -43,7 +44,7 @@ class ModelCall:
 
 
 def read_calls(
-    response: RawMessage, offers: Mapping[str, OfferedTool], output: StructuredOutput | None
+    response: RawMessage, offers: Mapping[str, OfferedTool], output: OutputSpec
 ) -> list[ModelCall]:
     calls = [_read(part, offers, output) for part in transcript.parts_of(response, "tool-call")]
     # The arguments may look whole, since some providers close an object that was cut short.
@@ -53,18 +54,16 @@ def read_calls(
     return calls
 
 
-def _read(
-    part: RawPart, offers: Mapping[str, OfferedTool], output: StructuredOutput | None
-) -> ModelCall:
+def _read(part: RawPart, offers: Mapping[str, OfferedTool], output: OutputSpec) -> ModelCall:
     call = ModelCall(part["tool_call_id"], part["tool_name"], part.get("args"), {})
     try:
         call.args = transcript.arguments_of(part)
     except ValueError as error:
         call.problem = f"The arguments are not a valid JSON object: {error}"
         return call
-    if output and call.name == FINAL_RESULT:
+    if call.name in output.tool_names:
         try:
-            call.output = output.from_arguments(call.args)
+            call.draft = output.read_call(call.name, call.args)
         except ValueError as error:
             call.problem = f"The answer is not valid: {error}"
     elif offer := offers.get(call.name):

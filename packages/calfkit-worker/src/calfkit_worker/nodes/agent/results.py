@@ -9,6 +9,7 @@ from calfkit_core.content.parts import (
     FilePart,
     is_invalid_call,
     is_retry,
+    snapshot_of,
     text_of,
     value_of,
 )
@@ -52,6 +53,8 @@ def results_messages(results: list[ToolCallResult]) -> list[RawMessage]:
 
 
 def _content(parts: list[ContentPart]) -> Any:
+    if (snapshot := snapshot_of(parts)) and snapshot.label:  # A peer's `Approved | Refused`.
+        return _plain({snapshot.label: value_of(parts)})
     if not any(isinstance(part, FilePart) for part in parts):
         return text_of(parts) if is_retry(parts) else _plain(value_of(parts))
     return _mixed(parts)

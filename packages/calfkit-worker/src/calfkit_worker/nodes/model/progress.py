@@ -1,10 +1,12 @@
 """Streams one turn's progress to the caller."""
 
 import asyncio
+from collections.abc import Container
 from typing import Self
 
-from calfkit_core.events import BackendEvent, TextChunk, TurnEnd
+from calfkit_core.events import BackendEvent, TextChunk, ToolCall, TurnEnd
 from calfkit_core.formats.run_events import DISCARDED
+from calfkit_core.values import whole_text
 from calfkit_worker.contract.context import StepState
 
 _TEXT_INTERVAL = 0.01
@@ -13,9 +15,11 @@ _TEXT_INTERVAL = 0.01
 class ProgressSender:
     """Sends text at once after a pause, and gathers it up while it comes faster than that."""
 
-    def __init__(self, step: StepState, *, held: bool) -> None:
+    def __init__(self, step: StepState, *, held: bool, answer_tools: Container[str] = ()) -> None:
         self._step = step
         self._held = held
+        self._withheld_tools = answer_tools if step.withholds_text else ()
+        self._half = ""
         self._text: list[str] = []
         self._pause: asyncio.TimerHandle | None = None
 
@@ -30,11 +34,20 @@ class ProgressSender:
             self.discard()
 
     def send(self, event: BackendEvent) -> None:
+        if isinstance(event, ToolCall) and event.name in self._withheld_tools:
+            return
+        if isinstance(event, TurnEnd) and self._half:
+            self._text.append(whole_text(self._half))
+            self._half = ""
         if not isinstance(event, TextChunk):
             self._flush()
             self._step.progress(event, held=self._held)
             return
-        self._text.append(event.text)
+        # A chunk can end between the two halves of an emoji.
+        text = self._half + event.text
+        self._half = text[-1] if "\ud800" <= text[-1:] <= "\udbff" else ""
+        if text := text.removesuffix(self._half):
+            self._text.append(whole_text(text))
         if self._pause is None:
             self._tick()
 

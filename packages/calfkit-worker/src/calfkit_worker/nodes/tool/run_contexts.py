@@ -76,7 +76,8 @@ class RunContexts:
         """Enter the context of a function that runs in the agent's own step."""
         step = step_of(ctx)
         own = {"agent_name": ctx.node_id, "run_step": step.memo.get("turn", 0)}
-        return self.open_with(ctx, ctx.state.message_history, step.spent, own | known)
+        copy = History(ctx.state.message_history)  # So that no change to a message is stored.
+        return self.open_with(ctx, copy, step.spent, own | known)
 
     @contextmanager
     def open_with(

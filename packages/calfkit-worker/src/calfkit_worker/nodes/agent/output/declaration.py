@@ -19,7 +19,6 @@ from pydantic_ai.output import (
     ToolOutput,
 )
 from pydantic_ai.tools import ToolDefinition
-from typing_extensions import TypeAliasType
 
 from calfkit_core.limits import check_tool_name
 from calfkit_worker.nodes.agent.output.forms import WRAPPER, Form, TextForm, form_of
@@ -82,7 +81,7 @@ def _declared(members: list[Any]) -> Declaration:
     if len(texts) > 1:
         raise TypeError("It may have one str or TextOutput.")
     if texts:
-        found.text = TextForm(None if texts[0] is str else texts[0].output_function)
+        found.text = TextForm(getattr(texts[0], "output_function", None))
     if structured := [member for member in others if not any(member is text for text in texts)]:
         is_chosen = texts or any(isinstance(member, ToolOutput) for member in structured)
         found.mode = "tool" if is_chosen else "auto"
@@ -115,7 +114,7 @@ def _members(output_type: Any) -> Iterator[Any]:
     origin, args = get_origin(output_type), get_args(output_type)
     if isinstance(output_type, list | tuple):
         args = tuple(output_type)
-    elif type(output_type).__name__ == TypeAliasType.__name__ and _is_union(output_type.__value__):
+    elif type(output_type).__name__ == "TypeAliasType" and _is_union(output_type.__value__):
         args = (output_type.__value__,)
     elif origin is Annotated and _is_union(args[0]) and all(map(_only_describes, args[1:])):
         args = args[:1]

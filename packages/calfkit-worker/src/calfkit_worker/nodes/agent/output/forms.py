@@ -16,7 +16,7 @@ from typing_extensions import is_typeddict
 from calfkit_core.content.parts import adapter_for
 from calfkit_worker.contract.context import SeamContext
 from calfkit_worker.nodes.agent.hooks import Hook
-from calfkit_worker.nodes.tool.context import RunContexts
+from calfkit_worker.nodes.tool.run_contexts import RunContexts
 
 WRAPPER = "response"
 """A tool's arguments are an object, so any other value is asked for under this key."""

@@ -12,7 +12,7 @@ _DEFS = "#/$defs/"
 def one_of(forms: Mapping[str, Form]) -> dict[str, Any]:
     """Ask for `{"result": {"kind": ..., "data": ...}}`, as pydantic-ai does."""
     definitions: dict[str, Any] = {}
-    choices = []
+    choices: list[dict[str, Any]] = []
     for kind, form in forms.items():
         own = form.schema.get("$defs", {})
         clashes = any(definitions.get(name, each) != each for name, each in own.items())
@@ -30,7 +30,9 @@ def twins_in(schema: dict[str, Any]) -> Iterator[tuple[str, str]]:
     for union in (part["anyOf"] for part in _parts(schema) if isinstance(part.get("anyOf"), list)):
         names = [member.get("$ref", "").removeprefix(_DEFS) for member in union]
         fields = {name: definitions.get(name, {}).get("properties") for name in names}
-        yield from ((a, b) for a, b in combinations(fields, 2) if fields[a] == fields[b] is not None)
+        for a, b in combinations(fields, 2):
+            if fields[a] == fields[b] is not None:
+                yield a, b
 
 
 def _object(**properties: Any) -> dict[str, Any]:

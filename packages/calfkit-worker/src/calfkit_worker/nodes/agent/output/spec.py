@@ -1,16 +1,19 @@
 """How a model is asked for an agent's answer, and how what it wrote is read."""
 
 import re
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from types import NoneType
 from typing import Any, Union
 
 from pydantic import ValidationError
+from pydantic_ai import ModelRetry
 from pydantic_ai.output import OutputObjectDefinition
 from pydantic_core import from_json, to_json
 
 from calfkit_core.content.parts import adapter_for, explain
 from calfkit_core.content.typed.schemas import blueprint_of
+from calfkit_core.limits import MAX_BAD_TURNS
 from calfkit_core.logs import get_logger
 from calfkit_core.values import json_value
 from calfkit_worker.nodes.agent.output.declaration import FINAL_RESULT, declared
@@ -34,7 +37,11 @@ class OutputSpec:
         self._kinds += [str] * has_text + [NoneType] * found.allows_none
         self.type: Any = Union[tuple(self._kinds)] if self._kinds else Any  # noqa: UP007
         self.is_text = found.mode == "text"
-        self.tool_names = {*found.tools, *[FINAL_RESULT] * (found.mode == "auto")}
+        # Models shorten `final_result_Refund`, and the bare name does where the value is clear.
+        is_suffixed = any(name.startswith(f"{FINAL_RESULT}_") for name in found.tools)
+        self.tool_names = {*found.tools, *[FINAL_RESULT] * is_suffixed}
+        retries = (tool.max_retries or 0 for tool in found.tools.values())
+        self.max_bad_turns = max(MAX_BAD_TURNS, max(retries, default=0) + 1)
         self.parameters = self._parameters()
         for a, b in {twins for form in found.forms.values() for twins in twins_in(form.schema)}:
             logger.warning(
@@ -53,7 +60,7 @@ class OutputSpec:
         if found.mode in ("text", "tool"):
             return parameters
         first, *more = found.forms.values()
-        descriptions = [marker and marker.description, None if more else first.description]
+        descriptions = [getattr(marker, "description", None), None if more else first.description]
         parameters["output_object"] = OutputObjectDefinition(
             json_schema=one_of(found.forms) if more else first.schema,
             name=(marker and marker.name) or (FINAL_RESULT if more else first.name),
@@ -72,14 +79,12 @@ class OutputSpec:
         return found.max_retries if found else None
 
     def read_call(self, name: str, args: dict[str, Any]) -> Draft:
-        try:
+        with _explained():
             tool = self._declared.tools.get(name)
             if tool and not (args.keys() == {WRAPPER} and _has_no_wrapper(tool.form)):
                 return Draft(tool.form, tool.form.validate(args), name)
             value = args[WRAPPER] if args.keys() == {WRAPPER} else args
             return Draft(_AS_IT_IS, self._of_any_type(value), name)
-        except ValidationError as error:
-            raise ValueError(explain(error)) from None
 
     def read_text(self, text: str) -> Draft:
         found = self._declared
@@ -100,7 +105,7 @@ class OutputSpec:
 
     def _from_json(self, value: Any) -> Draft:
         forms = self._declared.forms
-        try:
+        with _explained():
             match value, [*forms.values()]:
                 case _, [form]:
                     return Draft(form, form.validate(value))
@@ -110,8 +115,6 @@ class OutputSpec:
                     with suppress(ValidationError):
                         return Draft(_AS_IT_IS, self._of_any_type(inner))
             return Draft(_AS_IT_IS, self._of_any_type(value))
-        except ValidationError as error:
-            raise ValueError(explain(error)) from None
 
     def _of_any_type(self, value: Any) -> Any:
         """Read an answer that does not name its form, if only one class fits it best."""
@@ -120,12 +123,23 @@ class OutputSpec:
             raise ValueError(f"it does not say which of these it is: {choices}")
         output = adapter_for(self.type).validate_json(data := to_json(value))
         blueprint = blueprint_of(self.type)
-        if len(classes := blueprint.classes_among(blueprint.schema)) > 1 and type(output) in classes:
+        classes = blueprint.classes_among(blueprint.schema)
+        if len(classes) > 1 and type(output) in classes:
             # Among equally good fits, pydantic takes the first.
             backwards = {"type": "union", "choices": blueprint.choices(blueprint.schema)[::-1]}
             if type(blueprint.validator(backwards).validate_json(data)) is not type(output):
                 raise ValueError(f"it does not say which of these it is: {choices}")
         return output
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except ValidationError as error:
+        raise ValueError(explain(error)) from None
+    except ModelRetry as error:  # From one of the type's own validators.
+        raise ValueError(error.message) from None
 
 
 def _has_no_wrapper(form: Form) -> bool:
