@@ -8,7 +8,7 @@ from calfkit_client.broker.provisioning import Topics
 from calfkit_client.control import approvals
 from calfkit_core import faults, limits
 from calfkit_core.formats import topics
-from calfkit_mcp import session
+from calfkit_mcp import listing
 from calfkit_worker.engine import frame
 from calfkit_worker.runtime import host, partition
 from calfkit_worker.runtime.hosted_node import HostedNode
@@ -73,5 +73,7 @@ def test_page_agrees_with_the_code():
         "The text of an approval's decision": [approvals._MAX_DECISION_CHARS],
         "A fault's `error_type`": [faults.MAX_ERROR_TYPE_CHARS],
         "A fault's message": [faults._MAX_TEXT_CHARS],
-        "An MCP server's list of tools": [session.MAX_PAGES],
+        "An MCP server's list of tools": [listing.MAX_PAGES],
+        "One tool of an MCP server": [listing.MAX_TOOL_CHARS],
+        "Threads of a plain function, beyond `max_workers`": [limits.MAX_SPARE_THREADS],
     }

@@ -39,7 +39,9 @@ RESULTS = {
     "wrapped None": ([], {"result": None}, ""),
     "wrapped image": ([image()], {"content": [image()]}, ["<image/png>"]),
     "image and data": ([image()], {"width": 1}, ["<image/png>", '{"width":1}']),
-    "image as people label it": ([image(" Image/JPG; q=1")], None, ["<image/jpeg>"]),
+    "image as people label it": ([image(" Image/JPG; q=1", "/9j/4A==")], None, ["<image/jpeg>"]),
+    "image of another type": ([image("image/jpeg")], None, ["<image/png>"]),
+    "no image at all": ([image(data="PHN2Zy8+")], None, "[A file of type image/png, of 6 bytes]"),
     "image in lines": ([image(data=f"{PIXEL[:76]}\r\n{PIXEL[76:]}")], None, ["<image/png>"]),
     "broken image": (
         [image(data="?")],

@@ -102,6 +102,13 @@ class Server:
         self._port.close()
 
 
+def raw_server(folder, *tools, **pages):
+    """Parameters for a server that lists exactly these tools, or these pages by their cursors."""
+    (folder / "pages").write_text(json.dumps(pages or {"start": {"tools": tools}}))
+    script = _SCRIPT.with_name("raw_server.py")
+    return StdioServerParameters(command=sys.executable, args=["-IS", script, folder / "pages"])
+
+
 class Caller:
     """Its `agent` makes the one call in its prompt, and answers with what its model was shown."""
 

@@ -58,7 +58,7 @@ async def call_tool(name, args, tell_of_change):
             text = "x" * args["count"]
         case "refuse":
             raise protocol_error(args["code"], args["message"])
-        case "wait":
+        case "wait" | "wait_to_pay":
             await wait_for_release()
         case "crash":
             os._exit(3)
@@ -140,7 +140,8 @@ def serve_http(port):
     async def app(scope, receive, send):
         if scope["type"] == "http":
             if status := setting("status"):
-                return await Response(status_code=status)(scope, receive, send)
+                note("refused")
+                return await Response(None, status, {"Retry-After": "7"})(scope, receive, send)
             headers = {name.decode(): value.decode() for name, value in scope["headers"]}
             last_request.update(headers=headers, query=scope["query_string"].decode())
             if session := headers.get("mcp-session-id"):

@@ -3,13 +3,12 @@
 import hashlib
 import re
 from collections.abc import Iterable
-from typing import Any
 
 from mcp.types import Tool
 
 from calfkit_core.formats.rows import ToolBinding
 from calfkit_core.logs import get_logger
-from calfkit_core.values import json_text
+from calfkit_mcp.schemas import flattened
 
 logger = get_logger("mcp")
 
@@ -18,20 +17,17 @@ _LONGEST_NAME = 64
 _DIGEST_CHARS = 8
 _KEPT_OF_A_TOOLBOX_NAME = 20
 _NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_-]")
-_COMBINATORS = ("allOf", "anyOf", "oneOf")
 
 
 def bindings_of(toolbox: str, topic: str, tools: Iterable[Tool]) -> list[ToolBinding]:
     bindings: dict[str, ToolBinding] = {}
-    for tool in tools:
+    for tool in filter(_is_for_models, tools):
         name = _name_for_models(toolbox, tool.name)
-        if tool.execution and tool.execution.task_support == "required":
-            logger.warning("%r leaves out %r, which runs only as an MCP task.", toolbox, tool.name)
-        elif name in bindings:
+        if name in bindings:
             logger.warning("%r leaves out %r, whose name is taken.", toolbox, tool.name)
         else:
-            schema, rules = _flattened(tool.input_schema)
-            notes = [tool.description or tool.title, rules and f"Its arguments must fit {rules}"]
+            schema, rules = flattened(tool.input_schema)
+            notes = [tool.description, rules and f"Its arguments must fit {rules}"]
             bindings[name] = ToolBinding(
                 name=name,
                 description="\n\n".join(filter(None, notes)) or None,
@@ -53,37 +49,9 @@ def _name_for_models(toolbox: str, tool: str) -> str:
     return f"{(start + ending)[:room]}_{hashlib.sha256(name.encode()).hexdigest()[:_DIGEST_CHARS]}"
 
 
-def _flattened(schema: dict[str, Any]) -> tuple[dict[str, Any], str]:
-    """Return a plain object's schema, and as JSON the rules that had to be taken out of it.
-
-    Providers refuse a whole request if one schema has no `properties`, or alternatives at its root.
-    """
-    rules = {key: schema[key] for key in _COMBINATORS if isinstance(schema.get(key), list)}
-    forms: dict[str, dict[str, Any]] = {}
-    for branches in rules.values():
-        for branch in branches:
-            for name, form in _properties(_resolved(branch, schema)).items():
-                forms.setdefault(name, {})[json_text(form)] = form
-    merged = {
-        name: {"anyOf": [*found.values()]} if len(found) > 1 else next(iter(found.values()))
-        for name, found in forms.items()
-    }
-    plain = {key: value for key, value in schema.items() if key not in rules}
-    plain |= {"type": "object", "properties": merged | _properties(schema)}
-    return plain, json_text(rules) if rules else ""
-
-
-def _resolved(branch: Any, root: dict[str, Any]) -> Any:
-    match branch:
-        case {"$ref": str(pointer)} if pointer.startswith("#/"):
-            branch = root
-            for key in pointer.split("/")[1:]:
-                branch = branch.get(key) if isinstance(branch, dict) else None
-    return branch
-
-
-def _properties(schema: Any) -> dict[str, Any]:
-    match schema:
-        case {"properties": dict(properties)}:
-            return properties
-    return {}
+def _is_for_models(tool: Tool) -> bool:
+    """An MCP app keeps some tools for its own page."""
+    match tool.meta:
+        case {"ui": {"visibility": list(audience)}}:
+            return "model" in audience
+    return True

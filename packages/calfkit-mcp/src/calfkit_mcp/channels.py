@@ -1,7 +1,9 @@
 """The SDK's two transports, with the signs of trouble that it does not pass on."""
 
 import asyncio
+import json
 import os
+import re
 import shutil
 from collections import deque
 from collections.abc import AsyncIterator, Callable
@@ -26,6 +28,15 @@ logger = get_logger("mcp")
 
 _LINES_KEPT = 5
 _CHARS_KEPT_OF_A_LINE = 300
+
+
+class TooManyRequestsError(httpx2.RequestError):
+    """HTTP 429. The SDK makes it the cause of that one request's `ConnectionClosedError`."""
+
+    def __init__(self, headers: httpx2.Headers) -> None:
+        super().__init__("It gets too many requests")
+        seconds = headers.get("retry-after", "")
+        self.retry_after = float(seconds) if re.fullmatch(r"[0-9]{1,9}", seconds) else None
 
 
 class Channel:
@@ -107,6 +118,9 @@ class Channel:
             if response.request.method == "POST":
                 status = f"Its last answer was HTTP {response.status_code}."
                 self.refusal = status if response.is_error else ""
+                # The SDK would give the caller an error that does not tell the status.
+                if response.status_code == 429 and _is_about_tools(response.request):
+                    raise TooManyRequestsError(response.headers)
 
         async with (
             httpx2.AsyncClient(
@@ -125,6 +139,12 @@ class Channel:
             ) as streams,
         ):
             yield streams
+
+
+def _is_about_tools(request: httpx2.Request) -> bool:
+    with suppress(ValueError, KeyError):  # It may be a request for a token.
+        return json.loads(request.content)["method"] in ("tools/call", "tools/list")
+    return False
 
 
 def _program(parameters: StdioServerParameters) -> mcp.StdioServerParameters:

@@ -13,6 +13,7 @@ from mcp.types import CallToolResult, Tool
 from calfkit_core.exceptions import CalfkitError
 from calfkit_core.faults import ErrorReport, FaultTypes, report_exception
 from calfkit_core.logs import get_logger
+from calfkit_mcp.channels import TooManyRequestsError
 from calfkit_mcp.parameters import ServerParameters, address_of
 from calfkit_mcp.redaction import Secrets
 from calfkit_mcp.session import Session
@@ -90,6 +91,8 @@ class Link:
         except Exception as error:
             if session is None:
                 raise CallFailedError(self._unsent("It was not ready in time.")) from None
+            if isinstance(cause := error.__cause__, TooManyRequestsError):
+                raise CallFailedError(self._turned_away(cause.retry_after)) from None
             session.doubt()
             if isinstance(error, mcp.MCPError) and error.code == mcp.types.INVALID_PARAMS:
                 text = mcp.types.TextContent(text=error.message)
@@ -183,6 +186,14 @@ class Link:
         details = {"code": error.code} if isinstance(error, mcp.MCPError) else {}
         message = f"{report.message} {session.channel.refusal}".strip()
         return report.model_copy(update={"message": message, "details": details})
+
+    def _turned_away(self, retry_after: float | None) -> ErrorReport:
+        return ErrorReport(
+            error_type=FaultTypes.DELIVERY_FAILED,
+            message=f"{self._server} did not run the call. It answered HTTP 429.",
+            retryable=True,
+            details={} if retry_after is None else {"retry_after": retry_after},
+        )
 
     def _unsent(self, reason: str) -> ErrorReport:
         message = f"{self._server} did not get the call. {reason}"

@@ -12,11 +12,11 @@ from mcp.client.subscriptions import SubscriptionLost
 from mcp.types import CallToolResult, Implementation, Tool, ToolListChangedNotification
 
 from calfkit_core.version import __version__
-from calfkit_mcp.channels import Channel
+from calfkit_mcp.channels import Channel, TooManyRequestsError
+from calfkit_mcp.listing import Listing
 from calfkit_mcp.parameters import ServerParameters, StdioServerParameters
 from calfkit_mcp.redaction import Secrets
 
-MAX_PAGES = 1000
 _PROGRAM_START_SECONDS = 60.0
 _CHECK_INTERVAL = 30.0
 _SHORTEST_CHECK_INTERVAL = 0.1
@@ -45,6 +45,7 @@ class Session:
         self._on_doubt = on_doubt
         self._on_tools = on_tools
         self.channel = Channel(toolbox, secrets, self.doubt)
+        self._listing = Listing(toolbox)
         self._error: BaseException | None = None
         self._check_due = asyncio.Event()
         self._calls = 0
@@ -77,6 +78,7 @@ class Session:
                     self.channel.open(self._parameters),
                     client_info=Implementation(name="calfkit", version=__version__),
                     message_handler=self._on_message,
+                    middleware=[self._listing.mend],
                     cache=None,
                     # Nobody is promised the output schema, and by then the tool has had its effect.
                     validate_tool_results=False,
@@ -119,32 +121,24 @@ class Session:
         self.close()
 
     async def _keep_checking(self) -> None:
+        tools: list[Tool] = []
         while True:
             self._check_due.clear()
             # A server that does one thing at a time answers only after the call that it is in.
             busy_for = self._parameters.timeout if self._calls else 0
             with anyio.fail_after(self._start_seconds + busy_for):
-                tools = await self._list_tools()
+                try:
+                    tools = await self._listing.read(self._client)
+                except mcp.ConnectionClosedError as error:
+                    # A server that only turns the check away is there, and its tools stand.
+                    if not (self.was_open and isinstance(error.__cause__, TooManyRequestsError)):
+                        raise
             self._scope.deadline = float("inf")
             self._on_tools(self, tools)
             self.was_open = True
             await asyncio.sleep(_SHORTEST_CHECK_INTERVAL)
             with anyio.move_on_after(_CHECK_INTERVAL):
                 await self._check_due.wait()
-
-    async def _list_tools(self) -> list[Tool]:
-        tools: list[Tool] = []
-        cursors: set[str] = set()
-        cursor = None
-        while len(cursors) < MAX_PAGES:
-            page = await self._client.list_tools(cursor=cursor)
-            tools += page.tools
-            if not (cursor := page.next_cursor):
-                return tools
-            if cursor in cursors:
-                raise ValueError("Its list of tools never ends: a page's cursor came twice")
-            cursors.add(cursor)
-        raise ValueError(f"Its list of tools is over the limit of {MAX_PAGES} pages")
 
     async def _on_message(self, message: IncomingMessage) -> None:
         if isinstance(message, ToolListChangedNotification):

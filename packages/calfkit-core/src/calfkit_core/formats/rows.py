@@ -19,7 +19,7 @@ class ToolBinding(Frozen):
     remote_name: str | None = None
     timeout: float | None = None
     history: bool = False
-    usage: bool | None = Field(default=None, description="Its calls say what the run has spent.")
+    run_context: bool | None = Field(default=None, description="Calls fill in a `RunContext`.")
     strict: bool | None = None
     needs_approval: bool | None = None
 

@@ -1,9 +1,12 @@
-"""Deps that refuse every change, since a change would reach no other step."""
+"""Values that refuse every change, since a change would reach no other step."""
 
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-READ_ONLY = "ctx.deps is read-only: no other step would see the change. Change a copy instead."
+READ_ONLY = (
+    "ctx.deps and ctx.messages are read-only: no other step would see the change. Change a copy, "
+    "such as copy.deepcopy() makes."
+)
 
 
 def _refuse(*args: Any, **kwargs: Any) -> NoReturn:

@@ -43,6 +43,7 @@ from calfkit_worker.nodes.model.faults import describe_failure
 from calfkit_worker.nodes.model.progress import ProgressSender
 from calfkit_worker.nodes.model.turn import take_turn
 from calfkit_worker.nodes.model.view import View
+from calfkit_worker.nodes.tool.retry_counts import count_retries
 
 
 class AgentLoop(AgentNode):
@@ -116,10 +117,7 @@ class AgentLoop(AgentNode):
         super().prepare(ctx)
         if results := tool_results(ctx):
             self._say(ctx, *results_messages(results))
-            failed = {result.call.name for result in results if result.outcome != "success"}
-            retries = step_of(ctx).memo.pop("retries", {})
-            if failed:
-                step_of(ctx).memo["retries"] = {name: retries.get(name, 0) + 1 for name in failed}
+            count_retries(step_of(ctx).memo, results)
 
     async def body(self, ctx: SeamContext) -> Any:
         step = step_of(ctx)

@@ -12,6 +12,7 @@ from calfkit_worker.contract.context import StepState
 from calfkit_worker.nodes.agent.offered_tools import HANDOFF_TO_AGENT, OfferedTool
 from calfkit_worker.nodes.agent.output.forms import Draft
 from calfkit_worker.nodes.agent.output.spec import OutputSpec
+from calfkit_worker.nodes.tool.retry_counts import progress_for
 
 
 @dataclass(slots=True)
@@ -36,11 +37,12 @@ class ModelCall:
         return built_in and self.name == HANDOFF_TO_AGENT
 
     def request(self, step: StepState) -> Request:
-        retry = step.memo.get("retries", {}).get(self.name, 0)
-        ref = ToolCallRef(name=self.name, args=self.args, tool_call_id=self.id, retry=retry)
+        binding = self.offer and self.offer.binding
+        progress = progress_for(self.name, step, as_library=bool(binding and binding.run_context))
+        ref = ToolCallRef(name=self.name, args=self.args, tool_call_id=self.id, **progress)
         if self.problem or self.offer is None:
             return Request(tool_call=ref, tag=self.id)
-        return self.offer.request(ref, step)
+        return self.offer.request(ref)
 
 
 def read_calls(
@@ -67,6 +69,7 @@ def _read(part: RawPart, offers: Mapping[str, OfferedTool], output: OutputSpec) 
         except ValueError as error:
             call.problem = f"The answer is not valid: {error}"
     elif offer := offers.get(call.name):
+        call.args = offer.names.restore(call.args) if offer.names else call.args
         call.offer, call.problem = offer, offer.problem_with(call.args)
     else:
         call.problem = f"There is no such tool. You have: {', '.join(offers) or 'none'}."

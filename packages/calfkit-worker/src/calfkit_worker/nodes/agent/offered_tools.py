@@ -12,7 +12,7 @@ from calfkit_core.formats.topics import agent_input
 from calfkit_core.formats.wire import ToolCallRef
 from calfkit_core.permissions import PermissionPolicy, reads_arguments
 from calfkit_worker.contract.actions import Request
-from calfkit_worker.contract.context import StepState
+from calfkit_worker.nodes.tool.argument_names import ArgumentNames
 from calfkit_worker.nodes.tool.arguments import Arguments
 from calfkit_worker.nodes.tool.schema_check import SchemaCheck
 
@@ -47,6 +47,7 @@ class OfferedTool:
     is_checked: bool = False
     """A policy or a person will go by a call's arguments."""
     peers: Sequence[str] = ()
+    names: ArgumentNames | None = None
 
     def problem_with(self, args: Mapping[str, Any]) -> str | None:
         try:
@@ -60,7 +61,7 @@ class OfferedTool:
             return f"No agent named {args['name']!r:.80} is reachable. Reachable: {choices}."
         return None
 
-    def request(self, call: ToolCallRef, step: StepState) -> Request:
+    def request(self, call: ToolCallRef) -> Request:
         """Address a call that has no problem."""
         tag = call.tool_call_id
         if (binding := self.binding) is None:
@@ -72,8 +73,6 @@ class OfferedTool:
             call = call.model_copy(
                 update={"checked": True, "read_as": None if as_written else read}
             )
-        if binding.usage:
-            call = call.model_copy(update={"turn": step.memo["turn"], "spent": step.spent})
         return Request(
             topic=binding.topic,
             tool=binding.remote_name or binding.name,
@@ -88,16 +87,16 @@ class OfferedTool:
 def offer_tool(
     binding: ToolBinding, policy: PermissionPolicy | None, arguments: Arguments | None = None
 ) -> OfferedTool:
+    names = ArgumentNames(binding.parameters_schema)
     definition = ToolDefinition(
         name=binding.name,
         description=binding.description,
-        parameters_json_schema=binding.parameters_schema,
+        parameters_json_schema=names.schema,
         strict=binding.strict,
     )
     is_checked = binding.needs_approval or reads_arguments(policy, binding.name)
-    return OfferedTool(
-        definition, arguments or SchemaCheck(binding.parameters_schema), binding, is_checked
-    )
+    checks = arguments or SchemaCheck(binding.parameters_schema)
+    return OfferedTool(definition, checks, binding, is_checked, names=names)
 
 
 def offer_peers(tool: str, peers: Mapping[str, Heartbeat]) -> OfferedTool:

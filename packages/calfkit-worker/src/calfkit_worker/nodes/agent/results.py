@@ -1,5 +1,6 @@
 """What a model is told of its calls."""
 
+import re
 from typing import Any
 
 from pydantic_ai.messages import BinaryContent, ModelRequest, ToolReturnPart, UserPromptPart
@@ -19,7 +20,13 @@ from calfkit_worker.contract.context import CalleeResult, SeamContext, ToolCallR
 from calfkit_worker.nodes.model.slimming import slim
 from calfkit_worker.nodes.tool.returns import split
 
-_SHOWN_TO_MODELS = ("image/png", "image/jpeg", "image/gif", "image/webp")
+_SHOWN_TO_MODELS = {
+    "image/png": rb"\x89PNG",
+    "image/jpeg": rb"\xff\xd8\xff",
+    "image/gif": rb"GIF8",
+    "image/webp": rb"(?s)RIFF....WEBP",
+}
+"""By how such a file begins."""
 
 
 def tool_results(ctx: SeamContext) -> list[ToolCallResult]:
@@ -76,7 +83,10 @@ def _plain(value: Any) -> Any:
 
 def _file(part: FilePart) -> BinaryContent | str:
     # An address is only ever shown: a tool must not make the agent's process fetch one.
-    if part.data is not None and part.media_type in _SHOWN_TO_MODELS:
-        return BinaryContent(part.data, media_type=part.media_type)
+    if part.data and part.media_type.startswith("image/"):
+        # Providers refuse the whole request if an image is not what it is said to be.
+        for media_type, start in _SHOWN_TO_MODELS.items():
+            if re.match(start, part.data):
+                return BinaryContent(part.data, media_type=media_type)
     where = f"at {part.uri}" if part.uri else f"of {len(part.data or b'')} bytes"
     return f"[A file of type {part.media_type}, {where}]"

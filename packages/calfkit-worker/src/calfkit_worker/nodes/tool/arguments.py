@@ -50,11 +50,7 @@ class Arguments:
         return shown
 
     def difference(self, args: Mapping[str, Any], permitted: Mapping[str, Any]) -> str | None:
-        """Say where the function would get something other than what was permitted."""
-        expected = permitted
-        with suppress(ValueError):  # A deploy may add a parameter that has a default.
-            expected = SchemaCheck(self._schema.json_schema).read(permitted)
-        return next(differences(self._steady(args), expected), None)
+        return difference(self._steady(args), permitted, SchemaCheck(self._schema.json_schema))
 
     def _steady(self, args: Mapping[str, Any]) -> Any:
         return _common(self._tree(self.validate(args)), self._tree(self.validate(args)), args)
@@ -65,13 +61,23 @@ class Arguments:
         return {self._aliases.get(name, name): _tree(value) for name, value in validated.items()}
 
 
-def differences(got: Any, permitted: Any, path: tuple[str, ...] = ()) -> Iterator[str]:
+def difference(got: Any, permitted: Mapping[str, Any], schema: SchemaCheck) -> str | None:
+    """Say where what a tool reads in a call is not what was permitted."""
+    if found := next(_differences(got, permitted), None):
+        with suppress(ValueError):  # A deploy may add a parameter that has a default.
+            return next(_differences(got, schema.read(permitted)), None)
+    return found
+
+
+def _differences(got: Any, permitted: Any, path: tuple[str, ...] = ()) -> Iterator[str]:
     if isinstance(got, dict) and isinstance(permitted, dict):
         for key in got | permitted:
-            yield from differences(got.get(key, _ABSENT), permitted.get(key, _ABSENT), (*path, key))
+            yield from _differences(
+                got.get(key, _ABSENT), permitted.get(key, _ABSENT), (*path, key)
+            )
     elif isinstance(got, list) and isinstance(permitted, list) and len(got) == len(permitted):
         for place, pair in enumerate(zip(got, permitted, strict=True)):
-            yield from differences(*pair, (*path, str(place)))
+            yield from _differences(*pair, (*path, str(place)))
     elif not _is_spelling_of(permitted, got):
         yield f"{'.'.join(path)} would be {_quoted(got)}, but was permitted as {_quoted(permitted)}"
 

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic_ai import ApprovalRequired, CallDeferred, ModelRetry, Tool
 from pydantic_ai.exceptions import ToolFailed
 
-from calfkit_core.content.parts import invalid_call_part, retry_text_part
+from calfkit_core.content.parts import retry_text_part
 from calfkit_core.exceptions import fault
 from calfkit_core.faults import FaultTypes
 from calfkit_core.formats.rows import ToolBinding
@@ -17,7 +17,8 @@ from calfkit_core.limits import check_seconds
 from calfkit_worker.contract.context import SeamContext, step_of
 from calfkit_worker.contract.node import Announce, Definition
 from calfkit_worker.nodes.tool.arguments import Arguments
-from calfkit_worker.nodes.tool.host import ToolHost, not_as_permitted
+from calfkit_worker.nodes.tool.host import ToolHost, invalid_arguments, not_as_permitted
+from calfkit_worker.nodes.tool.retry_counts import final_failure_part
 from calfkit_worker.nodes.tool.returns import output_of
 from calfkit_worker.nodes.tool.run_contexts import RunContexts
 from calfkit_worker.user_code import call_user
@@ -54,7 +55,7 @@ class FunctionTool(ToolHost):
             topic=self.topics.input,
             timeout=check_seconds("timeout", timeout),
             history=history,
-            usage=True if for_library else None,
+            run_context=True if for_library or tool.max_retries is not None else None,
             strict=tool.strict,
             needs_approval=tool.requires_approval or None,
         )
@@ -77,7 +78,7 @@ class FunctionTool(ToolHost):
             arguments = self.arguments.validate(call.args)
             difference = call.checked and self.arguments.difference(call.args, call.shown_args)
         except ValueError as error:
-            return invalid_call_part(f"The arguments are not valid: {error}")
+            return invalid_arguments(error)
         if difference:
             return not_as_permitted(difference)
         # An agent times its calls from their sending. A custom node does not know the timeout.
@@ -96,7 +97,7 @@ class FunctionTool(ToolHost):
         try:
             return output_of(await self._run(ctx, arguments))
         except ToolFailed as error:
-            return retry_text_part(error.message)
+            return final_failure_part(error.message)
         except ModelRetry as error:
             if (most := self._tool.max_retries) is not None and ctx.payload.retry >= most:
                 message = (

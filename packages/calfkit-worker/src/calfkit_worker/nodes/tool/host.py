@@ -30,6 +30,15 @@ class ToolHost(Node):
             raise fault(FaultTypes.DELIVERY_REJECTED, message) from None
 
 
+def hints_allow_repeat(*, idempotent: bool | None, read_only: bool | None) -> bool:
+    """A hint that is absent says nothing, since most tools have none."""
+    return idempotent is not False or bool(read_only)
+
+
+def invalid_arguments(error: ValueError) -> TextPart:
+    return invalid_call_part(f"The arguments are not valid: {error}")
+
+
 def not_as_permitted(difference: str) -> TextPart:
     return invalid_call_part(
         f"The call was not run, since the tool reads it differently: {difference}. Call again, "

@@ -4,11 +4,13 @@ from collections.abc import Collection, Iterator
 from copy import copy
 from dataclasses import replace
 from functools import partial
+from inspect import getattr_static
 from typing import Any
 
 from pydantic_ai import Tool, toolsets
 from pydantic_ai.toolsets import AbstractToolset, FunctionToolset
 
+from calfkit_worker.nodes.tool.schema_check import flaw_in
 from calfkit_worker.user_code import call_user
 
 # Any other setting is refused unless it has its default, so one that is new is refused too.
@@ -39,6 +41,8 @@ def adopt(tool: Tool[Any]) -> Tool[Any]:
     """Return a copy whose function runs as all users' code does here."""
     _check(tool, Tool(lambda: None), _TOOL_SETTINGS, f"The tool {tool.name!r}")
     own, schema = copy(tool), tool.function_schema
+    if problem := flaw_in(schema.json_schema):
+        raise TypeError(f"Providers would refuse the schema of {tool.name!r}: {problem}. Fix it.")
     own.function_schema = replace(
         schema, function=partial(call_user, schema.function), is_async=True
     )
@@ -95,5 +99,5 @@ def _check(given: object, plain: object, honoured: Collection[str], what: str) -
             advice = _ADVICE.get(name, "Leave it out.")
             raise TypeError(f"{what} has {name}=, which Calfkit cannot honour. {advice}")
     for name in (*(n for n in dir(type(plain)) if n[0] != "_"), "__aenter__", "__aexit__"):
-        if getattr(type(given), name, None) is not getattr(type(plain), name, None):
+        if getattr_static(type(given), name, None) is not getattr_static(type(plain), name, None):
             raise TypeError(f"{what} overrides {name}, which Calfkit would never call. Remove it.")

@@ -14,6 +14,7 @@ from calfkit_core.content.history import History, cells_of
 from calfkit_core.events import Usage
 from calfkit_core.limits import MAX_STEPS_PER_FRAME
 from calfkit_worker.contract.context import SeamContext, step_of
+from calfkit_worker.contract.read_only import read_only
 from calfkit_worker.nodes.tool.context import ToolContext
 from calfkit_worker.nodes.tool.deps import DepsType
 from calfkit_worker.nodes.tool.signature import context_type_of, name_of
@@ -43,6 +44,9 @@ class _LibraryContext(ToolContext):
     usage_limits: Any = _Unknown("Calfkit limits a run with a Budget, which the agent keeps.")
     retries: Any = _Unknown("ctx.retry has this function's own count.")
     conversation_id: Any = _Unknown("Pass it in deps.")
+    model_settings: Any = _Unknown("The agent may be in another process. Pass them in deps.")
+    pending_messages: Any = _Unknown("To tell the model more, return a ToolReturn with content.")
+    output_tools: Any = _Unknown("No pydantic-ai Agent is running.")
     agent: Any = _Unknown("No pydantic-ai Agent is running.")
     tool_manager: Any = _Unknown("No pydantic-ai Agent is running.")
     root_capability: Any = _Unknown("No pydantic-ai Agent is running.")
@@ -94,17 +98,17 @@ class RunContexts:
             "max_retries": MAX_STEPS_PER_FRAME,  # Only the run's budget limits them.
         }
         if history is not None:
-            fields |= {
-                "messages": (messages := list(history)),
-                "prompt": _prompt(history, messages),
-            }
+            messages = list(history)
+            # In pydantic-ai, a change to this list would be a change to the run's history.
+            fields["messages"] = read_only(messages) if self.is_for_library else messages
+            fields["prompt"] = _prompt(history, messages)
         if spent is not None:
             fields["usage"] = _run_usage(spent)
         fields |= known
         with self._deps.read(ctx.deps) if self._deps else nullcontext(ctx.deps) as deps:
             made = (_LibraryContext if self.is_for_library else ToolContext)(deps=deps, **fields)
             for name in _UNKNOWN - fields.keys() if self.is_for_library else ():
-                delattr(made, name)
+                vars(made).pop(name, None)
             usage = vars(made).get("usage", RunUsage())
             before = usage.requests, usage.input_tokens, usage.output_tokens
             try:

@@ -9,6 +9,7 @@ from referencing import Registry
 
 _OPEN_ENDED = ("additionalProperties", "patternProperties", "unevaluatedProperties")
 _MOST_SCHEMAS_OF_A_VALUE = 100
+_SCHEMAS = Draft202012Validator(Draft202012Validator.META_SCHEMA)
 
 
 class SchemaCheck:
@@ -18,7 +19,7 @@ class SchemaCheck:
     def check(self, args: Mapping[str, Any]) -> None:
         """Raise a `ValueError` that is fit for the model."""
         try:
-            error = self._first_error(args)
+            error = _first_error(self._validator(), args)
         except Exception:
             return  # The schema is at fault, not the model. The tool still checks for itself.
         if error:
@@ -27,7 +28,7 @@ class SchemaCheck:
     def read(self, args: Mapping[str, Any]) -> dict[str, Any]:
         """Fill in the defaults. Raise a `ValueError` if the tool may read the call otherwise."""
         try:
-            error = self._first_error(args)
+            error = _first_error(self._validator(), args)
             filled: dict[str, Any] = self._filled(args, [self._schema], ())
         except _UndeclaredError:
             raise
@@ -40,10 +41,6 @@ class SchemaCheck:
     def _validator(self) -> Any:
         kind = validators.validator_for(self._schema, Draft202012Validator)
         return kind(self._schema, registry=Registry())  # So a `$ref` to a URL is never fetched.
-
-    def _first_error(self, args: Mapping[str, Any]) -> str | None:
-        error = exceptions.best_match(self._validator().iter_errors(args))
-        return error and ": ".join(filter(None, [".".join(map(str, error.path)), error.message]))
 
     def _filled(self, value: Any, given: list[Any], path: tuple[str, ...]) -> Any:
         if not isinstance(value, dict | list):
@@ -97,6 +94,16 @@ class SchemaCheck:
 
 class _UndeclaredError(ValueError):
     """The tool would ignore a field that a policy might go by."""
+
+
+def flaw_in(schema: Any) -> str | None:
+    """Say why this is no JSON Schema of the draft that providers go by."""
+    return _first_error(_SCHEMAS, schema)
+
+
+def _first_error(validator: Any, value: Any) -> str | None:
+    error = exceptions.best_match(validator.iter_errors(value))
+    return error and ": ".join(filter(None, [".".join(map(str, error.path)), error.message]))
 
 
 def resolve(pointer: Any, root: dict[str, Any]) -> Any:

@@ -6,6 +6,7 @@ from functools import update_wrapper
 from typing import Any, Generic, overload
 
 from pydantic_ai import RunContext, Tool
+from pydantic_ai.tools import ToolAnnotations
 from pydantic_ai.toolsets import AbstractToolset
 from typing_extensions import ParamSpec, TypeVar
 
@@ -13,6 +14,7 @@ from calfkit_core.limits import check_tool_name
 from calfkit_worker.nodes.definition import BaseNodeDef
 from calfkit_worker.nodes.tool.context import ToolContext
 from calfkit_worker.nodes.tool.function import FunctionTool
+from calfkit_worker.nodes.tool.host import hints_allow_repeat
 from calfkit_worker.nodes.tool.library_tools import adopt, tools_in
 from calfkit_worker.nodes.tool.run_contexts import RunContexts
 from calfkit_worker.nodes.tool.signature import describe
@@ -48,8 +50,8 @@ class ToolNodeDef(BaseNodeDef, Generic[P, R]):
         unannotated = RunContext if isinstance(func, Tool) else ToolContext
         contexts = RunContexts(function, unannotated) if tool.takes_ctx else None
         if repeat_safe is None:
-            hints = tool.annotations
-            repeat_safe = hints is None or hints.idempotent is not False or bool(hints.read_only)
+            hints = tool.annotations or ToolAnnotations()
+            repeat_safe = hints_allow_repeat(idempotent=hints.idempotent, read_only=hints.read_only)
         node = FunctionTool(
             self,
             tool,

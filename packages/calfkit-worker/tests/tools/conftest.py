@@ -1,0 +1,7 @@
+import pytest
+
+
+@pytest.fixture
+def ran():
+    """What a test's tool was run with."""
+    return []
