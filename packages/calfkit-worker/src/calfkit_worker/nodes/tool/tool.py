@@ -36,7 +36,7 @@ class ToolNodeDef(BaseNodeDef, Generic[P, R]):
         repeat_safe: bool | None = None,
         history: bool = False,
     ) -> None:
-        function: Callable[..., Any]
+        function: Any
         if isinstance(func, Tool):
             name = check_tool_name(func.name if name is None else name)
             function, tool = func.function, adopt(func)
