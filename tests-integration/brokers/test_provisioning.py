@@ -47,7 +47,7 @@ async def cluster(broker):
 
 
 def test_provisioning_is_off_by_default():
-    assert ProvisioningConfig() == ProvisioningConfig(False, 4, 1, {}, 30_000)
+    assert ProvisioningConfig() == ProvisioningConfig(False, 4, None, {}, 30_000)
 
 
 @pytest.mark.parametrize("name", ["num_partitions", "replication_factor", "create_timeout_ms"])

@@ -6,8 +6,6 @@ import socket
 from contextlib import suppress
 
 import pytest
-from aiokafka import TopicPartition as KafkaPartition
-from aiokafka.admin import AIOKafkaAdminClient, RecordsToDelete
 from aiokafka.client import AIOKafkaClient
 from aiokafka.errors import KafkaConnectionError, MessageSizeTooLargeError
 from ktables import KafkaTable
@@ -16,6 +14,7 @@ from calfkit_client.broker.transport import KTableReaderTuning, TopicPartition
 from calfkit_core.exceptions import MeshUnavailableError
 from harness import eventually, unique
 from harness.names import free_port
+from harness.other_systems import remove_records
 from harness.transports import new_topic, values
 
 
@@ -160,16 +159,6 @@ async def test_commit_that_fails_after_it_timed_out_logs_no_traceback(
     await eventually(lambda: member.membership.commit({log: 1}))
     gc.collect()
     assert "Traceback" not in caplog.text
-
-
-async def remove_records(broker, partition, before):
-    """Do at once what retention and compaction do in time."""
-    admin = AIOKafkaAdminClient(bootstrap_servers=broker.address)
-    await admin.start()
-    try:
-        await admin.delete_records({KafkaPartition(*partition): RecordsToDelete(before)})
-    finally:
-        await admin.close()
 
 
 @pytest.mark.xdist_group("kafka")

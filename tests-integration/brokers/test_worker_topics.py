@@ -65,7 +65,7 @@ async def test_worker_starts_while_a_broker_has_not_heard_of_its_topics(
 
     async def answer_late(connection, request, **options):
         response = await send(connection, request, **options)
-        if type(request).__name__ == "MetadataRequest" and response.topics:
+        if type(request).__name__ in ("MetadataRequest", "TopicsRequest") and response.topics:
             response.topics = response.topics if next(listings) % period else []
         return response
 

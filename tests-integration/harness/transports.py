@@ -27,6 +27,17 @@ class Transports(AsyncExitStack):
             reader.follow(partition, offset)
         return reader, seen
 
+    def follow(self, transport, partition, offset=0, topic_id=None):
+        """Return a reader, and a list of each value that it reads and each jump that it makes."""
+        news = []
+        reader = transport.reader(
+            lambda _, records: news.extend(values(records)),
+            on_jump=lambda _, jump: news.append(jump[:3]),
+        )
+        self.push_async_callback(reader.close)
+        reader.follow(partition, offset, topic_id)
+        return reader, news
+
     async def join(self, transport, group, topics):
         member = Member()
         self.push_async_callback((await transport.join(group, topics, member)).leave)

@@ -93,7 +93,7 @@ def test_idempotence_reaches_a_workers_producer_and_is_unset_by_default(setting)
     worker = Worker(Client.connect(enable_idempotence=setting))
     producer = worker._plan.transport.options.producer()
     assert producer.get("enable_idempotence") is setting
-    assert "acks" not in producer
+    assert producer["acks"] == "all"
 
 
 @pytest.mark.parametrize(

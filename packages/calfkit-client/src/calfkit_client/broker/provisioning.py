@@ -15,8 +15,7 @@ _DAY_MS = 24 * 60 * _MINUTE_MS
 _BATCH_OVERHEAD = 1024
 
 # A restore reads whatever compaction has not removed, and it never cleans the open segment.
-_COMPACTED = {
-    "cleanup.policy": "compact",
+_COMPACTION_TUNING = {
     "segment.ms": str(10 * _MINUTE_MS),
     "segment.bytes": str(64 * 1024 * 1024),
     "min.cleanable.dirty.ratio": "0.1",
@@ -32,13 +31,14 @@ class ProvisioningConfig:
 
     enabled: bool = False
     num_partitions: int = 4
-    replication_factor: int = 1
+    replication_factor: int | None = None
     topic_configs: Mapping[str, str] = field(default_factory=dict)
     create_timeout_ms: int = 30_000
 
     def __post_init__(self) -> None:
         for name in ("num_partitions", "replication_factor", "create_timeout_ms"):
-            check_count(name, getattr(self, name))
+            if name != "replication_factor" or self.replication_factor is not None:
+                check_count(name, getattr(self, name))
 
 
 class Topics:
@@ -47,8 +47,6 @@ class Topics:
     def __init__(self, transport: Transport, config: ProvisioningConfig | None) -> None:
         self._transport = transport
         self._config = config or ProvisioningConfig()
-        # With no word from the user, replicate as far as the cluster allows.
-        self._replicas = config.replication_factor if config else None
 
     @property
     def provisioning(self) -> bool:
@@ -59,7 +57,7 @@ class Topics:
         configs = {"max.message.bytes": str(limit)}
         given = {name: str(value) for name, value in self._config.topic_configs.items()}
         if names.is_compacted(topic):
-            configs |= _COMPACTED | given | {"cleanup.policy": "compact"}
+            configs |= _COMPACTION_TUNING | given | {"cleanup.policy": "compact"}
         else:
             configs |= given
             if names.is_own(topic) or topic.startswith(names.EPHEMERAL_INBOX):
@@ -71,7 +69,10 @@ class Topics:
             configs["retention.ms"] = str(30 * _DAY_MS)
         if names.is_shared(topic) or topic.startswith(names.EPHEMERAL_INBOX):
             partitions = 1
-        return TopicSpec(topic, partitions or self._config.num_partitions, self._replicas, configs)
+        ours = configs.keys() - given.keys() - {"cleanup.policy"}
+        optional = ours & _COMPACTION_TUNING.keys(), ours - _COMPACTION_TUNING.keys()
+        size = partitions or self._config.num_partitions
+        return TopicSpec(topic, size, self._config.replication_factor, configs, optional)
 
     async def create(self, topics: Iterable[str]) -> ProvisionReport:
         """Create those that are missing. A node's topics take the size of those it has already."""

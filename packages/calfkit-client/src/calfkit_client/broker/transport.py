@@ -1,7 +1,7 @@
 """The little that Calfkit asks of a broker. Kafka and the in-memory test broker both supply it."""
 
 import asyncio
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
@@ -55,12 +55,17 @@ OnRow: TypeAlias = Callable[[str, bytes | None], None]
 
 @dataclass(frozen=True, slots=True)
 class TopicSpec:
-    """A topic to create. With no `replicas`, it gets three, or one on each broker if fewer."""
+    """A topic to create. With no `replicas`, it gets three, or one on each broker if fewer.
+
+    With three or more, a write must reach two of them, unless `configs` says otherwise.
+    """
 
     name: str
     partitions: int
     replicas: int | None
     configs: Mapping[str, str]
+    optional: Sequence[Collection[str]] = ()
+    """Settings to do without if the cluster refuses them, the least needed first."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -213,7 +218,7 @@ class Transport(Protocol):
     async def create(self, topics: Sequence[TopicSpec], timeout_ms: int) -> ProvisionReport: ...
 
     async def amend(self, topic: TopicSpec) -> None:
-        """Give a topic that exists these settings, and at least this many partitions."""
+        """Give a topic this many partitions at least, and if its policy differs, these settings."""
 
     async def auto_create(self, topics: Sequence[str]) -> None:
         """Ask for topics as any Kafka client does, so that a broker set to create them will."""

@@ -2,12 +2,11 @@
 
 import asyncio
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Protocol
 
+from calfkit_client.broker.place import Place
 from calfkit_client.broker.transport import (
     Jump,
-    JumpCause,
     OnJump,
     OnRecords,
     OnRow,
@@ -23,38 +22,24 @@ class _Route(Protocol):
     async def travel(self) -> None: ...
 
 
-@dataclass
-class _Place:
-    """Where a reader is in one partition."""
-
-    offset: int
-    topic_id: str | None
-    is_deleted: bool = False
-
-    def advance(
-        self, broker: MemoryBroker, partition: TopicPartition
-    ) -> Jump | list[MemoryRecord] | None:
-        """Move past whatever comes next, and return it."""
-        log, topic_id = broker.logs.get(partition), broker.ids.get(partition.topic)
-        if log is None:
-            if topic_id or self.is_deleted:
-                return None
-            self.is_deleted = True
-            return self._jump("deleted", self.offset)
-        if self.is_deleted or self.topic_id not in (None, topic_id) or self.offset > log.end:
-            self.topic_id, self.is_deleted = topic_id, False
-            return self._jump("remade", 0)
-        self.topic_id = topic_id
-        if self.offset < log.start:
-            return self._jump("expired", log.start)
-        if records := log.read(self.offset):
-            self.offset = records[-1].offset + 1
-            return records
-        return self._jump("empty", log.end) if self.offset < log.end else None
-
-    def _jump(self, cause: JumpCause, offset: int) -> Jump:
-        start, self.offset = self.offset, offset
-        return Jump(cause, start, offset, self.topic_id)
+def _advance(
+    place: Place, broker: MemoryBroker, partition: TopicPartition
+) -> Jump | list[MemoryRecord] | None:
+    """Move past whatever comes next, and return it."""
+    if (topic_id := broker.ids.get(partition.topic)) is None:
+        return place.find_gone()
+    if (log := broker.logs.get(partition)) is None:
+        return None
+    if jump := place.find(topic_id):
+        return jump
+    if place.offset > log.end:
+        return place.jump("remade", 0)
+    if place.offset < log.start:
+        return place.jump("expired", log.start)
+    if records := log.read(place.offset):
+        place.offset = records[-1].offset + 1
+        return records
+    return place.jump("empty", log.end) if place.offset < log.end else None
 
 
 class MemoryReader:
@@ -64,7 +49,7 @@ class MemoryReader:
         self._on_records = on_records
         self._on_jump = on_jump
         self._logs: dict[TopicPartition, Log] = {}
-        self._places: dict[TopicPartition, _Place] = {}
+        self._places: dict[TopicPartition, Place] = {}
         self._paused: set[TopicPartition] = set()
         self._news = asyncio.Event()
         self._broker.on_topic_change.append(self._on_topic_change)
@@ -72,7 +57,7 @@ class MemoryReader:
 
     def follow(self, partition: TopicPartition, offset: int, topic_id: str | None = None) -> None:
         self.drop(partition)
-        self._places[partition] = _Place(offset, topic_id or self._broker.ids.get(partition.topic))
+        self._places[partition] = Place(offset, topic_id or self._broker.ids.get(partition.topic))
         self._listen(partition)
         self.resume(partition)
 
@@ -118,7 +103,7 @@ class MemoryReader:
             self._news.clear()
             for partition in list(self._places):
                 place = None if partition in self._paused else self._places.get(partition)
-                if place and (found := place.advance(self._broker, partition)):
+                if place and (found := _advance(place, self._broker, partition)):
                     self._news.set()
                     if not isinstance(found, Jump):
                         self._on_records(partition, found)
@@ -138,7 +123,7 @@ class MemoryWatch:
         self._partition = partition
         self._on_row = on_row
         self._on_wipe = on_wipe
-        self._place = _Place(0, None)
+        self._place = Place(0, None)
         self._reader: Reader | None = None
 
     def follow(self) -> None:
@@ -154,7 +139,7 @@ class MemoryWatch:
             await self._reader.close()
 
     def _catch_up(self, *_: object) -> None:
-        while found := self._place.advance(self._transport.broker, self._partition):
+        while found := _advance(self._place, self._transport.broker, self._partition):
             if not isinstance(found, Jump):
                 for record in found:
                     self._on_row((record.key or b"").decode(), record.value)

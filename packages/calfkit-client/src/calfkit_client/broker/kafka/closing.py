@@ -13,10 +13,14 @@ _closing: set[asyncio.Task[Any]] = set()
 
 async def close_quickly(closing: Coroutine[Any, Any, Any]) -> None:
     """Wait a second for `closing`. After that it goes on alone, since it still frees sockets."""
+    await asyncio.wait([close_later(closing)], timeout=1)
+
+
+def close_later(closing: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
     task = asyncio.create_task(closing)
     _closing.add(task)
     task.add_done_callback(_closed)
-    await asyncio.wait([task], timeout=1)
+    return task
 
 
 def _closed(task: asyncio.Task[Any]) -> None:

@@ -15,7 +15,12 @@ from calfkit_client.broker.kafka.profile import PROFILES, BrokerProfile
 from calfkit_core.optional import require
 
 _DEFAULT_FETCH_BYTES = 50 * 1024 * 1024
-_REQUEST_TIMEOUT_MS = 15_000
+# Azure Event Hubs needs requests to wait 20 s, and forgets a connection that idles for 4 minutes.
+_TIMEOUTS = {
+    "request_timeout_ms": 20_000,
+    "connections_max_idle_ms": 180_000,
+    "metadata_max_age_ms": 180_000,
+}
 _REFUSED = {
     name: advice
     for names, advice in {
@@ -80,15 +85,20 @@ class KafkaOptions:
         return cls(servers, max_message_bytes, PROFILES.get(profile), security, shared)
 
     @property
+    def request_timeout(self) -> float:
+        return float({**_TIMEOUTS, **self.shared}["request_timeout_ms"]) / 1000
+
+    @property
     def patience(self) -> float:
         """Seconds after which to give up on a call that aiokafka would retry for ever."""
-        return 2 * float(self.shared.get("request_timeout_ms", _REQUEST_TIMEOUT_MS)) / 1000
+        return 2 * self.request_timeout
 
     def admin(self) -> dict[str, Any]:
         return self._for(AIOKafkaAdminClient)
 
     def producer(self) -> dict[str, Any]:
         return {
+            "acks": "all",
             "max_batch_size": min(256 * 1024, self.max_message_bytes),
             **self._for(AIOKafkaProducer),
             **self.producer_only,
@@ -96,7 +106,13 @@ class KafkaOptions:
         }
 
     def consumer(self) -> dict[str, Any]:
-        return {**self._for(AIOKafkaConsumer), **self.consumer_only, **self.fetch_sizes()}
+        is_minimal = self.profile and self.profile.is_minimal
+        return {
+            "isolation_level": "read_uncommitted" if is_minimal else "read_committed",
+            **self._for(AIOKafkaConsumer),
+            **self.consumer_only,
+            **self.fetch_sizes(),
+        }
 
     def fetch_sizes(self) -> dict[str, Any]:
         return {
@@ -106,8 +122,7 @@ class KafkaOptions:
 
     def _for(self, client: type) -> dict[str, Any]:
         taken = {name: value for name, value in self.shared.items() if name in _parameters(client)}
-        servers = list(self.servers)
-        return {"bootstrap_servers": servers, "request_timeout_ms": _REQUEST_TIMEOUT_MS, **taken}
+        return {"bootstrap_servers": list(self.servers), **_TIMEOUTS, **taken}
 
 
 def _security_options(security: Any) -> dict[str, Any]:

@@ -9,7 +9,7 @@ class BrokerProfile:
     heartbeat_interval_ms: int
     fetch_wait_ms: int
     idle_fetch_wait_ms: int | None = None
-    """Set for a broker that polls its log: readers then vary their wait (see `KafkaReader`)."""
+    """Set for a broker that polls its log: readers then vary their wait (see `FetchWait`)."""
     table_fetch_wait_ms: int | None = None
     end_offset_lags: bool = False
     """The broker's "latest" offset is just past the first record of its last batch."""
@@ -17,6 +17,8 @@ class BrokerProfile:
     """A fetch may return a batch while the one before it is still being written (see `Gaps`)."""
     loses_leaders: bool = False
     """A group may wait for ever for a leader that has left (see `unseat_lost_leader`)."""
+    is_minimal: bool = False
+    """It has no replicas and no transactions, and cannot add partitions."""
 
 
 PROFILES = {
@@ -34,6 +36,7 @@ PROFILES = {
         end_offset_lags=True,
         shows_gaps=True,
         loses_leaders=True,
+        is_minimal=True,
     ),
 }
 

@@ -1,0 +1,248 @@
+"""Creates, changes and deletes topics, and looks into consumer groups."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import aiokafka
+from aiokafka import errors
+from aiokafka.admin import AIOKafkaAdminClient, NewPartitions, NewTopic
+from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
+
+from calfkit_client.broker.kafka.cluster import LOOKS, Cluster
+from calfkit_client.broker.kafka.errors import translated
+from calfkit_client.broker.kafka.line import Line
+from calfkit_client.broker.kafka.protocol import SettingsRequest
+from calfkit_client.broker.transport import GroupInfo, ProvisionReport, TopicPartition, TopicSpec
+from calfkit_core.exceptions import (
+    CalfkitError,
+    ForbiddenTopicError,
+    MeshUnavailableError,
+    MissingTopicsError,
+    TopicConfigError,
+)
+from calfkit_core.logs import get_logger
+
+logger = get_logger("kafka")
+
+_REPLICAS = 3
+_IN_SYNC = "min.insync.replicas"
+_UNAUTHORIZED = (errors.TopicAuthorizationFailedError, errors.ClusterAuthorizationFailedError)
+_BAD_SETTINGS = (
+    errors.InvalidConfigurationError,
+    errors.InvalidRequestError,
+    errors.PolicyViolationError,
+)
+# A cluster still lists a broker that has just died, and a new one has no coordinator yet.
+_ASK_AGAIN = (
+    errors.NodeNotReadyError,
+    errors.KafkaConnectionError,
+    errors.GroupCoordinatorNotAvailableError,
+    errors.GroupLoadInProgressError,
+    errors.NotCoordinatorForGroupError,
+)
+
+
+class KafkaAdmin:
+    def __init__(self, cluster: Cluster, *, is_minimal: bool) -> None:
+        self._cluster = cluster
+        self._options = cluster.link.options
+        self._is_minimal = is_minimal
+        self._line = Line(
+            cluster.link,
+            lambda: AIOKafkaAdminClient(**cluster.link.aimed(self._options.admin())),
+            AIOKafkaAdminClient.start,
+            AIOKafkaAdminClient.close,
+        )
+        self._told_of: set[str] = set()
+
+    async def close(self) -> None:
+        await self._line.close()
+
+    async def configs(self, topic: str) -> Mapping[str, str] | None:
+        # Asking for particular keys makes Tansu drop the connection, so ask for all.
+        resource = ConfigResource(ConfigResourceType.TOPIC, topic)
+        for _ in range(2 * LOOKS):
+            [response] = await self._ask(lambda admin: admin.describe_configs([resource]), topic)
+            code, _, _, _, entries = response.resources[0]
+            if code != errors.UnknownTopicOrPartitionError.errno:
+                break
+            await asyncio.sleep(0.1)  # Not every broker has heard of a new topic yet.
+        return None if code else {entry[0]: entry[1] for entry in entries}
+
+    async def create(self, topics: Sequence[TopicSpec], timeout_ms: int) -> ProvisionReport:
+        report = ProvisionReport()
+        asked = {spec.name: spec for spec in topics}
+        # A broker that is down is not listed, but still takes a replica. So ask for three first.
+        wishes = {
+            name: _wish(spec, spec.replicas or (1 if self._is_minimal else _REPLICAS))
+            for name, spec in asked.items()
+        }
+        while wishes:
+            for name, code, *told in await self._create(list(wishes.values()), timeout_ms):
+                wish, error = wishes.pop(name), errors.for_code(code)
+                reason = next(filter(None, told), None) or repr(error())
+                if error is errors.NoError:
+                    report.created.append(name)
+                    self._tell_of(_wish(asked[name], wish.replicas or 1), wish)
+                elif error is errors.TopicAlreadyExistsError:
+                    report.existing.append(name)
+                elif error in _UNAUTHORIZED:
+                    report.unauthorized.append(name)
+                elif lesser := self._fewer_replicas(asked[name], wish, error, reason) or (
+                    _fewer_settings(wish, error, reason)
+                ):
+                    wishes[name] = lesser
+                else:
+                    raise _refusal("create", name, error, reason)
+        await self._until(report.created, 1, timeout_ms / 1000)
+        return report
+
+    async def amend(self, spec: TopicSpec) -> None:
+        with translated(self._options, spec.name):
+            found = (await self._cluster.describe([spec.name], expected=True)).get(spec.name)
+        if found is None:
+            raise MissingTopicsError([spec.name])
+        policy, configs = spec.configs.get("cleanup.policy"), await self.configs(spec.name)
+        if policy and configs is not None and (configs.get("cleanup.policy") or "delete") != policy:
+            await self._change_settings(_wish(spec, found.info.replicas))
+        if found.info.partitions < spec.partitions:
+            await self._add_partitions(spec)
+
+    async def auto_create(self, topics: Sequence[str]) -> None:
+        await self._ask(lambda admin: admin.describe_topics(list(topics)))
+
+    async def delete(self, topic: str) -> None:
+        response = await self._ask(lambda admin: admin.delete_topics([topic]), topic)
+        error = errors.for_code(response.topic_error_codes[0][1])
+        if error not in (errors.NoError, errors.UnknownTopicOrPartitionError):
+            logger.warning("The broker would not delete %r: %s", topic, error.__name__)
+
+    async def groups(self) -> list[str]:
+        listed = await self._ask(AIOKafkaAdminClient.list_consumer_groups)
+        return sorted({name for name, *_ in listed})
+
+    async def group(self, name: str, partitions: Sequence[TopicPartition] | None) -> GroupInfo:
+        wanted = None if partitions is None else [aiokafka.TopicPartition(*p) for p in partitions]
+
+        async def describe(admin: AIOKafkaAdminClient) -> GroupInfo:
+            coordinator = await admin.find_coordinator(name)
+            [response] = await admin.describe_consumer_groups([name], coordinator)
+            [group] = response.to_object()["groups"]
+            if (error := errors.for_code(group["error_code"])).retriable:
+                raise error(name)
+            found = (
+                await admin.list_consumer_group_offsets(name, coordinator, wanted)
+                if wanted != []
+                else {}
+            )
+            offsets = {TopicPartition(*p): at.offset for p, at in found.items() if at.offset >= 0}
+            return GroupInfo(len(group["members"]), offsets)
+
+        info: GroupInfo = await self._ask(describe)
+        return info
+
+    async def _ask(
+        self, request: Callable[[AIOKafkaAdminClient], Awaitable[Any]], topic: str | None = None
+    ) -> Any:
+        async def insist(admin: AIOKafkaAdminClient) -> Any:
+            for _ in range(LOOKS):
+                try:
+                    return await request(admin)
+                except _ASK_AGAIN:
+                    if self._line.is_closed:
+                        raise
+                    await asyncio.sleep(0.1)
+            return await request(admin)
+
+        with translated(self._options, topic):
+            return await self._line.ask(insist)
+
+    async def _create(self, topics: list[TopicSpec], timeout_ms: int) -> Any:
+        new = [NewTopic(t.name, t.partitions, t.replicas, None, dict(t.configs)) for t in topics]
+        return (await self._ask(lambda admin: admin.create_topics(new, timeout_ms))).topic_errors
+
+    def _fewer_replicas(
+        self, asked: TopicSpec, wish: TopicSpec, error: Any, reason: str
+    ) -> TopicSpec | None:
+        is_about_replicas = error is errors.InvalidReplicationFactorError or (
+            error is errors.PolicyViolationError and "replication" in reason.lower()
+        )
+        fewer = (wish.replicas or 1) - 1
+        if is_about_replicas and not asked.replicas and fewer >= len(self._cluster.brokers):
+            return _wish(asked, fewer)
+        return None
+
+    async def _change_settings(self, wanted: TopicSpec) -> None:
+        wish: TopicSpec | None = wanted
+        while wish:
+            with translated(self._options, wish.name):
+                response = await self._cluster.ask(SettingsRequest(wish.name, wish.configs))
+            [(code, reason, *_)] = response.results
+            if (error := errors.for_code(code)) is errors.NoError:
+                return self._tell_of(wanted, wish)
+            wish = _fewer_settings(wish, error, reason or "")
+        raise _refusal("change the settings of", wanted.name, error, reason)
+
+    async def _add_partitions(self, spec: TopicSpec) -> None:
+        async def add(admin: AIOKafkaAdminClient) -> None:
+            try:
+                await admin.create_partitions({spec.name: NewPartitions(spec.partitions)})
+            except errors.InvalidPartitionsError:
+                pass  # Another process has just added them.
+            except (*_UNAUTHORIZED, *_BAD_SETTINGS, errors.InvalidReplicationFactorError) as error:
+                raise _refusal("add partitions to", spec.name, type(error), str(error)) from error
+
+        if self._is_minimal:
+            raise TopicConfigError(f"This broker cannot add partitions to {spec.name!r}.")
+        await self._ask(add, spec.name)
+        await self._until([spec.name], spec.partitions, self._options.request_timeout)
+
+    async def _until(self, topics: Sequence[str], partitions: int, timeout: float) -> None:
+        # The controller answers before the brokers have heard of the change.
+        with translated(self._options):
+            async with asyncio.timeout(timeout):
+                while topics:
+                    found = await self._cluster.describe(topics)
+                    done = {
+                        t for t, layout in found.items() if layout.info.partitions >= partitions
+                    }
+                    if topics := [topic for topic in topics if topic not in done]:
+                        await asyncio.sleep(0.02)
+
+    def _tell_of(self, wanted: TopicSpec, got: TopicSpec) -> None:
+        if (left_out := wanted.configs.keys() - got.configs.keys()) - self._told_of:
+            self._told_of |= left_out
+            logger.warning(
+                "The cluster refused settings of %r. It and topics like it go without %s.",
+                *(got.name, ", ".join(sorted(left_out))),
+            )
+
+
+def _wish(spec: TopicSpec, replicas: int) -> TopicSpec:
+    if replicas < _REPLICAS or _IN_SYNC in spec.configs:
+        return replace(spec, replicas=replicas)
+    optional = [*spec.optional[:1], {_IN_SYNC}, *spec.optional[1:]]
+    return TopicSpec(
+        spec.name, spec.partitions, replicas, {**spec.configs, _IN_SYNC: "2"}, optional
+    )
+
+
+def _fewer_settings(wish: TopicSpec, error: Any, reason: str) -> TopicSpec | None:
+    """Leave out a setting that the refusal names, or if it is not so plain, the least needed."""
+    tiers = [left for tier in wish.optional if (left := wish.configs.keys() & set(tier))]
+    if error not in _BAD_SETTINGS or not tiers:
+        return None
+    # A refusal may also list the settings that are allowed, and those must not go first.
+    named = [name for name in wish.configs if name in reason]
+    is_plain = len(named) == 1 and any(named[0] in tier for tier in tiers)
+    left_out = named if is_plain else tiers[0]
+    return replace(wish, configs={k: v for k, v in wish.configs.items() if k not in left_out})
+
+
+def _refusal(action: str, topic: str, error: Any, reason: str | None) -> CalfkitError:
+    if error in _UNAUTHORIZED:
+        return ForbiddenTopicError([topic], f"This user may not {action} it.")
+    kind = MeshUnavailableError if error.retriable else TopicConfigError
+    return kind(f"Could not {action} topic {topic!r}: {reason or error.__name__}")

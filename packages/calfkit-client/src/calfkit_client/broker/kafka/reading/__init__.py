@@ -1,0 +1,1 @@
+"""Readers of partitions and of tables."""

@@ -1,0 +1,1 @@
+"""What the bundled broker needs, and Apache Kafka does not."""

@@ -1,0 +1,80 @@
+"""A live table on `KafkaReader`, for a broker on which a plain consumer stalls or skips rows."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+
+from calfkit_client.broker.kafka.cluster import Cluster
+from calfkit_client.broker.kafka.errors import table_behind
+from calfkit_client.broker.kafka.profile import BrokerProfile
+from calfkit_client.broker.kafka.reading.reader import KafkaReader
+from calfkit_client.broker.kafka.reading.watch import end_of_table
+from calfkit_client.broker.transport import (
+    Jump,
+    KTableReaderTuning,
+    OnRow,
+    Record,
+    TopicPartition,
+)
+from calfkit_core.logs import get_logger
+
+logger = get_logger("kafka")
+
+
+class ReaderWatch:
+    def __init__(
+        self,
+        cluster: Cluster,
+        profile: BrokerProfile,
+        topic: str,
+        on_row: OnRow,
+        on_wipe: Callable[[], None],
+        tuning: KTableReaderTuning,
+        timeout: float,
+    ) -> None:
+        self._cluster = cluster
+        self._topic = topic
+        self._on_row = on_row
+        self._on_wipe = on_wipe
+        self._timeout = timeout
+        self._read_to = 0
+        self._wipes = 0
+        self._news = asyncio.Event()
+        self._reader = KafkaReader(cluster, profile, tuning, self._deliver, self._jump)
+
+    async def start(self) -> None:
+        self._reader.follow(TopicPartition(self._topic, 0), 0)
+        await self.sync()
+
+    async def sync(self) -> None:
+        wipes = None
+        while wipes != self._wipes:
+            wipes = self._wipes
+            latest = await end_of_table(self._cluster, self._topic)
+            self._reader.review()
+            try:
+                async with asyncio.timeout(self._timeout):
+                    while self._read_to < latest and wipes == self._wipes:
+                        self._news.clear()
+                        await self._news.wait()
+            except TimeoutError:
+                raise table_behind(self._topic, self._timeout) from None
+
+    async def close(self) -> None:
+        await self._reader.close()
+
+    def _deliver(self, _: TopicPartition, records: Sequence[Record]) -> None:
+        for record in records:
+            try:
+                if record.key is not None:
+                    self._on_row(record.key.decode(), record.value)
+            except Exception:
+                logger.exception("Skipping offset %d of %r.", record.offset, self._topic)
+        self._read_to = records[-1].offset + 1
+        self._news.set()
+
+    def _jump(self, _: TopicPartition, jump: Jump) -> None:
+        self._read_to = jump.offset
+        self._news.set()
+        if jump.cause in ("deleted", "remade"):
+            self._wipes += 1
+            self._on_wipe()

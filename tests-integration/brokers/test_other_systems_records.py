@@ -1,0 +1,66 @@
+"""Records that Calfkit would not write: compressed, transactional and damaged ones."""
+
+import pytest
+
+from calfkit_client.broker.transport import TopicPartition, read_range
+from calfkit_core.exceptions import TopicConfigError
+from harness import eventually
+from harness.other_systems import produce, produce_undecodable, transaction
+from harness.transports import new_topic, values
+
+pytestmark = pytest.mark.xdist_group("kafka")
+
+
+@pytest.fixture
+async def transport(opened, kafka_broker):
+    return await opened.connect(kafka_broker.address)
+
+
+@pytest.fixture
+async def log(transport):
+    return TopicPartition(await new_topic(transport), 0)
+
+
+@pytest.mark.parametrize("codec", ["gzip", "snappy", "lz4", "zstd"])
+async def test_every_codec_is_read(opened, transport, kafka_broker, codec):
+    # The topic's own setting makes the broker compress, with the libraries that Java clients use.
+    log = TopicPartition(await new_topic(transport, configs={"compression.type": codec}), 0)
+    text = b"prose " * 20_000
+    await produce(kafka_broker, log.topic, text)
+    _, news = opened.follow(transport, log)
+    await eventually(lambda: news == [text])
+
+
+async def test_only_committed_records_are_read_and_markers_are_passed(
+    opened, transport, kafka_broker, log
+):
+    _, news = opened.follow(transport, log)
+    async with transaction(kafka_broker, log.topic, b"aborted", commit=False):
+        assert await transport.offsets(log) == range(0)
+    async with transaction(kafka_broker, log.topic, b"committed", commit=True):
+        pass
+
+    await eventually(lambda: news and news[-1] == ("empty", 3, 4))
+    assert [item for item in news if isinstance(item, bytes)] == [b"committed"]
+    records = []
+    await read_range(transport, log, await transport.offsets(log), records.append)
+    assert values(records) == [b"committed"]
+
+
+async def test_batch_that_cannot_be_decoded_costs_no_other_record(
+    opened, transport, kafka_broker, log, caplog
+):
+    other = TopicPartition(await new_topic(transport), 0)
+    await produce(kafka_broker, other.topic, b"other")
+    await produce(kafka_broker, log.topic, b"before")
+    await produce_undecodable(kafka_broker, log.topic, 3)
+    await produce(kafka_broker, log.topic, b"after")
+
+    reader, news = opened.follow(transport, log)
+    reader.follow(other, 0)
+    await eventually(lambda: len(news) >= 4)
+    news.remove(b"other")
+    assert news == [b"before", ("unreadable", 1, 4), b"after"]
+    assert f"offsets 1 to 3 in partition 0 of '{log.topic}'" in caplog.text
+    with pytest.raises(TopicConfigError, match="cannot be decoded at offset 1"):
+        await read_range(transport, log, range(5), print)
