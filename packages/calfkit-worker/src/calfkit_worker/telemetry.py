@@ -15,7 +15,6 @@ class Gauge:
     """The sum of the latest readings of every worker in this process."""
 
     def __init__(self, name: str, unit: str, description: str) -> None:
-        self.is_collected = False
         self._readings: dict[object, Counter[Labels]] = {}
         _meter.create_observable_gauge(name, [self._observe], unit, description)
 
@@ -26,7 +25,6 @@ class Gauge:
         self._readings.pop(source, None)
 
     def _observe(self, options: metrics.CallbackOptions) -> list[metrics.Observation]:
-        self.is_collected = True
         total: Counter[Labels] = Counter()
         for readings in self._readings.copy().values():  # An SDK asks from a thread of its own.
             total.update(readings)
@@ -51,6 +49,11 @@ tokens = _meter.create_histogram("gen_ai.client.token.usage", "{token}", "Tokens
 turn_duration = _meter.create_histogram(
     "gen_ai.client.operation.duration", "s", "Time of one model turn."
 )
+
+
+def has_sdk() -> bool:
+    """Whether anything but the API's own idle provider receives the metrics."""
+    return not type(metrics.get_meter_provider()).__module__.startswith(metrics.__name__)
 
 
 def captures_content() -> bool:

@@ -23,7 +23,7 @@ class Gauges:
 
     async def measure(self) -> None:
         telemetry.waiting_frames.set(self, self._waiting())
-        if telemetry.lag.is_collected:  # It takes requests to the broker.
+        if telemetry.has_sdk():  # It takes requests to the broker.
             telemetry.lag.set(self, await self._lag())
 
     def close(self) -> None:
