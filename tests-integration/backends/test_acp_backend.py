@@ -132,12 +132,61 @@ async def test_decision_picks_its_option(agent):
         (True, OPTION_KINDS, "reject_once"),
         (KeyError("x"), OPTION_KINDS, "reject_once"),
     ]
-    turns = [[["ask", CALL, offered], "{answer}"] for _, offered, _ in cases]
+    # With another call open, a denial does not interrupt the agent.
+    running = ["update", "tool_call", {"toolCallId": "c2", "title": "Wait"}]
+    turns = [[running, ["ask", CALL, offered], "{answer}"] for _, offered, _ in cases]
     async with agent(*turns, permission=Policy(*(case[0] for case in cases))) as backend:
         for decision, _, chosen in cases:
             events = await prompt(backend)
             denied = any(isinstance(e, ToolResult) and e.status == "error" for e in events)
             assert (events[-1].text, denied) == (chosen, "allow" not in chosen), decision
+
+
+async def test_question_that_is_open_at_an_interruption_is_answered_cancelled(agent):
+    asks = [["interruptible"], ["ask", CALL]]
+    async with agent(asks, ["{answer}"], permission=DenyAll()) as backend:
+        assert await answer(backend) == "cancelled"
+
+
+async def test_lasting_rejection_is_selected_and_so_interrupts_nothing(agent):
+    asks = [["interruptible"], ["ask", CALL], "{answer}"]
+    async with agent(asks, ["Resumed."], permission=Policy(Allow("reject_always"))) as backend:
+        assert await answer(backend) == "reject_always"
+
+
+async def test_prompt_that_reads_like_a_command_stays_text(agent):
+    async with agent(["{prompt}"]) as backend:
+        for text in "/logout gives a blank page", " \n/logout", "\ufeff/clear", "$deploy fails":
+            assert await answer(backend, text) == f"[user] {text}"
+        assert await answer(backend, "Fix /logout") == "Fix /logout"
+
+
+async def test_messages_are_parted_and_the_chunks_of_one_are_not(agent):
+    def says(text, message):
+        content = {"type": "text", "text": text}
+        return ["update", "agent_message_chunk", {"content": content, "messageId": message}]
+
+    async with agent([says("Look", "a"), says("ing.", "a"), says("Do", "b"), "ne."]) as backend:
+        assert await answer(backend) == "Looking.\n\nDone."
+
+
+@pytest.mark.parametrize(
+    ("switches", "seen"),
+    [
+        ({"CLAUDE_CODE_USE_BEDROCK": "1"}, "AWS_REGION AWS_SECRET_ACCESS_KEY CLOUD_ML_REGION"),
+        ({"CLAUDE_CODE_USE_BEDROCK": "0"}, "AWS_REGION CLOUD_ML_REGION"),
+        ({"CLAUDE_CODE_USE_VERTEX": "true"}, "AWS_REGION CLOUD_ML_REGION GCLOUD_PROJECT"),
+    ],
+)
+async def test_claude_code_gets_a_clouds_keys_only_if_set_up_for_it(
+    agent, monkeypatch, switches, seen
+):
+    names = ["AWS_REGION", "AWS_SECRET_ACCESS_KEY", "CLOUD_ML_REGION", "GCLOUD_PROJECT"]
+    for name, value in (dict(zip(names, names, strict=True)) | switches).items():
+        monkeypatch.setenv(name, value)
+    report = " ".join(f"{{env[{name}]}}" for name in names)
+    async with agent([report], kind=ClaudeCodeBackend) as backend:
+        assert (await answer(backend)).split() == seen.split()
 
 
 async def test_tool_is_named_by_the_agent_and_never_by_its_title(agent):

@@ -5,8 +5,10 @@ import os
 import shlex
 import sys
 from pathlib import Path
+from typing import get_args
 
 import pytest
+from acp.schema import StopReason
 
 from calfkit import (
     AllowAll,
@@ -153,7 +155,7 @@ async def test_person_allows_one_call_and_denies_another(coder, tmp_path):
 async def test_unanswered_approval_is_denied_at_its_timeout(coder):
     node = coder([["write", "a"], "{answer}"], permission=Interactive(timeout=0.05))
     async with MemoryMesh(node) as client:
-        assert (await client.agent("coder").execute("Go")).output == "reject_once"
+        assert (await client.agent("coder").execute("Go")).output == "cancelled"
         assert await client.approvals.list() == []
 
 
@@ -211,10 +213,19 @@ async def test_death_of_the_coding_agent_is_a_fault_that_invites_no_retry(coder)
     assert ("Out of memory." in report.message, report.retryable) == (True, False)
 
 
-async def test_turn_that_stops_early_with_no_text_is_a_fault(coder):
-    async with MemoryMesh(coder([["respond", {"stopReason": "refusal"}]])) as client:
+@pytest.mark.parametrize("reason", sorted(set(get_args(StopReason)) - {"end_turn"}))
+async def test_turn_that_stops_early_is_a_fault_with_its_text(coder, reason):
+    error_type = {
+        "refusal": FaultTypes.MODEL_REFUSED,
+        "max_tokens": FaultTypes.MODEL_OUTPUT_CUT_OFF,
+        "max_turn_requests": FaultTypes.MODEL_OUTPUT_CUT_OFF,
+        "cancelled": FaultTypes.EXCEPTION,
+    }[reason]
+    async with MemoryMesh(coder(["I would", ["respond", {"stopReason": reason}]])) as client:
         report = await fault_of(client.agent("coder").execute("Go"))
-    assert ("'refusal'" in report.message, report.retryable) == (True, False)
+    assert (report.error_type, report.retryable) == (error_type, False)
+    assert report.details == {"reason": reason, "text": "I would"}
+    assert repr(reason) in report.message
 
 
 async def test_missing_program_reaches_the_caller_with_its_install_command(tmp_path):
@@ -276,7 +287,7 @@ async def test_consult_approval_handoff_and_cancel_on_a_real_broker(
             await client.approvals.resolve(asked.id, decision)
         result = await handle.result(timeout=60)
         assert (result.emitter_node_id, result.output) == (name, "allow_once")
-        assert provider.requests[1].results == ["reject_once"]
+        assert provider.requests[1].results == ["cancelled"]
         assert result.usage == Usage(160, 70, 230)
         assert (tmp_path / "a").exists()
 

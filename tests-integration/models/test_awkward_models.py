@@ -152,9 +152,9 @@ async def test_a_call_that_was_cut_off_is_never_run(run, provider):
     assert ["cut off" in text or text for text in results] == ["noon", True, "noon", True, True]
 
 
-async def test_thinking_until_the_token_limit_for_ever_is_a_typed_fault(fault_of):
-    report = await fault_of(lambda request: Reply(reasoning="Hm.", cut_off=True))
-    assert report.error_type == FaultTypes.AGENT_SELF_RETRY_EXHAUSTED
+async def test_thinking_until_the_token_limit_is_a_cut_off(fault_of):
+    report = await fault_of([Reply(reasoning="Hm.", cut_off=True)])
+    assert report.error_type == FaultTypes.MODEL_OUTPUT_CUT_OFF
 
 
 @pytest.mark.parametrize("peer_api", APIS)

@@ -20,6 +20,8 @@ def test_the_codes_never_change():
         "EXCEPTION": "calf.exception",
         "FANOUT_ABORTED": "calf.fanout.aborted",
         "MODEL_CONTEXT_WINDOW_EXCEEDED": "calf.model.context_window_exceeded",
+        "MODEL_REFUSED": "calf.model.refused",
+        "MODEL_OUTPUT_CUT_OFF": "calf.model.output_cut_off",
         "DELIVERY_REJECTED": "calf.delivery.rejected",
         "DELIVERY_UNDECODABLE": "calf.delivery.undecodable",
         "DELIVERY_INTERRUPTED": "calf.delivery.interrupted",

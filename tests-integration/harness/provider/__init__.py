@@ -20,6 +20,7 @@ thread, so it may block.
 | `Reply(text, calls, reasoning=, ...)`    | Any mix; see `Reply` for cut-offs, usage and gates |
 | `Reply("")`, `Reply()`                   | An empty text block; no content at all            |
 | `Failure(429)`, `BAD_KEY`, `TOO_LONG`    | An HTTP error. The SDKs try 429 and 5xx 3 times   |
+| `Raw(body, events)`                      | Exactly that, from a server that bends the protocol |
 | `HANG`                                   | Nothing, until the provider closes                |
 
 A request that a real provider would refuse gets a 400, uses no turn and is listed in
@@ -35,6 +36,7 @@ from harness.provider.script import (
     Call,
     Failure,
     Gate,
+    Raw,
     Reply,
     by_turn,
     call,
@@ -51,6 +53,7 @@ __all__ = [
     "Failure",
     "Gate",
     "Provider",
+    "Raw",
     "Reply",
     "Request",
     "Said",

@@ -4,7 +4,7 @@ import json
 import re
 
 from harness.provider.requests import ANTHROPIC_SEAL, OPENAI_SEAL
-from harness.provider.script import fresh_id
+from harness.provider.script import Reply, fresh_id
 
 # Stands in a stream after the first chunk of text, where a reply may pause or drop.
 MIDWAY = object()
@@ -58,6 +58,7 @@ def _id_of(call, prefix):
 def _chat(model, reply, asked):
     head = {"id": fresh_id("chatcmpl"), "created": _CREATED, "model": model}
     finish = "length" if reply.cut_off else "tool_calls" if reply.calls else "stop"
+    finish = reply.stop or finish
     calls = [
         {
             "id": _id_of(call, "call"),
@@ -70,8 +71,11 @@ def _chat(model, reply, asked):
     message = {"role": "assistant", "content": text, "tool_calls": calls or None}
     if reply.reasoning:
         message["reasoning_content"] = reply.reasoning
+    if reply.refusal:
+        message["refusal"] = reply.refusal
     usage = reply.usage and {
         "prompt_tokens": reply.usage[0],
+        "prompt_tokens_details": {"cached_tokens": reply.cached[0]},
         "completion_tokens": reply.usage[1],
         "total_tokens": sum(reply.usage),
     }
@@ -85,6 +89,8 @@ def _chat(model, reply, asked):
         if reply.reasoning:
             yield chunk(reasoning_content=reply.reasoning)
         yield from _text_events(reply, lambda piece: chunk(content=piece))
+        if reply.refusal:
+            yield chunk(refusal=reply.refusal)
         for index, call in enumerate(calls):
             first, rest = _halves(call["function"]["arguments"])
             opening = {**call, "function": {**call["function"], "arguments": first}}
@@ -99,6 +105,12 @@ def _chat(model, reply, asked):
     return {**head, "object": "chat.completion", "choices": [choice], "usage": usage}, events()
 
 
+def _responses_message(text, **fields):
+    content = [{"type": "output_text", "text": text, "annotations": []}]
+    head = {"type": "message", "id": fresh_id("msg"), "role": "assistant", "status": "completed"}
+    return {**head, "content": content, **fields}
+
+
 def _responses_items(reply):
     if reply.reasoning:
         yield {
@@ -107,16 +119,13 @@ def _responses_items(reply):
             "summary": [{"type": "summary_text", "text": reply.reasoning}],
             "encrypted_content": OPENAI_SEAL,
         }
+    if reply.commentary:
+        yield _responses_message(reply.commentary, phase="commentary")
     if reply.text is not None:
-        yield {
-            "type": "message",
-            "id": fresh_id("msg"),
-            "role": "assistant",
-            "status": "completed",
-            "content": [
-                {"type": "output_text", "text": "".join(_chunks(reply)), "annotations": []}
-            ],
-        }
+        phase = {"phase": "final_answer"} if reply.commentary else {}
+        yield _responses_message("".join(_chunks(reply)), **phase)
+    if reply.refusal:
+        yield _responses_message("", content=[{"type": "refusal", "refusal": reply.refusal}])
     for call in reply.calls:
         yield {
             "type": "function_call",
@@ -141,9 +150,13 @@ def _responses_item_events(reply, index, item):
         [part] = item["content"]
         place = {"content_index": 0, "logprobs": []}
         yield event("output_item.added", item={**item, "content": [], "status": "in_progress"})
-        yield event("content_part.added", content_index=0, part={**part, "text": ""})
-        yield from _text_events(reply, lambda text: event("output_text.delta", delta=text, **place))
-        yield event("output_text.done", text=part["text"], **place)
+        if part["type"] == "refusal":
+            yield event("refusal.done", content_index=0, refusal=part["refusal"])
+        else:
+            said = Reply(part["text"]) if item.get("phase") == "commentary" else reply
+            yield event("content_part.added", content_index=0, part={**part, "text": ""})
+            yield from _text_events(said, lambda t: event("output_text.delta", delta=t, **place))
+            yield event("output_text.done", text=part["text"], **place)
     else:
         yield event("output_item.added", item={**item, "arguments": "", "status": "in_progress"})
         for half in _halves(item["arguments"]):
@@ -152,13 +165,15 @@ def _responses_item_events(reply, index, item):
 
 
 def _responses(model, reply, asked):
+    stop = reply.stop or ("max_output_tokens" if reply.cut_off else "completed")
+    status = stop if stop in ("completed", "failed", "cancelled", "incomplete") else "incomplete"
     body = {
         "id": fresh_id("resp"),
         "object": "response",
         "created_at": _CREATED,
         "model": model,
-        "status": "incomplete" if reply.cut_off else "completed",
-        "incomplete_details": {"reason": "max_output_tokens"} if reply.cut_off else None,
+        "status": status,
+        "incomplete_details": None if stop == status else {"reason": stop},
         "output": list(_responses_items(reply)),
         "parallel_tool_calls": True,
         "tool_choice": "auto",
@@ -166,7 +181,7 @@ def _responses(model, reply, asked):
         "usage": reply.usage
         and {
             "input_tokens": reply.usage[0],
-            "input_tokens_details": {"cached_tokens": 0},
+            "input_tokens_details": {"cached_tokens": reply.cached[0]},
             "output_tokens": reply.usage[1],
             "output_tokens_details": {"reasoning_tokens": 0},
             "total_tokens": sum(reply.usage),
@@ -178,7 +193,7 @@ def _responses(model, reply, asked):
         yield {"type": "response.created", "response": body | begun}
         for index, item in enumerate(body["output"]):
             yield from _responses_item_events(reply, index, item)
-        yield {"type": f"response.{body['status']}", "response": body}
+        yield {"type": f"response.{status.replace('cancelled', 'incomplete')}", "response": body}
 
     numbered = (e if e is MIDWAY else {**e, "sequence_number": n} for n, e in enumerate(events()))
     return body, numbered
@@ -224,13 +239,21 @@ def _anthropic(model, reply, asked):
         for c in reply.calls
     ]
     reason = "max_tokens" if reply.cut_off else "tool_use" if reply.calls else "end_turn"
-    stop = {"stop_reason": reason, "stop_sequence": None}
+    stop = {"stop_reason": reply.stop or reason, "stop_sequence": None}
+    if reply.refusal:
+        details = {"type": "refusal", "explanation": reply.refusal}
+        stop |= {"stop_reason": "refusal", "stop_details": details}
     # This API always has a usage object; a gateway that counts nothing sends zeros.
     read, written = reply.usage or (0, 0)
+    inputs = {
+        "input_tokens": read - sum(reply.cached),
+        "cache_read_input_tokens": reply.cached[0],
+        "cache_creation_input_tokens": reply.cached[1],
+    }
     head = {"id": fresh_id("msg"), "type": "message", "role": "assistant", "model": model}
 
     def events():
-        usage = {"input_tokens": read, "output_tokens": 0}
+        usage = {**inputs, "output_tokens": 0}
         yield {"type": "message_start", "message": {**head, "content": [], "usage": usage}}
         raw_args = (call.raw_args for call in reply.calls)
         for index, block in enumerate(blocks):
@@ -238,5 +261,5 @@ def _anthropic(model, reply, asked):
         yield {"type": "message_delta", "delta": stop, "usage": {"output_tokens": written}}
         yield {"type": "message_stop"}
 
-    usage = {"input_tokens": read, "output_tokens": written}
+    usage = {**inputs, "output_tokens": written}
     return {**head, **stop, "content": blocks, "usage": usage}, events()

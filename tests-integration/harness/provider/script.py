@@ -70,6 +70,21 @@ class Reply:
     pause: Gate | None = None
     drop: bool = False
     stop_short: bool = False
+    stop: str | None = None
+    """The provider's own word for how it ended."""
+    refusal: str | None = None
+    cached: tuple[int, int] = (0, 0)
+    """How many of the input tokens were read from the cache, and how many written to it."""
+    commentary: str | None = None
+    """A message of the Responses API that comes before the answer."""
+
+
+@dataclass(frozen=True)
+class Raw:
+    """An answer that no API would give: a body, and the events of a stream, sent as they are."""
+
+    body: dict | None = None
+    events: Sequence[dict | str] = ()
 
 
 @dataclass(frozen=True)
@@ -79,6 +94,7 @@ class Failure:
     status: int
     message: str = "The scripted provider failed."
     code: str | None = None
+    headers: dict = field(default_factory=lambda: {"retry-after-ms": "1"})
 
 
 BAD_KEY = Failure(401, "Incorrect API key provided: {key}.", "invalid_api_key")
@@ -93,7 +109,7 @@ def by_turn(turns):
 
 def as_answer(turn):
     match turn:
-        case Reply() | Failure():
+        case Reply() | Failure() | Raw():
             return turn
         case str():
             return Reply(turn)

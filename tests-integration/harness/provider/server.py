@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from harness.provider.answers import MIDWAY, answer, error_body
 from harness.provider.requests import Rejected, read_request
-from harness.provider.script import Failure, as_answer
+from harness.provider.script import Failure, Raw, Reply, as_answer
 
 APIS = ("chat", "responses", "anthropic")
 # It has no `sk-` prefix, so a test that finds it hidden has not merely matched a pattern.
@@ -140,7 +140,15 @@ class _Handler(BaseHTTPRequestHandler):
         request, reply = self.server.answer_to(api, json.loads(sent), headers)
         if isinstance(reply, Failure):
             message = reply.message.replace("{key}", request.key if request else "")
-            self._send(reply.status, error_body(api, reply.status, message, reply.code))
+            self._send(
+                reply.status, error_body(api, reply.status, message, reply.code), reply.headers
+            )
+            return
+        if isinstance(reply, Raw):
+            if request.stream:
+                self._stream(Reply(""), reply.events)
+            else:
+                self._send(200, reply.body)
             return
         if reply.gate:
             reply.gate.hold(self.server.closing)
@@ -157,13 +165,13 @@ class _Handler(BaseHTTPRequestHandler):
         if reply.drop:
             raise ConnectionAbortedError
 
-    def _send(self, status, body):
+    def _send(self, status, body, headers=None):
         content = json.dumps(body).encode()
         self.send_response(status)
         self.send_header("content-type", "application/json")
         self.send_header("content-length", str(len(content)))
-        if status != 200:
-            self.send_header("retry-after-ms", "1")
+        for name, value in (headers or {}).items():
+            self.send_header(name, value)
         self.end_headers()
         self.wfile.write(content)
 

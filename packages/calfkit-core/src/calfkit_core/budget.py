@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
+from pydantic import Field
+
 from calfkit_core.events import Usage
 from calfkit_core.limits import DEFAULT_MAX_TURNS
 from calfkit_core.values import Frozen
@@ -30,13 +32,21 @@ class Budget:
 
 @dataclass(frozen=True, slots=True)
 class Pricing:
-    """What an agent's model costs, in US dollars."""
+    """What an agent's model costs, in US dollars. A cache price left out is that of input."""
 
     input_per_million: float
     output_per_million: float
+    cache_read_per_million: float | None = None
+    cache_write_per_million: float | None = None
 
     def __post_init__(self) -> None:
-        if not (_is_amount(self.input_per_million) and _is_amount(self.output_per_million)):
+        cached = (self.cache_read_per_million, self.cache_write_per_million)
+        rates = (
+            self.input_per_million,
+            self.output_per_million,
+            *(r for r in cached if r is not None),
+        )
+        if not all(map(_is_amount, rates)):
             raise ValueError(f"{self!r} is not valid. Use numbers of 0 or more.")
 
 
@@ -45,17 +55,31 @@ class Spend(Frozen):
 
     turns: int = 0
     usage: Usage = Usage()
+    priced_part_usd: float | None = Field(
+        default=None, description="If some turns have no price, what the others cost."
+    )
+
+    @property
+    def has_unpriced_turns(self) -> bool:
+        counted_only = self.usage.cost_usd is None and _tokens(self) > 0
+        return counted_only or self.priced_part_usd is not None
+
+    @property
+    def known_cost_usd(self) -> float:
+        return self.usage.cost_usd or self.priced_part_usd or 0.0
 
     def __add__(self, other: "Spend") -> "Spend":
-        return Spend(turns=self.turns + other.turns, usage=self.usage + other.usage)
-
-
-def priced(usage: Usage, pricing: Pricing | None) -> Usage:
-    if pricing is None or (usage.input_tokens is None and usage.output_tokens is None):
-        return usage
-    read = (usage.input_tokens or 0) * pricing.input_per_million
-    written = (usage.output_tokens or 0) * pricing.output_per_million
-    return replace(usage, cost_usd=(read + written) / 1e6)
+        total = Spend(turns=self.turns + other.turns, usage=self.usage + other.usage)
+        if total.usage.cost_usd is None and self.priced_part_usd is other.priced_part_usd is None:
+            return total
+        if not (self.has_unpriced_turns or other.has_unpriced_turns):
+            return total
+        # A part of the cost must not pass for the whole.
+        return Spend(
+            turns=total.turns,
+            usage=replace(total.usage, cost_usd=None),
+            priced_part_usd=self.known_cost_usd + other.known_cost_usd,
+        )
 
 
 def tighter(a: Budget | None, b: Budget | None) -> Budget | None:
@@ -78,7 +102,7 @@ def share(budget: Budget, spent: Spend, branches: int, place: int = 0) -> Budget
     return Budget(
         part(budget.max_turns - spent.turns),
         None if tokens is None else part(tokens - _tokens(spent)),
-        None if cost is None else max(cost - (spent.usage.cost_usd or 0), 0) / branches,
+        None if cost is None else max(cost - spent.known_cost_usd, 0) / branches,
     )
 
 
@@ -87,7 +111,7 @@ def exhausted(budget: Budget, spent: Spend) -> str | None:
     used = {
         "max_turns": spent.turns,
         "max_tokens": _tokens(spent),
-        "max_cost_usd": spent.usage.cost_usd or 0,
+        "max_cost_usd": spent.known_cost_usd,
     }
     caps = ((name, getattr(budget, name)) for name in used)
     return next((name for name, cap in caps if cap is not None and used[name] >= cap), None)

@@ -1,6 +1,5 @@
 """The typed value that a failure becomes."""
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import date, time, timedelta
 from decimal import Decimal
@@ -14,6 +13,7 @@ from pydantic import Field, field_validator
 from pydantic_core import to_json
 
 from calfkit_core.ids import new_id
+from calfkit_core.redaction import REDACTED, names_a_secret, redact
 from calfkit_core.values import Frozen, check_message_depth
 
 RESERVED_PREFIX = "calf."
@@ -24,16 +24,6 @@ _MAX_CAUSES = 64
 _MAX_ATTR_DEPTH = 6
 _MAX_ATTR_ITEMS = 1000
 _MAX_ATTR_CHARS = 32_000
-_REDACTED = "[redacted]"
-_SECRET_NAME = re.compile(
-    r"header|authori[sz]ation|cookie|secret|passw|credential|api.?key|private.?key|token$", re.I
-)
-_SECRET_TEXT = re.compile(r"\bsk-[\w*-]{8,}|(?<=Bearer )[\w.~+/=-]{8,}|(?<=://)[^/\s]{1,200}(?=@)")
-_SECRET_PAIR = re.compile(
-    r"""((?:passw(?:or)?d|secret|token|api[_-]?key|authorization|[?&]key)(?:=|["']: ?))"""
-    r"""(?:"[^"]*"?|'[^']*'?|[^\s&;,"']+)""",
-    re.I,
-)
 
 
 class FaultTypes:
@@ -43,6 +33,8 @@ class FaultTypes:
     EXCEPTION: Final = "calf.exception"
     FANOUT_ABORTED: Final = "calf.fanout.aborted"
     MODEL_CONTEXT_WINDOW_EXCEEDED: Final = "calf.model.context_window_exceeded"
+    MODEL_REFUSED: Final = "calf.model.refused"
+    MODEL_OUTPUT_CUT_OFF: Final = "calf.model.output_cut_off"
     DELIVERY_REJECTED: Final = "calf.delivery.rejected"
     DELIVERY_UNDECODABLE: Final = "calf.delivery.undecodable"
     DELIVERY_INTERRUPTED: Final = "calf.delivery.interrupted"
@@ -151,13 +143,6 @@ def sendable(report: ErrorReport) -> ErrorReport:
         return stripped(report)
 
 
-def redact(text: str, secrets: Sequence[str] = ()) -> str:
-    """Hide the given secrets, and whatever looks like an API key or a password."""
-    for secret in secrets:
-        text = text.replace(secret, _REDACTED)
-    return _SECRET_PAIR.sub(rf"\1{_REDACTED}", _SECRET_TEXT.sub(_REDACTED, text))
-
-
 class _Describer:
     """Copies an exception into JSON values, within a fixed allowance and without its secrets."""
 
@@ -223,7 +208,7 @@ class _Describer:
                 items = islice(value.items(), _MAX_ATTR_ITEMS)
                 named = ((self._counted(key), item) for key, item in items if self._take_item())
                 return {
-                    name: _REDACTED if _SECRET_NAME.search(name) else self._value(item, depth + 1)
+                    name: REDACTED if names_a_secret(name) else self._value(item, depth + 1)
                     for name, item in named
                 }
             case list() | tuple() | set() | frozenset() if depth < _MAX_ATTR_DEPTH:

@@ -8,17 +8,15 @@ from pydantic_ai.models import Model
 from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.settings import ModelSettings
 
-from calfkit_providers.settings import checked_key, checked_name, checked_settings, checked_url
-
-# A local server may want no key, but the SDKs insist on sending one.
-_NO_KEY = "api-key-not-set"
+from calfkit_providers.endpoints import ANTHROPIC, OLLAMA, OPENAI, Endpoint, Maker, without_version
+from calfkit_providers.guarded_model import GuardedModel
+from calfkit_providers.settings import checked_name, checked_settings
 
 
 class ModelClient(WrapperModel):
     """Checks its arguments, and wraps the pydantic-ai model that a subclass builds from them."""
 
-    _variable_prefix: ClassVar[str]
-    _usual_url: ClassVar[str]
+    _maker: ClassVar[Maker]
 
     def __init__(
         self,
@@ -29,13 +27,9 @@ class ModelClient(WrapperModel):
         **settings: Any,
     ) -> None:
         name, checked = checked_name(model_name), self._check_settings(settings)
-        url = checked_url(base_url, f"{self._variable_prefix}_BASE_URL", self._usual_url)
-        key = checked_key(api_key, variable := f"{self._variable_prefix}_API_KEY")
-        if key is None and self._needs_key(url):
-            raise ValueError(
-                f"{type(self).__name__} needs an API key. Set {variable}, or pass api_key."
-            )
-        super().__init__(self._build(name, url, key or _NO_KEY, checked))
+        endpoint = Endpoint(self._maker, base_url, api_key, type(self).__name__)
+        model = self._build(name, endpoint.url, endpoint.key, checked)
+        super().__init__(GuardedModel(model, endpoint, self._check_settings))
 
     def __repr__(self) -> str:
         # The inherited one shows the settings, and `extra_headers` may hold a key.
@@ -44,9 +38,6 @@ class ModelClient(WrapperModel):
     def _check_settings(self, settings: Mapping[str, Any]) -> ModelSettings:
         """Return `settings` under pydantic-ai's names. An unknown one is a `TypeError`."""
         return checked_settings(settings, self._setting_names(), type(self).__name__)
-
-    def _needs_key(self, url: str) -> bool:
-        return url.startswith(self._usual_url)
 
     @abstractmethod
     def _setting_names(self) -> Collection[str]: ...
@@ -62,8 +53,7 @@ class OpenAIModelClient(ModelClient):
     are pydantic-ai's model settings, with or without their `openai_` prefix.
     """
 
-    _variable_prefix = "OPENAI"
-    _usual_url = "https://api.openai.com/v1"
+    _maker = OPENAI
 
     def _setting_names(self) -> Collection[str]:
         from pydantic_ai.models.openai import OpenAIChatModelSettings
@@ -71,17 +61,17 @@ class OpenAIModelClient(ModelClient):
         return OpenAIChatModelSettings.__annotations__
 
     def _build(self, name: str, url: str, key: str, settings: ModelSettings) -> Model:
-        from pydantic_ai.models.openai import OpenAIChatModel
         from pydantic_ai.providers.openai import OpenAIProvider
 
-        return OpenAIChatModel(name, provider=OpenAIProvider(url, key), settings=settings)
+        from calfkit_providers.chat_completions import ChatModel
+
+        return ChatModel(name, provider=OpenAIProvider(url, key), settings=settings)
 
 
 class OpenAIResponsesModelClient(ModelClient):
     """A model behind OpenAI's Responses API. The arguments are those of `OpenAIModelClient`."""
 
-    _variable_prefix = OpenAIModelClient._variable_prefix
-    _usual_url = OpenAIModelClient._usual_url
+    _maker = OPENAI
 
     def _check_settings(self, settings: Mapping[str, Any]) -> ModelSettings:
         checked = super()._check_settings(settings)
@@ -109,8 +99,7 @@ class AnthropicModelClient(ModelClient):
     keywords are pydantic-ai's model settings, with or without their `anthropic_` prefix.
     """
 
-    _variable_prefix = "ANTHROPIC"
-    _usual_url = "https://api.anthropic.com"
+    _maker = ANTHROPIC
 
     def _check_settings(self, settings: Mapping[str, Any]) -> ModelSettings:
         settings = dict(settings)
@@ -129,26 +118,19 @@ class AnthropicModelClient(ModelClient):
         from pydantic_ai.providers.anthropic import AnthropicProvider
 
         # This SDK adds /v1 itself, unlike OpenAI's.
-        provider = AnthropicProvider(base_url=_without_version(url), api_key=key)
+        provider = AnthropicProvider(base_url=without_version(url), api_key=key)
         return AnthropicModel(name, provider=provider, settings=settings)
 
 
 class OllamaModelClient(OpenAIModelClient):
     """A model behind Ollama's Chat Completions endpoint."""
 
-    _variable_prefix = "OLLAMA"
-    _usual_url = "http://localhost:11434"
-
-    def _needs_key(self, url: str) -> bool:
-        return False
+    _maker = OLLAMA
 
     def _build(self, name: str, url: str, key: str, settings: ModelSettings) -> Model:
-        from pydantic_ai.models.ollama import OllamaModel
         from pydantic_ai.providers.ollama import OllamaProvider
 
-        provider = OllamaProvider(f"{_without_version(url)}/v1", key)
-        return OllamaModel(name, provider=provider, settings=settings)
+        from calfkit_providers.chat_completions import OllamaChatModel
 
-
-def _without_version(url: str) -> str:
-    return url.rstrip("/").removesuffix("/v1")
+        provider = OllamaProvider(f"{without_version(url)}/v1", key)
+        return OllamaChatModel(name, provider=provider, settings=settings)

@@ -1,14 +1,10 @@
 """Checks on what a user passes to a model client or a model backend."""
 
-import os
 from collections.abc import Collection, Mapping
 from difflib import get_close_matches
 from typing import Any, cast
-from urllib.parse import urlsplit
 
 from pydantic_ai.settings import ModelSettings
-
-from calfkit_core.faults import redact
 
 
 def checked_settings(given: Mapping[str, Any], known: Collection[str], owner: str) -> ModelSettings:
@@ -35,23 +31,3 @@ def checked_name(model_name: str) -> str:
     if not isinstance(model_name, str) or not model_name.strip():
         raise ValueError(f"{model_name!r} is not a model name. Pass the provider's name for one.")
     return model_name.strip()
-
-
-def checked_key(api_key: str | None, variable: str) -> str | None:
-    """Return the key that was passed, or else the variable's, without the space around it."""
-    key = (api_key or os.environ.get(variable, "")).strip()
-    # The HTTP library would refuse such a header with an error that quotes it.
-    if not (key.isascii() and key.isprintable()):
-        source = "api_key" if api_key else variable
-        raise ValueError(f"{source} holds a line break or a non-ASCII character. Copy it again.")
-    return key or None
-
-
-def checked_url(base_url: str | None, variable: str, default: str) -> str:
-    """Return the URL that was passed, or else the variable's, or else `default`."""
-    url = (base_url or os.environ.get(variable, "")).strip() or default
-    parts = urlsplit(url)
-    if parts.scheme not in ("http", "https") or not parts.hostname:
-        source = "base_url" if base_url else variable
-        raise ValueError(f"{source} is {redact(url)!r}. Give a URL with http:// or https:// first.")
-    return url

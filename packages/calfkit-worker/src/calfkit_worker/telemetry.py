@@ -45,10 +45,6 @@ restore_duration = _meter.create_histogram(
     explicit_bucket_boundaries_advisory=[0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300],
 )
 dead_letters = _meter.create_counter("calfkit.dead_letters", "{record}", "Dead letters written.")
-tokens = _meter.create_histogram("gen_ai.client.token.usage", "{token}", "Tokens of one turn.")
-turn_duration = _meter.create_histogram(
-    "gen_ai.client.operation.duration", "s", "Time of one model turn."
-)
 
 
 def has_sdk() -> bool:

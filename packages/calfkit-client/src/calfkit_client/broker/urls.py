@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 
 from calfkit_core.exceptions import BrokerAddressError, Remedy
-from calfkit_core.faults import redact
+from calfkit_core.redaction import redact
 
 _ADDRESS = re.compile(
     r"(?:(?:kafka|plaintext|tcp)://)?(?P<host>[\w.-]+|\[[0-9a-f:.]+\])(?::(?P<port>\d{1,5}))?/?"

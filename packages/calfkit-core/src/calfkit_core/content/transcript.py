@@ -75,7 +75,10 @@ def parts_of(message: RawMessage, kind: str) -> list[RawPart]:
 
 
 def text_in(response: RawMessage) -> str:
-    return "".join(part["content"] for part in parts_of(response, "text"))
+    """Join a response's text, but for the commentary that came before an answer."""
+    parts = parts_of(response, "text")
+    answer = [p for p in parts if (p.get("provider_details") or {}).get("phase") != "commentary"]
+    return "".join(part["content"] for part in answer or parts)
 
 
 def arguments_of(call: RawPart) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
 from dataclasses import dataclass
@@ -10,15 +11,17 @@ from typing import Any
 from acp import Agent, schema
 
 from calfkit_core.events import BackendEvent, PermissionRequest, Usage
-from calfkit_core.faults import redact
 from calfkit_core.logs import get_logger
 from calfkit_core.permissions import PermissionPolicy, decide
+from calfkit_core.redaction import redact
 from calfkit_providers.acp.turn import Turn, choose, tokens_of
 
 logger = get_logger("acp")
 
 _MAX_RESUMES = 3
 _RESUME = "Go on without it, or say what you could not do."
+# Agents take a prompt that starts so for a command or a skill, such as /logout.
+_COMMAND = re.compile(r"[\s\ufeff]*[/$]")
 
 
 @dataclass
@@ -49,6 +52,7 @@ class Conversation:
         self._may_interrupt = True
         self._inbox: asyncio.Queue[object] | None = None
         self._untold: list[_Denial] = []
+        self._open: set[asyncio.Future[str | None]] = set()
         self._cost_usd = 0.0
 
     def on_connect(self, agent: Agent) -> None:
@@ -68,6 +72,8 @@ class Conversation:
         chosen = None
         if self._inbox is not None:
             question = _Question(tool_call, options, meta, asyncio.Future())
+            self._open.add(question.answer)
+            question.answer.add_done_callback(self._open.discard)
             self._inbox.put_nowait(question)
             chosen = await question.answer
         if chosen is None:
@@ -86,6 +92,8 @@ class Conversation:
         An answer to a question cannot hold a reason. So a denial interrupts the agent, where
         that harms no other call, and the next prompt gives the reason and lets it go on.
         """
+        if _COMMAND.match(text):
+            text = f"[user] {text}"
         for resumes in range(1 + _MAX_RESUMES):
             self._may_interrupt = resumes < _MAX_RESUMES
             reasons, self._untold = list(map(_explain, self._untold)), []
@@ -139,18 +147,22 @@ class Conversation:
             option_id, reason = choose(request, await decide(self._policy, request))
             if reason is not None:
                 inbox.put_nowait(_Denial(request, reason))
-                if self._may_interrupt and not turn.is_busy_besides(request):
+                # An interruption selects no option, so a lasting rejection goes without one.
+                lasts = any(
+                    o.option_id == option_id and o.kind == "reject_always" for o in request.options
+                )
+                is_alone = self._open == {answer} and not turn.is_busy_besides(request)
+                if self._may_interrupt and is_alone and not lasts:
                     await self._agent.cancel(self.session_id)
+                    # After a cancel, the protocol has every open question answered "cancelled".
+                    for unanswered in list(self._open):
+                        _leave_unanswered(unanswered)
             if not answer.done():
                 answer.set_result(option_id)
 
-        def leave_unanswered(_: object) -> None:
-            if not answer.done():
-                answer.set_result(None)
-
         task = asyncio.create_task(settle())
         # The turn may end before the policy answers, and the agent may withdraw its question.
-        task.add_done_callback(leave_unanswered)
+        task.add_done_callback(lambda _: _leave_unanswered(answer))
         answer.add_done_callback(lambda _: task.cancel())
         return task
 
@@ -164,6 +176,11 @@ class Conversation:
                 self._cost_usd = so_far
             case _:
                 yield from turn.update(item)
+
+
+def _leave_unanswered(answer: asyncio.Future[str | None]) -> None:
+    if not answer.done():
+        answer.set_result(None)
 
 
 def _explain(denial: _Denial) -> str:

@@ -1,7 +1,6 @@
 """The life of one agent process, and what to say when it fails."""
 
 import asyncio
-import re
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
 from pathlib import Path
@@ -14,8 +13,8 @@ from pydantic import ValidationError
 
 from calfkit_core.events import BackendEvent, ErrorEvent
 from calfkit_core.exceptions import BackendTransportError
-from calfkit_core.faults import redact
 from calfkit_core.permissions import PermissionPolicy
+from calfkit_core.redaction import names_a_secret, redact, secrets_among
 from calfkit_core.values import json_text
 from calfkit_core.version import __version__
 from calfkit_providers.acp.conversation import Conversation
@@ -24,7 +23,6 @@ from calfkit_providers.acp.turn import Turn
 
 _START_SECONDS = 60
 _AUTH_REQUIRED = acp.RequestError.auth_required().code
-_SECRET_VARIABLE = re.compile("KEY|TOKEN|SECRET|PASSW", re.I)
 
 
 class Session:
@@ -161,5 +159,5 @@ class Session:
         return f"{self._name} refused: {said!r:.1500}.{advice * (error.code == _AUTH_REQUIRED)}"
 
     def _hide_secrets(self, text: str) -> str:
-        named = [value for name, value in self._env.items() if _SECRET_VARIABLE.search(name)]
-        return redact(text, [value for value in named if len(value) >= 8])
+        named = [value for name, value in self._env.items() if names_a_secret(name)]
+        return redact(text, secrets_among(named))

@@ -73,11 +73,15 @@ class Turn:
         self._text: list[str] = []
         self._calls: dict[str, _Call] = {}
         self._usage: Usage | None = None
+        self._message_id: str | None = None
         self.new_paragraph = False
 
     def update(self, update: object) -> Iterator[BackendEvent]:
         match update:
             case schema.AgentMessageChunk(content=schema.TextContentBlock(text=text)) if text:
+                if update.message_id:
+                    self.new_paragraph |= update.message_id != self._message_id
+                    self._message_id = update.message_id
                 if self.new_paragraph and self._text and not self._text[-1].endswith("\n"):
                     text = f"\n\n{text}"
                 self.new_paragraph = False

@@ -37,6 +37,8 @@ class AcpBackend:
 
     _install: ClassVar[str] = "Install it, or give its full path."
     _variable_prefixes: ClassVar[tuple[str, ...]] = ()
+    _cloud_prefixes: ClassVar[Mapping[str, tuple[str, ...]]] = {}
+    """What it also inherits when one of these variables turns a cloud's sign-in on."""
     _asking_mode: ClassVar[str | None] = None
 
     def __init__(
@@ -56,9 +58,10 @@ class AcpBackend:
 
     def fork(self) -> Self:
         """Return an unstarted backend with the same settings and no conversation."""
-        twin = copy.copy(self)
-        twin._session = None
-        return twin
+        return copy.copy(self)
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_session": None}
 
     async def start(self) -> None:
         """Start the program and a new conversation, unless they are running."""
@@ -103,6 +106,14 @@ class AcpBackend:
 
     def _environment(self) -> dict[str, str]:
         prefixes = _INHERITED_PREFIXES + self._variable_prefixes
+        for switch, more in self._cloud_prefixes.items():
+            if (os.environ | self._env).get(switch, "").strip().lower() in (
+                "1",
+                "true",
+                "yes",
+                "on",
+            ):
+                prefixes += more
         inherited = {
             name: value
             for name, value in os.environ.items()
@@ -148,7 +159,16 @@ class ClaudeCodeBackend(_Preset):
 
     _usual_command = "claude-agent-acp"
     _install = "Install it with `npm install -g @agentclientprotocol/claude-agent-acp` (Node 22)."
-    _variable_prefixes = ("ANTHROPIC_", "CLAUDE_")
+    # Its own settings may choose a cloud too, so what names a place is always passed on.
+    _variable_prefixes = (
+        *("ANTHROPIC_", "CLAUDE_"),
+        *("AWS_REGION", "AWS_DEFAULT_REGION", "AWS_PROFILE", "CLOUD_ML_REGION", "VERTEX_REGION_"),
+    )
+    _cloud_prefixes: ClassVar[Mapping[str, tuple[str, ...]]] = {
+        "CLAUDE_CODE_USE_BEDROCK": ("AWS_",),
+        "CLAUDE_CODE_USE_VERTEX": ("GOOGLE_APPLICATION_CREDENTIALS", "GOOGLE_CLOUD_", "GCLOUD_"),
+        "CLAUDE_CODE_USE_FOUNDRY": ("AZURE_CLIENT_", "AZURE_TENANT_ID", "AZURE_FEDERATED_"),
+    }
     _asking_mode = "default"
 
 

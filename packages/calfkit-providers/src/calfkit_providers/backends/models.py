@@ -2,20 +2,16 @@
 
 from collections import defaultdict, deque
 from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, aclosing
 from dataclasses import replace
-from typing import Any, Self, cast
+from typing import Any, Self
 
 from pydantic_ai import exceptions
-from pydantic_ai.direct import model_request_stream
 from pydantic_ai.models import Model, ModelRequestParameters, infer_model
-from pydantic_ai.models.fallback import FallbackModel
-from pydantic_ai.settings import ModelSettings
 from pydantic_ai.tools import ToolDefinition
 
-from calfkit_core.content import transcript, turns
+from calfkit_core.content import transcript
 from calfkit_core.content.history import History, encode_message
-from calfkit_core.content.transcript import RawMessage
 from calfkit_core.events import (
     BackendEvent,
     BackendRequest,
@@ -26,27 +22,25 @@ from calfkit_core.events import (
     ToolCallSpec,
     ToolSpec,
     TurnEnd,
+    Usage,
 )
 from calfkit_core.exceptions import BackendTransportError
-from calfkit_core.faults import FaultTypes, redact
 from calfkit_core.limits import check_tool_name
+from calfkit_core.redaction import redact
+from calfkit_providers.guarded_model import GuardedModel
 from calfkit_providers.model_clients import (
     AnthropicModelClient,
-    ModelClient,
     OllamaModelClient,
     OpenAIModelClient,
 )
+from calfkit_turns.cost import Bill, itemise
+from calfkit_turns.endings import MODEL_ERRORS, ending_of
+from calfkit_turns.events import closing_events
+from calfkit_turns.members import secrets_of
+from calfkit_turns.stop_reasons import Stop
+from calfkit_turns.turn import ModelTurn
 
 _BROKEN_CONNECTIONS = (exceptions.ModelConnectionError, exceptions.ModelRequestTimeout)
-_PASSING_ERRORS = (
-    exceptions.ModelEmptyResponseError,
-    exceptions.ModelRateLimitError,
-    exceptions.ModelTimeoutError,
-    exceptions.ModelServerError,
-    exceptions.ModelUnavailableError,
-)
-# Hiding a shorter "key", such as the placeholder "x", would only garble the message.
-_MIN_SECRET_CHARS = 8
 
 
 class ModelBackend:
@@ -58,6 +52,11 @@ class ModelBackend:
     def __init__(self, model: Model | str) -> None:
         self._model = infer_model(model)
         self._opened = AsyncExitStack()
+
+    @property
+    def model(self) -> Model:
+        """The model that it asks. A `BackendAgent` looks its prices up."""
+        return self._model
 
     async def start(self) -> None:
         await self._opened.enter_async_context(self._model)
@@ -90,33 +89,27 @@ class ModelBackend:
         """Stream one turn. A refusal is an `ErrorEvent`; a failed connection raises."""
         chat = _as_chat(request)
         parameters = ModelRequestParameters(function_tools=list(map(_definition, chat.tools)))
-        text: list[str] = []
+        messages = list(History(_portable(chat.messages)))
+        turn = ModelTurn(self._model, messages, self._settings(chat.options), parameters)
+        bill, secrets = Bill(), secrets_of(self._model, turn.settings)
         try:
-            async with model_request_stream(
-                self._model,
-                # pydantic-ai applies a model's quirks for its own agents, but not in a direct call.
-                self._model.prepare_messages(list(History(_portable(chat.messages))), parameters),
-                model_settings=self._settings(chat.options),
-                model_request_parameters=parameters,
-            ) as stream:
-                async for chunk in turns.text_chunks(stream):
-                    text.append(chunk.text)
-                    yield chunk
-                response = stream.get()
-            if response.state == "incomplete":
-                raise exceptions.ModelConnectionError(stream.model_name, "The stream ended early.")
-            ending = list(_closing_events(encode_message(response)))
-        except exceptions.FallbackExceptionGroup as failures:
-            ending = [self._failure(failures.exceptions[-1], chat), TurnEnd("".join(text), "error")]
-        except (exceptions.ModelAPIError, exceptions.UnexpectedModelBehavior) as error:
-            ending = [self._failure(error, chat), TurnEnd("".join(text), "error")]
+            while turn.goes_on:
+                async with aclosing(turn.ask(stream=True)) as chunks:
+                    async for chunk in chunks:
+                        yield chunk
+                bill += turn.bill
+            ending = list(_closing_events(turn, bill.usage, secrets))
+        except MODEL_ERRORS as error:
+            end = TurnEnd(turn.streamed, "error", usage=bill.usage)
+            ending = [self._failure(error, secrets), end]
+        itemise(bill)
         for event in ending:
             yield event
 
-    def _failure(self, error: Exception, chat: ChatRequest) -> ErrorEvent:
-        # Some servers quote the key that they refuse.
-        sent = [*_keys_of(self._model), *chat.options.get("extra_headers", {}).values()]
-        secrets = [key for key in sent if isinstance(key, str) and len(key) >= _MIN_SECRET_CHARS]
+    def _failure(self, error: Exception, secrets: list[str]) -> ErrorEvent:
+        ending = ending_of(error)
+        while isinstance(error, exceptions.FallbackExceptionGroup):
+            error = error.exceptions[-1]
         cause = redact(str(error), secrets)
         # pydantic-ai counts an HTTP 408 as a connection error, though the server did answer.
         answered = isinstance(error, exceptions.ModelHTTPError)
@@ -126,12 +119,11 @@ class ModelBackend:
                 f"{self!r} got no whole answer from {server}. Check that it is up, or allow it "
                 f"more time. The cause: {cause}"
             ) from error
-        return ErrorEvent(cause, _detail(error))
+        return ending.as_event(cause)
 
-    def _settings(self, options: dict[str, Any]) -> ModelSettings:
-        if isinstance(self._model, ModelClient):
-            return self._model._check_settings(options)
-        return cast(ModelSettings, options)
+    def _settings(self, options: dict[str, Any]) -> Mapping[str, Any]:
+        inner = getattr(self._model, "wrapped", None)
+        return inner.check_settings(options) if isinstance(inner, GuardedModel) else options
 
 
 class OpenAIBackend(ModelBackend):
@@ -159,14 +151,6 @@ class OllamaBackend(ModelBackend):
         self, name: str, *, base_url: str | None = None, api_key: str | None = None, **settings: Any
     ) -> None:
         super().__init__(OllamaModelClient(name, base_url=base_url, api_key=api_key, **settings))
-
-
-def _keys_of(model: Model) -> Iterator[object]:
-    if isinstance(model, FallbackModel):
-        for member in model.models:
-            yield from _keys_of(member)
-    yield getattr(model.provider and model.provider.client, "api_key", None)
-    yield from (model.settings or {}).get("extra_headers", {}).values()
 
 
 def _as_chat(request: BackendRequest) -> ChatRequest:
@@ -209,30 +193,25 @@ def _definition(tool: ToolSpec) -> ToolDefinition:
     )
 
 
-def _closing_events(response: RawMessage) -> Iterator[BackendEvent]:
+def _closing_events(
+    turn: ModelTurn, usage: Usage | None, secrets: list[str]
+) -> Iterator[BackendEvent]:
     """A call whose arguments cannot be read must not be run, so it is an error and not a call."""
+    response, ending = encode_message(turn.response), turn.ending
     parts = []
     for part in response["parts"]:
         try:
             if part["part_kind"] == "tool-call":
                 transcript.arguments_of(part)
+                # They may look whole, since some providers close an object that was cut short.
+                if ending.stop is Stop.CUT_OFF and part is response["parts"][-1]:
+                    raise ValueError("they were cut off at the token limit")
             parts.append(part)
         except ValueError as error:
             yield ErrorEvent(
                 f"The model called {part['tool_name']!r} with unreadable arguments: {error}",
                 {"tool": part["tool_name"], "arguments": part["args"], "retryable": True},
             )
-    calls, end = turns.closing_events({**response, "parts": parts})
-    yield from calls
-    yield end
-
-
-def _detail(error: Exception) -> dict[str, Any]:
-    detail: dict[str, Any] = {"retryable": isinstance(error, _PASSING_ERRORS)}
-    if isinstance(error, exceptions.ModelHTTPError):
-        detail["status_code"] = error.status_code
-    if isinstance(error, exceptions.ModelAPIError) and error.retry_after:
-        detail["retry_after"] = error.retry_after
-    if isinstance(error, exceptions.ModelContextWindowExceededError):
-        detail["error_type"] = FaultTypes.MODEL_CONTEXT_WINDOW_EXCEEDED
-    return detail
+    if ending.stop in (Stop.REFUSED, Stop.OVERFLOWED, Stop.FAILED):
+        yield ending.as_event(redact(ending.explain(), secrets))
+    yield from closing_events({**response, "parts": parts}, ending, usage, turn.streamed)

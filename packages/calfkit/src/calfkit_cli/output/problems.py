@@ -93,7 +93,7 @@ def _in_shell_terms(error: Exception) -> str:
 
 def describe_user_error(error: BaseException) -> str:
     """Name an exception from the user's code, with the last line of theirs that it came through."""
-    from calfkit_core.faults import redact
+    from calfkit_core.redaction import redact
 
     if isinstance(error, SyntaxError) and error.filename:
         return f"{error.filename}, line {error.lineno}: {type(error).__name__}: {error.msg}"

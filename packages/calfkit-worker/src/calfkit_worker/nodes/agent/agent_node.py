@@ -3,20 +3,18 @@
 from collections.abc import Callable
 from typing import Any
 
-from calfkit_core.budget import Budget, Pricing, Spend, exhausted, priced, tighter
+from calfkit_core.budget import Budget, Pricing, tighter
 from calfkit_core.content import transcript
 from calfkit_core.content.history import Cell, cells_of, history_of
 from calfkit_core.content.parts import ContentPart, text_of
 from calfkit_core.content.transcript import RawMessage
-from calfkit_core.events import Usage
-from calfkit_core.exceptions import fault
-from calfkit_core.faults import FaultTypes
 from calfkit_core.limits import MAX_DESCRIPTION_CHARS
 from calfkit_core.values import json_text
 from calfkit_worker.contract.context import SeamContext, StepState, step_of
 from calfkit_worker.contract.node import Definition, Node
 from calfkit_worker.contract.triggers import TriggerRecord
 from calfkit_worker.nodes.agent.tool_errors import AgentSeamContext
+from calfkit_worker.nodes.model.meter import Meter
 
 
 class AgentNode(Node):
@@ -32,6 +30,7 @@ class AgentNode(Node):
         *,
         budget: Budget | None,
         pricing: Pricing | None,
+        model: object,
         prompt_from: Callable[[TriggerRecord], Any] | None,
         stream_held_text: bool,
     ) -> None:
@@ -49,10 +48,10 @@ class AgentNode(Node):
         if not (prompt_from is None or callable(prompt_from)):
             raise TypeError(f"prompt_from= takes a function of a record, not {prompt_from!r:.80}.")
         self._budget = budget
-        self._pricing = pricing
+        self._meter = Meter(name, pricing, model)
         self._stream_held_text = stream_held_text
         self.prompt_from = prompt_from
-        self._check_priced(budget)
+        self._meter.check_prices(budget)
 
     @property
     def checks_answers(self) -> bool:
@@ -86,32 +85,6 @@ class AgentNode(Node):
         return cells
 
     def _begin_turn(self, step: StepState) -> None:
-        budget = self.budget_for(step.budget)
-        self._check_priced(budget)
-        if cap := exhausted(budget, step.spent):
-            limit = getattr(budget, cap)
-            what = (
-                "The run has used its" if step.call.is_root else "This consult has used its share,"
-            )
-            raise fault(
-                FaultTypes.BUDGET_EXCEEDED,
-                f"{what} {cap}={limit:.10g}. Raise it with budget=Budget(...).",
-                cap=cap,
-                limit=limit,
-            )
+        self._meter.admit(step)
         step.memo["turn"] = step.memo.get("turn", 0) + 1
-        step.spent += Spend(turns=1)
         step.flush()
-
-    def _spend(self, step: StepState, usage: Usage | None) -> Usage | None:
-        if usage is not None:
-            usage = priced(usage, self._pricing)
-            step.spent += Spend(usage=usage)
-        return usage
-
-    def _check_priced(self, budget: Budget | None) -> None:
-        if budget and budget.max_cost_usd is not None and self._pricing is None:
-            raise ValueError(
-                f"The budget has max_cost_usd, but {self.name!r} does not know its model's "
-                "prices. Give it pricing=Pricing(...)."
-            )

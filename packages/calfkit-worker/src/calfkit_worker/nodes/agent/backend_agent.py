@@ -6,6 +6,8 @@ from dataclasses import replace
 from itertools import count
 from typing import Any
 
+from pydantic_ai.models import Model
+
 from calfkit_core import events
 from calfkit_core.budget import Budget, Pricing
 from calfkit_core.content import transcript
@@ -13,17 +15,20 @@ from calfkit_core.content.history import History
 from calfkit_core.content.parts import to_parts
 from calfkit_core.events import Allow, Backend, Deny, Message, PermissionRequest, StatefulBackend
 from calfkit_core.exceptions import BackendTransportError
-from calfkit_core.faults import ErrorReport, FaultTypes, report_exception
+from calfkit_core.faults import ErrorReport
 from calfkit_core.formats.run_events import ToolCallEvent, ToolResultEvent
 from calfkit_core.ids import derive_id
 from calfkit_core.permissions import approvals_through
 from calfkit_core.values import json_text, whole_text
+from calfkit_turns.cost import Bill, itemised
+from calfkit_turns.endings import Ending, ending_of
+from calfkit_turns.stop_reasons import Stop
 from calfkit_worker.contract.context import SeamContext, StepState, step_of
 from calfkit_worker.contract.node import Announce, Definition
 from calfkit_worker.contract.triggers import TriggerRecord
 from calfkit_worker.nodes.agent.agent_node import AgentNode
 from calfkit_worker.nodes.definition import BaseNodeDef, Seams
-from calfkit_worker.nodes.model.faults import context_window_exceeded
+from calfkit_worker.nodes.model.faults import NoAnswerError, describe_failure
 from calfkit_worker.nodes.model.progress import ProgressSender
 from calfkit_worker.nodes.model.view import View
 
@@ -81,8 +86,10 @@ class _BackendNode(AgentNode):
     repeat_safe = False
 
     def __init__(self, definition: Definition, backend: Backend, **options: Any) -> None:
-        super().__init__(definition, **options)
+        model = getattr(backend, "model", None)
+        super().__init__(definition, model=model, **options)
         self._backend = backend
+        self._settings = model.settings or {} if isinstance(model, Model) else {}
 
     @asynccontextmanager
     async def hosted(self, announce: Announce) -> AsyncIterator[None]:
@@ -93,18 +100,16 @@ class _BackendNode(AgentNode):
             yield
 
     def describe(self, error: BaseException) -> ErrorReport:
-        report = report_exception(error)
         match error:
-            case BackendError(detail={"error_type": FaultTypes.MODEL_CONTEXT_WINDOW_EXCEEDED}):
-                return context_window_exceeded(report)
-            case BackendError(detail={"retryable": True}):
-                retryable = True
+            case BackendError():
+                return describe_failure(
+                    error, ending=ending_of(events.ErrorEvent("", error.detail))
+                )
             case BackendTransportError():
                 # A coding agent may have changed files before it died.
                 retryable = not isinstance(self._backend, StatefulBackend)
-            case _:
-                retryable = False
-        return report.model_copy(update={"retryable": retryable})
+                return describe_failure(error, ending=Ending(Stop.FAILED, retryable=retryable))
+        return describe_failure(error)
 
     async def body(self, ctx: SeamContext) -> str:
         step = step_of(ctx)
@@ -140,27 +145,33 @@ class _BackendNode(AgentNode):
     ) -> str:
         names: dict[str, str] = {}
         end = problem = None
-        async for event in backend.invoke(request):
-            if isinstance(event, events.TurnEnd):
-                end = event = replace(event, usage=self._spend(step, event.usage))
-            elif isinstance(event, events.ErrorEvent):
-                problem = event
-            progress.send(event)
-            _note_step(step, event, names)
-        return whole_text(_answer(end, problem))
+        with itemised() as bills:
+            async for event in backend.invoke(request):
+                if isinstance(event, events.TurnEnd):
+                    bill = next((b for b in bills if b.usage == event.usage), Bill(event.usage))
+                    end = event = replace(event, usage=self._meter.charge(step, bill))
+                elif isinstance(event, events.ErrorEvent):
+                    problem = event
+                progress.send(event)
+                _note_step(step, event, names)
+        return whole_text(self._answer(end, problem, step.withholds_text))
 
-
-def _answer(end: events.TurnEnd | None, problem: events.ErrorEvent | None) -> str:
-    if problem and (end is None or not end.text or end.stop_reason == "error"):
-        raise BackendError(problem.message, problem.detail)
-    if end is None:
-        raise BackendTransportError("The backend's events ended without a TurnEnd.")
-    if end.stop_reason == "error" or not (end.text or end.stop_reason in (None, "end_turn")):
-        raise BackendError(
-            f"The backend stopped for the reason {end.stop_reason!r}, with no answer.",
-            {"stop_reason": end.stop_reason},
-        )
-    return end.text
+    def _answer(
+        self, end: events.TurnEnd | None, problem: events.ErrorEvent | None, withholds_text: bool
+    ) -> str:
+        if end is None:
+            if problem:
+                raise BackendError(problem.message, problem.detail)
+            raise BackendTransportError("The backend's events ended without a TurnEnd.")
+        ending = ending_of(end)
+        if problem and ending.fault_type and ending_of(problem).stop is ending.stop:
+            ending = ending_of(problem)  # It has the provider's own words.
+        elif problem and not ending.fault_type and (ending.stop is Stop.FAILED or not end.text):
+            raise BackendError(problem.message, problem.detail)
+        is_whole = ending.stop in (Stop.ANSWER, Stop.CALLS)
+        if not (is_whole and (end.text or end.stop_reason in (None, "end_turn"))):
+            raise NoAnswerError(ending, None if withholds_text else end.text, self._settings)
+        return end.text
 
 
 @asynccontextmanager

@@ -10,7 +10,7 @@ from pydantic_ai.messages import InstructionPart
 from pydantic_ai.models import Model, ModelRequestParameters, infer_model
 from pydantic_ai.settings import ModelSettings
 
-from calfkit_core.content import transcript, turns
+from calfkit_core.content import transcript
 from calfkit_core.content.history import Cell
 from calfkit_core.content.parts import ContentPart, TextPart, invalid_call_part, retry_text_part
 from calfkit_core.content.transcript import RawMessage
@@ -25,6 +25,8 @@ from calfkit_core.formats.run_events import (
 )
 from calfkit_core.formats.topics import agent_input
 from calfkit_core.permissions import PermissionPolicy, check_policy
+from calfkit_turns.members import secrets_of, without_sdk_retries
+from calfkit_turns.turn import ModelTurn
 from calfkit_worker.contract.actions import Answer, Batch, Request, ReturnCall, TailCall
 from calfkit_worker.contract.context import SeamContext, step_of
 from calfkit_worker.contract.node import Announce, Definition
@@ -47,6 +49,9 @@ from calfkit_worker.nodes.tool.retry_counts import count_retries
 
 
 class AgentLoop(AgentNode):
+    retries_durably = False
+    """It repeats a failed turn as a new step, so the SDKs must not repeat the request too."""
+
     def __init__(
         self,
         definition: Definition,
@@ -62,7 +67,7 @@ class AgentLoop(AgentNode):
         history_processors: Sequence[Callable[..., Any]],
         **options: Any,
     ) -> None:
-        super().__init__(definition, **options)
+        super().__init__(definition, model=model, **options)
         if not isinstance(model, Model | str):
             raise TypeError("model_client is a model client, or a string: 'provider:name'.")
         if not isinstance(system_prompt, str | None):
@@ -111,7 +116,7 @@ class AgentLoop(AgentNode):
             yield self._model
 
     def describe(self, error: BaseException) -> ErrorReport:
-        return describe_failure(error, self._model, self._settings)
+        return describe_failure(error, secrets_of(self._model, self._settings))
 
     def prepare(self, ctx: SeamContext) -> None:
         super().prepare(ctx)
@@ -161,22 +166,15 @@ class AgentLoop(AgentNode):
             instruction_parts=[InstructionPart(instructions)] if instructions else None,
             **self._output.parameters,
         )
-        response = await take_turn(
-            step.services.hosted,
+        model = step.services.hosted
+        turn = ModelTurn(
+            model,
             [*earlier, replace(last, instructions=instructions)],  # type: ignore[arg-type]
-            dict(self._settings) or None,
+            without_sdk_retries(model, self._settings) if self.retries_durably else self._settings,
             parameters,
-            progress if step.call.progress else None,
         )
-        for call in transcript.parts_of(response, "tool-call"):
-            call["tool_call_id"] = view.fresh_id(call["tool_call_id"])
-        usage = self._spend(step, turns.usage_of(response))
-        if step.call.progress:
-            made, end = turns.closing_events(response)
-            for event in made:
-                progress.send(event)
-            progress.send(replace(end, usage=usage))
-        return response
+        is_last_try = step.memo.get("bad_turns", 0) + 1 >= self._output.max_bad_turns
+        return await take_turn(turn, step, self._meter, progress, view.fresh_id, is_last_try)
 
     async def _on_text(self, ctx: SeamContext, text: str, progress: ProgressSender) -> Any:
         try:

@@ -1,58 +1,47 @@
-"""The faults that a failed request to a model becomes."""
+"""The faults that a model's turn can end in."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from pydantic_ai import exceptions
+from calfkit_core.faults import ErrorReport, report_exception
+from calfkit_core.redaction import redact
+from calfkit_core.values import json_value
+from calfkit_turns.endings import Ending, ending_of
+from calfkit_turns.stop_reasons import Stop
 
-from calfkit_core.faults import ErrorReport, FaultTypes, report_exception
 
-# Hiding a shorter value, such as the placeholder key "x", would only garble the message.
-_MIN_SECRET_CHARS = 6
-_PASSING = (
-    exceptions.ModelRateLimitError,
-    exceptions.ModelUnavailableError,
-    exceptions.ModelServerError,
-    exceptions.ModelConnectionError,
-    exceptions.ModelRequestTimeout,
-)
+class NoAnswerError(Exception):
+    """A turn came to its end, and what it brought cannot be used.
+
+    It is no `NodeFaultError`, so that `on_node_error` may recover from it. `text` is what came,
+    unless a gate or a seam would have had to pass that.
+    """
+
+    # The report of an exception copies its `vars()`, and has its own place for these.
+    __slots__ = ("ending", "facts")
+
+    def __init__(self, ending: Ending, text: str | None, settings: Mapping[str, Any]) -> None:
+        limit = settings.get("max_tokens") if ending.stop is Stop.CUT_OFF else None
+        super().__init__(ending.explain(limit))
+        self.ending = ending
+        facts = {"text": text, "max_tokens": limit}
+        self.facts = {name: fact for name, fact in facts.items() if fact is not None}
 
 
 def describe_failure(
-    error: BaseException, model: object, settings: Mapping[str, Any]
+    error: BaseException, secrets: Sequence[str] = (), ending: Ending | None = None
 ) -> ErrorReport:
-    """Report an agent's exception, without the key or headers that a server may have quoted."""
-    sent = [*_credentials_of(model), *_headers_in(settings)]
-    secrets = [s for s in sent if isinstance(s, str) and len(s) >= _MIN_SECRET_CHARS]
+    """Report an agent's exception. A retryable one has `retry_after`, if the provider gave it."""
     report = report_exception(error, secrets)
-    if isinstance(error, exceptions.ModelContextWindowExceededError):
-        return context_window_exceeded(report)
-    return report.model_copy(update={"retryable": True}) if _may_pass(error) else report
-
-
-def context_window_exceeded(cause: ErrorReport) -> ErrorReport:
+    if isinstance(error, NoAnswerError):
+        ending, facts, message, causes = error.ending, error.facts, report.message, []
+    else:
+        ending = ending or ending_of(error)
+        facts, message, causes = {}, redact(ending.explain(), secrets), [report]
+    said = {k: redact(v, secrets) if isinstance(v, str) else v for k, v in ending.details.items()}
+    details = json_value(said | facts)
+    if ending.fault_type is None:
+        return report.model_copy(update={"retryable": ending.retryable, "details": details})
     return ErrorReport(
-        error_type=FaultTypes.MODEL_CONTEXT_WINDOW_EXCEEDED,
-        message="The conversation is too long for the model. Trim it in a before_node seam.",
-        causes=[cause],
+        error_type=ending.fault_type, message=message, details=details, causes=causes
     )
-
-
-def _credentials_of(model: object) -> Iterator[object]:
-    for fallback in getattr(model, "models", ()):
-        yield from _credentials_of(fallback)
-    yield getattr(getattr(model, "client", None), "api_key", None)
-    yield from _headers_in(getattr(model, "settings", None) or {})
-
-
-def _headers_in(settings: Mapping[str, Any]) -> list[object]:
-    headers = settings.get("extra_headers")
-    return list(headers.values()) if isinstance(headers, Mapping) else []
-
-
-def _may_pass(error: BaseException) -> bool:
-    if isinstance(error, exceptions.FallbackExceptionGroup):
-        return any(map(_may_pass, error.exceptions))
-    status = error.status_code if isinstance(error, exceptions.ModelHTTPError) else 0
-    passing = isinstance(error, _PASSING) or status in (408, 429) or status >= 500
-    return passing and not isinstance(error, exceptions.ModelQuotaExceededError)

@@ -2,19 +2,16 @@
 
 from typing import Any
 
-from pydantic_ai.messages import ModelMessage, ModelResponse
+from pydantic_ai.messages import ModelMessage
 
 from calfkit_core.content.history import encode_message
 from calfkit_core.content.transcript import RawMessage
-from calfkit_worker.nodes.model.mending import mended
 
 _DEFAULTS = {"state": "complete", "outcome": "success"}
 
 
 def slim(message: ModelMessage) -> RawMessage:
     """Encode a message without what is empty, a default or said twice: most of a short one."""
-    if isinstance(message, ModelResponse):
-        message = mended(message)
     # A URL can hold a password, and timings belong in traces.
     raw = _without(encode_message(message), "provider_url", "request_timestamp", "duration")
     raw["parts"] = [_without(part) for part in raw["parts"]]
