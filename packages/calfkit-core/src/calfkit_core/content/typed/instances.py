@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, RootModel
 
 
 def assembled(
@@ -19,12 +19,12 @@ def assembled(
         overwrite(made, (others if hasattr(made, "__dict__") else {}) | fields)
         return made
     declared = type(made).__private_attributes__
-    state = {
+    state: dict[str, Any] = {
         "__dict__": dict(fields),
         "__pydantic_fields_set__": (fields.keys() - unset) | (extra or {}).keys(),
-        "__pydantic_extra__": extra,
-        "__pydantic_private__": None,
     }
+    if not isinstance(made, RootModel):  # Which has these two on its class.
+        state |= {"__pydantic_extra__": extra, "__pydantic_private__": None}
     overwrite(made, state)
     private = {name: value for name, value in private.items() if name in declared}
     if declared.keys() - private.keys():  # Such as a lock, which no snapshot can hold.
