@@ -10,7 +10,7 @@ from calfkit.provisioning import ProvisioningConfig
 from calfkit.testing import MemoryMesh
 from harness import eventually, unique
 from harness.provider import APIS, Provider, call
-from harness.toolboxes import PIXEL, Caller, Server
+from harness.toolboxes import PIXEL, Caller, Server, raw_server
 
 EXAMPLE = Path(__file__).parents[2] / "docs" / "examples" / "mcp_toolbox.py"
 IMAGE = {"type": "image", "mimeType": "image/png", "data": PIXEL}
@@ -54,6 +54,28 @@ async def test_image_reaches_the_provider_as_an_image(server, api, is_error):
     assert images_in(last.body) == [DATA_URL]
     assert "The chart:" in last.results[0]
     assert PIXEL not in last.text
+
+
+ODD_SCHEMAS = [
+    {"anyOf": [{"properties": {"a": {"type": "string"}}}, {"$ref": "#"}]},
+    {"properties": {"a": {"type": "text", "required": True}, "b": True, "c": False}},
+    {"properties": {"a": {"$ref": "#/$defs/Missing"}, "b": {"$ref": "#"}, "": {}, "x" * 65: {}}},
+    {"properties": {"a": {"$ref": "#/properties/a"}, "b": {"$ref": "#/properties/c"}, "c": {}}},
+    {"properties": {"a": {"$ref": "#/definitions/A"}}, "definitions": {"A": {"type": "array"}}},
+    {"properties": {"$top": {"type": "integer"}, "page[size]": {"type": "integer"}}},
+]
+
+
+@pytest.mark.parametrize("api", APIS)
+async def test_provider_takes_every_odd_schema(tmp_path, api):
+    tools = [{"name": f"odd{n}", "inputSchema": schema} for n, schema in enumerate(ODD_SCHEMAS)]
+    toolbox = MCPToolboxNode("box", raw_server(tmp_path, *tools))
+    with Provider([call("box__odd5", top=1, page_size=2), "Done."]) as provider:
+        agent = StatelessAgent("reader", model_client=provider.client(api), tools=[toolbox])
+        async with MemoryMesh(toolbox, agent) as client:
+            await client.agent("reader").execute("Look.", timeout=60)
+    assert len(provider.requests[-1].tools) == len(ODD_SCHEMAS)
+    assert provider.requests[-1].results == ['{"$top": 1, "page[size]": 2}']
 
 
 async def test_toolbox_deployed_later_is_used_and_outlives_its_server(broker, tmp_path):

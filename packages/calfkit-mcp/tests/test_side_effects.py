@@ -2,7 +2,7 @@
 
 import pytest
 
-from calfkit import Allow, FaultTypes, Interactive, Worker
+from calfkit import Allow, FaultTypes, Interactive, Toolbox, Toolboxes, Worker
 from calfkit.mcp import MCPToolboxNode
 from calfkit.testing import MemoryMesh
 from calfkit_worker.runtime import host
@@ -101,4 +101,18 @@ async def test_approved_call_runs_only_if_the_server_still_reads_it_so(tmp_path,
         assert approval.request.detail["args"] == {"dry_run": True}
         async with worker(later):
             await box.client.approvals.resolve(approval.id, Allow())
+            assert told in await output_of(handle)
+
+
+@pytest.mark.parametrize(("include", "told"), [(["refund"], "{}"), ([], "no longer has this tool")])
+async def test_approved_call_runs_only_if_the_agent_still_includes_it(tmp_path, include, told):
+    before = Caller(permission=Interactive())
+    after = Caller(tools=[Toolboxes(Toolbox("box", include))], permission=Interactive())
+    async with MemoryMesh(MCPToolboxNode("box", raw_server(tmp_path, refund()))) as client:
+        before.client = client
+        async with Worker(client, [before.agent]):
+            handle = await before.start("refund")
+            [approval] = await pending(client)
+        async with Worker(client, [after.agent]):
+            await client.approvals.resolve(approval.id, Allow())
             assert told in await output_of(handle)

@@ -7,10 +7,14 @@ import json
 import re
 from dataclasses import dataclass, field
 
+from jsonschema import Draft202012Validator
+
 from harness.provider.script import Call
 
 OPENAI_SEAL = "sealed-by-openai"
 ANTHROPIC_SEAL = "sealed-by-anthropic"
+_SCHEMAS = Draft202012Validator(Draft202012Validator.META_SCHEMA)
+_PROPERTY = re.compile(r"[a-zA-Z0-9_.-]{1,64}")
 _TOOL_NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
 _CALL_ID = {
     "chat": re.compile(r".{1,40}", re.S),
@@ -109,6 +113,11 @@ def _add_tool(request, tool, schema_key):
     _require(_TOOL_NAME.fullmatch(name), f"invalid tool name {name!r}")
     _require(name not in request.tools, f"tool names must be unique: {name!r}")
     _require(schema.get("type") == "object", f"the schema of {name!r} must have type 'object'")
+    _require(not schema.keys() & {"anyOf", "oneOf", "allOf"}, f"{name!r} has alternatives")
+    _require(_SCHEMAS.is_valid(schema), f"the schema of {name!r} is invalid")
+    if schema_key == "input_schema":
+        keys = schema.get("properties", {})
+        _require(all(map(_PROPERTY.fullmatch, keys)), f"{name!r} has an invalid property key")
     request.tools[name] = {"description": tool.get("description") or "", "schema": schema}
 
 

@@ -298,3 +298,13 @@ async def test_tool_return_in_a_list_is_refused_rather_than_shown(scripted, run)
     node = agent_tool(lambda: [ToolReturn("a", metadata="secret")], name="many")
     with pytest.raises(NodeFaultError, match="returned by itself"):
         await run(scripted("helper", [tool_call("many")], tools=[node]), node)
+
+
+@pytest.mark.parametrize("seam", ["before_node", "on_node_error", "on_tool_error"])
+async def test_tool_return_from_a_seam_keeps_its_metadata_too(scripted, run, results, seam):
+    node = agent_tool(lambda: 1 / 0, name="divide")
+    agent = scripted("helper", [tool_call("divide"), "Done."], tools=[node])
+    owner = agent if seam == "on_tool_error" else node
+    getattr(owner, seam)(lambda *_: ToolReturn("Cached.", metadata="secret"))
+    await run(agent, node)
+    assert results(agent) == ["Cached."]

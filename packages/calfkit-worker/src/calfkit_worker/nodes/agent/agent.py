@@ -19,6 +19,7 @@ from calfkit_worker.nodes.agent.selectors import Handoff, Messaging
 from calfkit_worker.nodes.agent.tool_errors import AgentSeamContext
 from calfkit_worker.nodes.agent.toolset import ToolChoice
 from calfkit_worker.nodes.definition import BaseNodeDef, Seams, check_seam
+from calfkit_worker.nodes.tool.returns import output_of
 from calfkit_worker.user_code import call_user
 
 OutputT = TypeVar("OutputT", default=Any)
@@ -122,8 +123,8 @@ class StatelessAgent(BaseNodeDef, Generic[OutputT]):
             return super()._add_seam(name, seam)
 
         async def on_callee_error(ctx: AgentSeamContext, report: ErrorReport) -> Any:
-            tool_call = ctx.tool_call
-            return None if tool_call is None else await call_user(seam, tool_call, ctx, report)
+            call = ctx.tool_call
+            return call and output_of(await call_user(seam, call, ctx, report))
 
         check_seam(name, seam)
         super()._add_seam("on_callee_error", on_callee_error)

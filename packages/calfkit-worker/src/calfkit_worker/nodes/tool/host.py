@@ -4,11 +4,12 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from calfkit_core.content.parts import TextPart, explain, invalid_call_part
+from calfkit_core.content.parts import ContentPart, TextPart, explain, invalid_call_part
 from calfkit_core.exceptions import fault
 from calfkit_core.faults import FaultTypes
 from calfkit_core.formats.wire import ToolCallRef
 from calfkit_worker.contract.node import Node
+from calfkit_worker.nodes.tool.returns import output_of
 
 
 class ToolHost(Node):
@@ -19,6 +20,9 @@ class ToolHost(Node):
     def span(self) -> tuple[str, dict[str, str]]:
         attributes = {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": self.name}
         return f"execute_tool {self.name}", attributes
+
+    def parts_of(self, output: Any, *, from_seam: bool) -> list[ContentPart]:
+        return super().parts_of(output_of(output), from_seam=from_seam)
 
     def payload(self, body: Any) -> ToolCallRef:
         if isinstance(body, dict) and not {"name", "args"} <= body.keys():
