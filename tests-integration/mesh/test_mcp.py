@@ -4,12 +4,12 @@ from pathlib import Path
 
 import pytest
 
-from calfkit import Client, StatelessAgent, Worker
+from calfkit import Client, NodeFaultError, StatelessAgent, Worker
 from calfkit.mcp import MCPToolboxNode
 from calfkit.provisioning import ProvisioningConfig
 from calfkit.testing import MemoryMesh
 from harness import eventually, unique
-from harness.provider import APIS, Provider, call
+from harness.provider import APIS, Failure, Provider, call
 from harness.toolboxes import PIXEL, Caller, Server, raw_server
 
 EXAMPLE = Path(__file__).parents[2] / "docs" / "examples" / "mcp_toolbox.py"
@@ -76,6 +76,20 @@ async def test_provider_takes_every_odd_schema(tmp_path, api):
             await client.agent("reader").execute("Look.", timeout=60)
     assert len(provider.requests[-1].tools) == len(ODD_SCHEMAS)
     assert provider.requests[-1].results == ['{"$top": 1, "page[size]": 2}']
+
+
+@pytest.mark.parametrize("api", ["chat", "responses"])
+@pytest.mark.parametrize("count", [128, 140])
+async def test_refusal_of_too_many_tools_points_to_include(tmp_path, api, count):
+    toolbox = MCPToolboxNode(
+        "box", raw_server(tmp_path, *({"name": f"t{n}"} for n in range(count)))
+    )
+    with Provider([Failure(400, "Bad request.")]) as provider:
+        agent = StatelessAgent("reader", model_client=provider.client(api), tools=[toolbox])
+        async with MemoryMesh(toolbox, agent) as client:
+            with pytest.raises(NodeFaultError, match="Bad request") as raised:
+                await client.agent("reader").execute("Look.", timeout=60)
+    assert ("include=" in raised.value.report.message) == (count > 128)
 
 
 async def test_toolbox_deployed_later_is_used_and_outlives_its_server(broker, tmp_path):

@@ -4,15 +4,16 @@ import copy
 import json
 from dataclasses import dataclass, field, fields
 from datetime import UTC, date, datetime, timedelta
+from decimal import Decimal
 from threading import Lock
 from typing import Any
 
 import pytest
 from pydantic import BaseModel
-from pydantic_ai import Agent, RunContext, Tool, UserError
+from pydantic_ai import Agent, RunContext, RunUsage, Tool, UserError
 from typing_extensions import TypedDict
 
-from calfkit import Budget, FaultTypes, NodeFaultError, ToolContext, agent_tool
+from calfkit import Budget, FaultTypes, NodeFaultError, Pricing, ToolContext, agent_tool
 from calfkit.testing import ScriptedModel, tool_call
 
 PUBLIC = [field.name for field in fields(RunContext) if not field.name.startswith("_")]
@@ -107,6 +108,16 @@ async def test_what_a_tools_own_agent_uses_counts_against_the_budget(probed):
     with pytest.raises(NodeFaultError) as raised:
         await probed(probe, budget=Budget(max_turns=2))
     assert raised.value.report.error_type == FaultTypes.BUDGET_EXCEEDED
+
+
+async def test_what_a_tool_adds_to_the_usage_is_in_the_runs_cost(scripted, run):
+    @agent_tool
+    def probe(ctx: RunContext) -> None:
+        ctx.usage.incr(RunUsage(requests=1, input_tokens=9, cost=Decimal("0.25")))
+
+    free = Pricing(input_per_million=0, output_per_million=0)
+    agent = scripted("helper", [tool_call("probe"), "Done."], tools=[probe], pricing=free)
+    assert (await run(agent, probe)).usage.cost_usd == 0.25
 
 
 class ShopModel(BaseModel):

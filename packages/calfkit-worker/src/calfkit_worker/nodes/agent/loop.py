@@ -41,7 +41,7 @@ from calfkit_worker.nodes.agent.output.spec import OutputSpec
 from calfkit_worker.nodes.agent.results import problem_with, results_messages, tool_results
 from calfkit_worker.nodes.agent.selectors import Handoff, Messaging
 from calfkit_worker.nodes.agent.toolset import ToolChoice, Toolset
-from calfkit_worker.nodes.model.faults import describe_failure
+from calfkit_worker.nodes.model.faults import advice_on, describe_failure
 from calfkit_worker.nodes.model.progress import ProgressSender
 from calfkit_worker.nodes.model.turn import take_turn
 from calfkit_worker.nodes.model.view import View
@@ -174,7 +174,8 @@ class AgentLoop(AgentNode):
             parameters,
         )
         is_last_try = step.memo.get("bad_turns", 0) + 1 >= self._output.max_bad_turns
-        return await take_turn(turn, step, self._meter, progress, view.fresh_id, is_last_try)
+        with advice_on(offers):
+            return await take_turn(turn, step, self._meter, progress, view.fresh_id, is_last_try)
 
     async def _on_text(self, ctx: SeamContext, text: str, progress: ProgressSender) -> Any:
         try:

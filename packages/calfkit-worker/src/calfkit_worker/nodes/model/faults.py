@@ -1,6 +1,7 @@
 """The faults that a model's turn can end in."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Sized
+from contextlib import contextmanager
 from typing import Any
 
 from calfkit_core.faults import ErrorReport, report_exception
@@ -8,6 +9,12 @@ from calfkit_core.redaction import redact
 from calfkit_core.values import json_value
 from calfkit_turns.endings import Ending, ending_of
 from calfkit_turns.stop_reasons import Stop
+
+_MOST_TOOLS_AT_OPENAI = 128
+_TOO_MANY_TOOLS = (
+    f"The request had over {_MOST_TOOLS_AT_OPENAI} tools, which is OpenAI's limit. Offer fewer, as "
+    "with Toolbox(name, include=[...])."
+)
 
 
 class NoAnswerError(Exception):
@@ -28,11 +35,24 @@ class NoAnswerError(Exception):
         self.facts = {name: fact for name, fact in facts.items() if fact is not None}
 
 
+@contextmanager
+def advice_on(tools: Sized) -> Iterator[None]:
+    """Only a refusal shows that there are too many, since other providers take more."""
+    try:
+        yield
+    except Exception as error:
+        if len(tools) > _MOST_TOOLS_AT_OPENAI and ending_of(error).status_code == 400:
+            error.add_note(_TOO_MANY_TOOLS)
+        raise
+
+
 def describe_failure(
     error: BaseException, secrets: Sequence[str] = (), ending: Ending | None = None
 ) -> ErrorReport:
     """Report an agent's exception. A retryable one has `retry_after`, if the provider gave it."""
     report = report_exception(error, secrets)
+    if _TOO_MANY_TOOLS in getattr(error, "__notes__", ()):
+        report = report.model_copy(update={"message": f"{_TOO_MANY_TOOLS} {report.message}"})
     if isinstance(error, NoAnswerError):
         ending, facts, message, causes = error.ending, error.facts, report.message, []
     else:

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from copy import copy
 from datetime import UTC, datetime
+from decimal import Decimal
 from typing import Any, TypeVar, get_args
 
 from pydantic_ai import RunContext, RunUsage, UserError
@@ -80,8 +82,8 @@ class RunContexts:
         """Enter the context of a function that runs in the agent's own step."""
         step = step_of(ctx)
         own = {"agent_name": ctx.node_id, "run_step": step.memo.get("turn", 0)}
-        copy = History(ctx.state.message_history)  # So that no change to a message is stored.
-        return self.open_with(ctx, copy, step.spent, own | known)
+        own_copy = History(ctx.state.message_history)  # So that no change to a message is stored.
+        return self.open_with(ctx, own_copy, step.spent, own | known)
 
     @contextmanager
     def open_with(
@@ -110,12 +112,12 @@ class RunContexts:
             for name in _UNKNOWN - fields.keys() if self.is_for_library else ():
                 vars(made).pop(name, None)
             usage = vars(made).get("usage", RunUsage())
-            before = usage.requests, usage.input_tokens, usage.output_tokens
+            before = copy(usage)
             try:
                 yield made
             finally:
-                if usage.requests > before[0]:
-                    step.spent += _added(usage, *before)
+                if usage.requests > before.requests:
+                    step.spent += _added(usage, before)
 
 
 def _prompt(history: History, messages: list[ModelMessage]) -> Any:
@@ -129,10 +131,17 @@ def _prompt(history: History, messages: list[ModelMessage]) -> Any:
 
 
 def _run_usage(spent: Spend) -> RunUsage:
-    read, written = spent.usage.input_tokens, spent.usage.output_tokens
-    return RunUsage(requests=spent.turns, input_tokens=read or 0, output_tokens=written or 0)
+    usage = spent.usage
+    return RunUsage(
+        requests=spent.turns,
+        input_tokens=usage.input_tokens or 0,
+        output_tokens=usage.output_tokens or 0,
+        cost=None if usage.cost_usd is None else Decimal(str(usage.cost_usd)),
+    )
 
 
-def _added(usage: RunUsage, requests: int, read: int, written: int) -> Spend:
-    read, written = usage.input_tokens - read, usage.output_tokens - written
-    return Spend(turns=usage.requests - requests, usage=Usage(read, written, read + written))
+def _added(now: RunUsage, before: RunUsage) -> Spend:
+    read, written = now.input_tokens - before.input_tokens, now.output_tokens - before.output_tokens
+    cost = float((now.cost or 0) - (before.cost or 0)) or None
+    usage = Usage(read, written, read + written, cost)
+    return Spend(turns=now.requests - before.requests, usage=usage)
