@@ -10,13 +10,13 @@ from calfkit_core import faults, limits
 from calfkit_core.formats import topics
 from calfkit_mcp import listing
 from calfkit_worker.engine import frame
-from calfkit_worker.runtime import host, partition
+from calfkit_worker.runtime import buffer, host
 from calfkit_worker.runtime.hosted_node import HostedNode
 from calfkit_worker.services import outbox
-from calfkit_worker.store import journal
+from calfkit_worker.store.marks import WINDOWS
 
 PAGE = Path(__file__).parents[2] / "docs" / "limits.md"
-UNITS = {"MiB": 2**20, "hours": 3600, "days": 24 * 3600}
+UNITS = {"MiB": 2**20, "hour": 3600, "hours": 3600, "days": 24 * 3600}
 
 
 def stated():
@@ -58,11 +58,17 @@ def test_page_agrees_with_the_code():
         "Records waiting in memory, for each partition of a topic": [
             HostedNode.buffer_size.fget(site)
         ],
-        "Bytes waiting in memory, likewise": [partition._BUFFER_BYTES],
+        "Bytes waiting in memory, likewise": [buffer.BUFFER_BYTES],
         "Step events and taps that a worker has not yet sent": [outbox._MAX_NOTICES_IN_FLIGHT],
         "Events that an `events()` stream holds, by default": [limits.DEFAULT_FIREHOSE_BUFFER_SIZE],
-        "Memory of an ended call": [*journal.WINDOW],
-        "The same, with `repeat_safe=False`": [*journal.WINDOW_IF_NOT_REPEAT_SAFE],
+        "Memory of an ended call": [WINDOWS.usual],
+        "The same, with `repeat_safe=False`": [WINDOWS.not_repeat_safe],
+        "The same, at a tool or consumer that is safe to repeat": [
+            WINDOWS.repeat_safe_leaf,
+            WINDOWS.usual,
+            WINDOWS.latest,
+        ],
+        "The same, for a consult that was handed off": [WINDOWS.handed_off],
         "Memory of a cancel": [frame.CANCEL_MEMORY],
         "Life of a dead letter": [int(letters.configs["retention.ms"]) / 1000],
         "A node's name": [longest(limits.check_node_name)],

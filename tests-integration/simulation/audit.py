@@ -7,7 +7,7 @@ from calfkit_client.broker.retry import BrokerRetry
 from calfkit_core.formats import topics
 from calfkit_worker.contract.node import node_of
 from calfkit_worker.store.fenced_log import FencedLog
-from calfkit_worker.store.journal import WINDOW, Journal
+from calfkit_worker.store.journal import Journal
 from calfkit_worker.testing.transport import MemoryTransport
 
 _PATIENCE = 400
@@ -47,8 +47,8 @@ def _loose_ends(world, callers):
         if partition.topic in (topics.CANCELLATIONS, topics.APPROVALS):
             for key in _live(log):
                 yield "tables end empty", f"{key} in {partition.topic}"
-        is_inlet = partition.topic.endswith((".input", ".return"))
-        if is_inlet and committed.get(partition, 0) != log.end:
+        is_topic = partition.topic.endswith((".input", ".return"))
+        if is_topic and committed.get(partition, 0) != log.end:
             yield "every input is finished", partition
 
 
@@ -60,18 +60,21 @@ def _live(log):
 async def _restore(world, node, partition):
     """Take the partition as a new worker would: it must find no work, and leave only marks."""
 
-    async def first_offset(inlet):
+    async def first_offset(topic):
         return 0
 
     broker, check = world.broker, world.ledger.check
     log = FencedLog(MemoryTransport(broker), partition, FanoutConfig(), BrokerRetry())
-    journal = Journal(log, WINDOW, world.now)
+    journal = Journal(log, node_of(node), world.now)
     await journal.restore("audit", first_offset)
     await log.append()
-    check(not journal.frames, "no frame left open", f"{[*journal.frames]} in {partition}")
-    for inlet, tracker in journal.offsets.items():
-        end = broker.logs[getattr(node_of(node).topics, inlet), partition.partition].end
-        check(tracker.resume_at == end, "every input is finished", f"{inlet} of {partition}")
-    values = {key.rsplit(b".", 2)[0] for key in _live(broker.logs[partition])}
-    spare = len(values) - len(journal.closed) - len(["claim", "seal", "progress"])
+    check(not journal.frames.count, "no frame left open", f"{journal.frames.ids()} in {partition}")
+    for topic, tracker in journal.offsets.items():
+        end = broker.logs[getattr(node_of(node).topics, topic), partition.partition].end
+        check(tracker.resume_at == end, "every input is finished", f"{topic} of {partition}")
+    live = _live(broker.logs[partition])
+    values = {key.rsplit(b".", 2)[0] for key in live}
+    marks = sum(b'"kind":"closed"' in value for value in live.values())
+    spare = len(values) - marks - len(["claim", "seal", "progress"])
     check(spare == 0, "journals stay small", f"{spare} values besides marks in {partition}")
+    journal.close()

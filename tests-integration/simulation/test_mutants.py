@@ -9,13 +9,14 @@ from calfkit_worker.contract.node import node_of
 from calfkit_worker.engine import step
 from calfkit_worker.engine.entries import Position
 from calfkit_worker.engine.frame import Frame, state_change
-from calfkit_worker.runtime.timers import Timers
 from calfkit_worker.services.control import RunControl
 from calfkit_worker.services.outbox import Outbox
 from calfkit_worker.store import fenced_log
 from calfkit_worker.store.fenced_log import FencedLog
+from calfkit_worker.store.frames import OpenFrames
 from calfkit_worker.store.journal import Journal
 from calfkit_worker.store.offsets import OffsetTracker
+from calfkit_worker.waits.cancels import Cancels
 from simulation import nodes
 from simulation.world import simulate
 
@@ -29,10 +30,11 @@ def caught_by(*checks):
 @caught_by("write ahead")
 def send_before_the_entry_is_acknowledged(patch):
     async def write(self, frame, entry):
-        self._keys[entry.frame_id] += self._log.add(entry.encode())
+        keys = self._log.add(value := entry.encode())
         self.flush_soon()
         frame.apply(entry)
-        self.frames[entry.frame_id] = frame
+        self.frames.add_entry(entry.frame_id, entry.step, keys, value)
+        self.frames.put(frame)
 
     patch(Journal, "write", write)
 
@@ -44,15 +46,18 @@ def finish_an_input_as_it_starts(patch):
 
 @caught_by("never decide twice")
 def decide_a_redelivered_input_again(patch):
-    replay = Journal._replay
+    reopen = Journal._reopen
 
-    def without_the_unsent(self, frame_id, steps):
-        inlet, offset = steps[max(steps)].source
-        if not self.offsets[inlet].is_finished(offset):
-            del steps[max(steps)]
-        replay(self, frame_id, steps)
+    def without_the_unsent(self, frame_id):
+        last = self.frames.replay(frame_id).unsent
+        if not self.offsets[last.source[0]].is_finished(last.source[1]):
+            delete = "DELETE FROM entries WHERE frame = ? AND step = ?"
+            self._scratch.execute(delete, [frame_id, last.step])
+            if last.step == 0:
+                return
+        reopen(self, frame_id)
 
-    patch(Journal, "_replay", without_the_unsent)
+    patch(Journal, "_reopen", without_the_unsent)
 
 
 @caught_by("derived identity")
@@ -76,7 +81,7 @@ def remember_only_the_finished_prefix(patch):
 
     async def without_marks(self, *args):
         await restore(self, *args)
-        self.closed.clear()
+        self._scratch.execute("DELETE FROM marks")
 
     patch(Journal, "restore", without_marks)
     patch(OffsetTracker, "position", lambda self: Position(next=self.resume_at))
@@ -92,10 +97,14 @@ def ignore_other_writers(patch):
 
 @caught_by("no fork")
 def let_a_stale_owners_entry_win_in_a_replay(patch):
-    def oldest_epoch_last(values, epoch):
-        return {name: values[name] for name in reversed(values) if any(name[1:])}
+    add_entry = OpenFrames.add_entry
 
-    patch(fenced_log, "_sealed", oldest_epoch_last)
+    def first_wins(self, frame_id, step, keys, value):
+        query = "SELECT value FROM entries WHERE frame = ? AND step = ?"
+        add_entry(self, frame_id, step, keys, *self._column(query, frame_id, step) or [value])
+
+    patch(fenced_log, "_rule_of_newest_seal", lambda found, epoch: lambda name: not name.is_seal)
+    patch(OpenFrames, "add_entry", first_wins)
 
 
 @caught_by("linear cost")
@@ -139,12 +148,12 @@ def keep_cancels_for_ever(patch):
 
 @caught_by("no start after a cancel")
 def hide_cancels_from_tools(patch):
-    is_cancelled = Timers.is_cancelled
+    is_cancelled = Cancels.is_cancelled
 
     def only_for_callers(self, run):
-        return is_cancelled(self, run) and not self._site.node.is_leaf
+        return is_cancelled(self, run) and not self._waker.node.is_leaf
 
-    patch(Timers, "is_cancelled", only_for_callers)
+    patch(Cancels, "is_cancelled", only_for_callers)
 
 
 @caught_by("an answer in time counts")
@@ -152,7 +161,7 @@ def let_an_overdue_timer_overtake_a_reply(patch):
     receive = step.Step._receive
 
     async def timers_first(self, message):
-        now = self.scope.services.now()
+        now = self.step_state.services.now()
         if message and self._frame.expired(now):
             message = SignalMessage(correlation_id=message.correlation_id, frame_id="", at=now)
         await receive(self, message)

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 from pydantic_core import from_json, to_json
 
 from calfkit_core.limits import MAX_JSON_DEPTH, MAX_MESSAGE_DEPTH
@@ -18,13 +18,13 @@ class Frozen(BaseModel):
 class Versioned(Frozen):
     """The top level of something that is stored in Kafka."""
 
-    v: Literal[1] = 1
+    v: Literal[1, 2] = Field(default=1, description="2 where a reader of 1 would go wrong.")
 
     @field_validator("v", mode="before")
     @classmethod
     def _refuse_newer(cls, version: object) -> object:
-        if isinstance(version, int) and version > 1:
-            raise ValueError(f"format version {version} needs a newer Calfkit, as this one reads 1")
+        if isinstance(version, int) and version > 2:
+            raise ValueError(f"format version {version} needs a newer Calfkit, as this one reads 2")
         return version
 
     def encode(self) -> bytes:

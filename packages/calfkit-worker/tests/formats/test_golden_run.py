@@ -154,10 +154,10 @@ def test_the_journals_fit_their_schemas(records, schema):
 
 @pytest.mark.parametrize("kind", ["entry", "closed", "progress", "seal"])
 async def test_a_newer_journal_stops_the_worker_and_is_left_whole(kind, records):
-    edit(records, lambda value: value | {"v": 2} if value.get("kind") == kind else value)
+    edit(records, lambda value: value | {"v": 3} if value.get("kind") == kind else value)
     shop = Shop(records := [record for record in records if record["topic"] == JOURNAL])
     async with shop.client as client:
-        with pytest.raises(TopicConfigError, match="format version 2 needs a newer Calfkit"):
+        with pytest.raises(TopicConfigError, match="format version 3 needs a newer Calfkit"):
             await shop.worker.start()
         added = connection_of(client).transport.broker.logs[JOURNAL, 0].records[len(records) :]
     assert {record.key.partition(b".")[0] for record in added} == {b"claim"}
@@ -166,12 +166,12 @@ async def test_a_newer_journal_stops_the_worker_and_is_left_whole(kind, records)
 @pytest.mark.parametrize("kind", ["call", "reply"])
 async def test_a_newer_message_ends_its_run_with_a_fault_and_is_kept(kind, records):
     [call] = [record for record in records if record["topic"] == "tool.stock.input"]
-    newer = json.loads(call["value"]) | {"v": 2}
+    newer = json.loads(call["value"]) | {"v": 3}
     if kind == "call":
         call["value"] = json.dumps(newer)
     else:
         address = newer["reply_to"]
-        reply = {"v": 2, "kind": "reply", "correlation_id": "order-7", **address}
+        reply = {"v": 3, "kind": "reply", "correlation_id": "order-7", **address}
         offset = sum(record["topic"] == address["topic"] for record in records)
         records.append(call | {"topic": address["topic"], "offset": offset})
         records[-1]["value"] = json.dumps(reply)
@@ -182,5 +182,5 @@ async def test_a_newer_message_ends_its_run_with_a_fault_and_is_kept(kind, recor
         report = await fault_of(await client.attach("order-7"))
         [letter] = await read_dead_letters(connection_of(client).transport)
     assert report.error_type == FaultTypes.DELIVERY_UNDECODABLE
-    assert "format version 2 needs a newer Calfkit" in report.message
-    assert json.loads(letter.record.value)["v"] == 2
+    assert "format version 3 needs a newer Calfkit" in report.message
+    assert json.loads(letter.record.value)["v"] == 3

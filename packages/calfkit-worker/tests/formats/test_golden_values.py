@@ -56,14 +56,14 @@ def test_a_history_keeps_its_unknown_fields(values, extended):
 @pytest.mark.parametrize("name", READERS)
 def test_a_newer_version_is_refused_as_such(name, values, schema):
     for value in values(name):
-        assert not schema(name).is_valid(value | {"v": 2})
-        with pytest.raises(ValueError, match="format version 2 needs a newer Calfkit"):
-            rewritten(name, value | {"v": 2})
+        assert not schema(name).is_valid(value | {"v": 3})
+        with pytest.raises(ValueError, match="format version 3 needs a newer Calfkit"):
+            rewritten(name, value | {"v": 3})
 
 
 def test_a_newer_version_is_named_whatever_else_has_changed():
-    with pytest.raises(ValueError, match="format version 2 needs a newer Calfkit"):
-        wire.decode(b'{"v": 2, "kind": "offer"}')
+    with pytest.raises(ValueError, match="format version 3 needs a newer Calfkit"):
+        wire.decode(b'{"v": 3, "kind": "offer"}')
 
 
 def test_the_schema_and_the_reader_both_need_a_kind(values, schema):

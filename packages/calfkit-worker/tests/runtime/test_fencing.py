@@ -4,6 +4,7 @@ from calfkit import FanoutConfig
 from calfkit_client.broker.retry import BrokerRetry
 from calfkit_client.broker.transport import TopicPartition, TopicSpec
 from calfkit_worker.store.fenced_log import FencedError, FencedLog
+from calfkit_worker.store.scratch import open_scratch
 from calfkit_worker.testing.transport import MemoryTransport
 
 JOURNAL = TopicPartition("journal", 0)
@@ -18,7 +19,7 @@ def claim(broker):
         log = FencedLog(
             transport or MemoryTransport(broker), JOURNAL, FanoutConfig(), BrokerRetry()
         )
-        values = await log.claim("group")
+        values = list(await log.claim("group", open_scratch()))
         await log.append()
         await log.append()
         return log, [value for _, value in values]

@@ -7,8 +7,7 @@ import pytest
 
 from calfkit import Allow, Deny, Interactive, Worker
 from calfkit_client.inbox import reader as inbox
-from calfkit_worker.runtime import partition
-from calfkit_worker.store.journal import DedupWindow
+from calfkit_worker.store import marks
 from harness import eventually
 from harness.control import pending
 
@@ -20,8 +19,8 @@ def remember(monkeypatch):
     """Sets how many finished runs the worker and the client recognise."""
 
     def remember(count):
-        for window in ("WINDOW", "WINDOW_IF_NOT_REPEAT_SAFE"):
-            monkeypatch.setattr(partition, window, DedupWindow(3600, count))
+        monkeypatch.setattr(marks, "WINDOWS", marks.Windows(3600, 0, 0, 0, latest=count))
+        monkeypatch.setattr(marks.Marks, "_window", lambda self, mark: -1)
         monkeypatch.setattr(inbox, "_REMEMBERED_REPLIES", count)
 
     return remember
@@ -43,24 +42,23 @@ def heap_size():
     return len(objects) + sum(map(len, containers.values()))
 
 
-@pytest.mark.parametrize(("window", "grows"), [(10, False), (1000, True)])
-async def test_memory_grows_only_until_the_dedup_window_is_full(
-    broker, client, desk, keys, remember, window, grows
-):
+@pytest.mark.parametrize("leaks", [False, True])
+async def test_finished_runs_leave_nothing_in_memory(broker, client, desk, keys, remember, leaks):
     async def size_after(count):
         await run_many(client, count)
         await eventually(lambda: not any(log.records[-1].value for log in journals))
-        keys.clear()
+        if not leaks:  # One string for each run is enough to show.
+            keys.clear()
         for log in broker.logs.values():
             log.records.clear()
         return heap_size()
 
-    remember(window)
+    remember(10)
     async with Worker(client, desk(), max_workers=10):
         journals = [broker.logs[topic, 0] for topic in JOURNALS]
         before = await size_after(30)
         after = await size_after(150)
-    assert (after - before >= 150) == grows, (before, after)
+    assert (after - before >= 150) == leaks, (before, after)
 
 
 async def test_finished_runs_leave_only_a_windows_worth_of_marks(client, desk, live, remember):

@@ -3,10 +3,10 @@ import pytest
 from calfkit import FaultTypes, Worker
 from calfkit_core.formats import wire
 from calfkit_core.formats.topics import DEAD_LETTERS
-from calfkit_worker.runtime import host, partition
-from calfkit_worker.runtime import timers as alarms
+from calfkit_worker.runtime import host
+from calfkit_worker.services import control
 from calfkit_worker.services.outbox import Outbox
-from calfkit_worker.store.journal import DedupWindow
+from calfkit_worker.store import marks
 from harness import eventually
 from harness.control import Hold, output_of
 
@@ -16,7 +16,7 @@ INPUT = "agent.desk.private.input"
 @pytest.fixture
 def forgetful(monkeypatch, live):
     """An agent forgets a run at once, and `pay` does not. Gives a wait for that."""
-    monkeypatch.setattr(partition, "WINDOW", DedupWindow(3600, 0))
+    monkeypatch.setattr(marks, "WINDOWS", marks.Windows(usual=-1))
     return lambda: eventually(lambda: len(live("calf.journal.desk")) == 3)
 
 
@@ -63,7 +63,7 @@ async def test_a_journaled_step_goes_on_when_retention_has_removed_its_input(
     broker, client, desk, keys, monkeypatch
 ):
     hold = Hold()
-    monkeypatch.setattr(alarms, "SWEEP_INTERVAL", 0.01)
+    monkeypatch.setattr(control, "SWEEP_INTERVAL", 0.01)
     with monkeypatch.context() as patch:
         patch.setattr(host, "DRAIN_SECONDS", 0)
         patch.setattr(Outbox, "call", lambda *args: hold())
@@ -74,3 +74,24 @@ async def test_a_journaled_step_goes_on_when_retention_has_removed_its_input(
     async with Worker(client, desk()):
         assert await output_of(handle) == "Done."
     assert len(keys) == 1
+
+
+async def test_a_start_is_recognised_however_many_runs_came_between(
+    client, desk, keys, monkeypatch
+):
+    monkeypatch.setattr(marks, "WINDOWS", marks.Windows(latest=2))
+    async with Worker(client, desk()):
+        for name in ["first", *"abcdefgh", "first"]:
+            await client.agent("desk").execute("Pay.", correlation_id=name, timeout=30)
+    assert len(keys) == 9
+
+
+async def test_a_start_is_forgotten_after_a_day(broker, client, desk, keys):
+    async with Worker(client, desk()):
+        await client.agent("desk").execute("Pay.", correlation_id="order", timeout=30)
+        then = broker.now()
+        for hours, payments in (23, 2), (25, 4):
+            broker.now = lambda hours=hours: then + hours * 3600
+            await client.agent("desk").execute("Pay.", timeout=30)
+            await client.agent("desk").execute("Pay.", correlation_id="order", timeout=30)
+            assert len(keys) == payments

@@ -1,4 +1,4 @@
-"""The messages that cross Kafka, in format version 1. A record's key is its correlation id."""
+"""The messages that cross Kafka. A record's key is its correlation id."""
 
 from typing import Annotated, Any, Literal, TypeAlias
 
@@ -134,6 +134,7 @@ class SignalMessage(Envelope):
     cancel: bool | None = None
     approval_id: str | None = None
     decision: Decision | None = None
+    resend: bool | None = Field(default=None, description="Its calls may have been lost.")
 
 
 class EventMessage(Envelope):
@@ -150,6 +151,9 @@ class DuplicateMessage(Envelope):
     inbox: Topic
     first_start_id: str | None = None
     differs: bool | None = Field(default=None, description="The first start had another digest.")
+    ended: bool | None = Field(
+        default=None, description="Whether the run's reply has been sent, if that is known."
+    )
 
 
 WireMessage: TypeAlias = Annotated[

@@ -96,6 +96,10 @@ class Node(ABC):
         """Whether it still has the tool of a call, which may have waited through a deploy."""
         return True
 
+    def overlaps(self, call: CallMessage) -> bool:
+        """Whether this call's steps may run beside other steps of its run at this node."""
+        return self.parallel or self.is_leaf  # A leaf's calls take turns by their key.
+
     def key_of(self, call: CallMessage) -> str | None:
         """Calls with one key are served one after another, each until its frame closes.
 

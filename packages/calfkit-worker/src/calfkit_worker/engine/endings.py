@@ -6,7 +6,14 @@ from calfkit_core import limits
 from calfkit_core.faults import ErrorReport, FaultTypes, FrameRef, sendable
 from calfkit_core.formats.wire import CallMessage
 from calfkit_worker.contract.actions import Answer, Request
-from calfkit_worker.engine.frame import Frame
+
+_CAUSES = (
+    "Its process ended, or code blocked its event loop for longer than the session timeout, in "
+    "which case its log names the node."
+)
+
+NO_ANSWER = Answer()
+"""Settles a call whose frame is past caring how it ended."""
 
 
 def cancelled(correlation_id: str) -> ErrorReport:
@@ -50,8 +57,8 @@ def interrupted() -> ErrorReport:
     return ErrorReport(
         error_type=FaultTypes.DELIVERY_INTERRUPTED,
         message=(
-            "A worker stopped during this call, which is not safe to repeat. It may or may not "
-            "have taken effect."
+            "A worker stopped answering during this call, which is not safe to repeat, and may or "
+            f"may not have taken effect. {_CAUSES}"
         ),
     )
 
@@ -60,28 +67,44 @@ def abandoned() -> ErrorReport:
     return ErrorReport(
         error_type=FaultTypes.DELIVERY_ABANDONED,
         message=(
-            f"The worker died during each of {limits.MAX_ATTEMPTS} attempts at this step. "
-            "See `ck deadletters`."
+            f"A worker stopped answering during {limits.MAX_ATTEMPTS} attempts at this step. "
+            f"{_CAUSES} See `ck deadletters`."
         ),
     )
 
 
-def over_limit(frame: Frame, open_frames: int) -> ErrorReport | None:
-    call = frame.call
+def unrecordable(reason: str) -> ErrorReport:
+    message = f"This step could not be written to the journal and read back: {reason:.500}"
+    return ErrorReport(error_type=FaultTypes.DELIVERY_FAILED, message=message)
+
+
+def unreadable(reason: str) -> ErrorReport:
+    message = f"A step of this run could not be read from the journal: {reason:.500}"
+    return ErrorReport(error_type=FaultTypes.DELIVERY_UNDECODABLE, message=message)
+
+
+def no_room() -> ErrorReport:
+    return _over("open frames", limits.MAX_OPEN_FRAMES, retryable=True)
+
+
+def over_limit(call: CallMessage, steps: int) -> ErrorReport | None:
     for what, count, limit in (
         ("nested calls", len(call.callers), limits.MAX_CALL_DEPTH),
         ("handoffs", call.handoffs or 0, limits.MAX_HANDOFFS),
-        ("steps in one frame", frame.steps + 1, limits.MAX_STEPS_PER_FRAME),
-        ("open frames", 0 if frame.steps else open_frames + 1, limits.MAX_OPEN_FRAMES),
+        ("steps in one frame", steps + 1, limits.MAX_STEPS_PER_FRAME),
     ):
         if count > limit:
-            return ErrorReport(
-                error_type=FaultTypes.LIMIT_EXCEEDED,
-                message=f"This is over the limit of {limit} {what}.",
-                retryable=what == "open frames",
-                details={"limit": limit, "of": what},
-            )
+            return _over(what, limit, retryable=False)
     return None
+
+
+def _over(what: str, limit: int, *, retryable: bool) -> ErrorReport:
+    return ErrorReport(
+        error_type=FaultTypes.LIMIT_EXCEEDED,
+        message=f"This is over the limit of {limit} {what}.",
+        retryable=retryable,
+        details={"limit": limit, "of": what},
+    )
 
 
 def escalation(batch: Mapping[str, Request], answers: Mapping[str, Answer]) -> ErrorReport | None:

@@ -1,4 +1,4 @@
-"""What a journal holds, in format version 1."""
+"""What a journal holds."""
 
 from typing import Annotated, Any, Literal, TypeAlias
 
@@ -9,13 +9,16 @@ from calfkit_core.content.history import History
 from calfkit_core.content.parts import ContentPart
 from calfkit_core.events import PermissionRequest
 from calfkit_core.faults import ErrorReport
-from calfkit_core.formats.wire import CallMessage, Decision
+from calfkit_core.formats.wire import CallMessage, Decision, Timestamp
 from calfkit_core.values import Frozen, Versioned
 from calfkit_worker.contract.actions import Answer, Request
 
 SourceTopic: TypeAlias = Literal["input", "returns"]
-Source: TypeAlias = tuple[SourceTopic, int]
+Count: TypeAlias = Annotated[int, Field(ge=0, lt=2**63)]
+Source: TypeAlias = tuple[SourceTopic, Count]
 """One of a node's two topics, and an offset in it."""
+
+SOURCE_TOPICS: tuple[SourceTopic, SourceTopic] = ("input", "returns")
 
 
 class Terms(Frozen):
@@ -49,13 +52,18 @@ class Extras(Frozen):
     metadata: Any = None
 
 
-class Entry(Versioned):
-    """What one step changed in its frame. Whatever is absent is unchanged."""
+class EntryHead(Versioned):
+    """Where an entry belongs."""
 
     kind: Literal["entry"] = "entry"
     frame_id: str
-    step: int
+    step: Count
     source: Source
+
+
+class Entry(EntryHead):
+    """What one step changed in its frame. Whatever is absent is unchanged."""
+
     call: CallMessage | None = Field(default=None, description="In step 0, without its state.")
 
     keep: int | None = Field(default=None, description="How many earlier messages remain.")
@@ -69,6 +77,7 @@ class Entry(Versioned):
     parked: dict[str, Parked] | None = None
     answers: dict[str, Answer] | None = None
 
+    queued: bool | None = Field(default=None, description="It waits for its key. Version 2.")
     cancelled_at: float | None = None
     end: Ending | None = None
     trace: dict[str, str] | None = None
@@ -79,11 +88,13 @@ class Closed(Versioned):
 
     kind: Literal["closed"] = "closed"
     frame_id: str
-    at: float
+    at: Timestamp
     inbox: str | None = None
     start_id: str | None = None
+    digest: str | None = None
     run: str | None = Field(default=None, description="Set if the run ended with this frame.")
     handed_off: bool | None = None
+    once: bool | None = Field(default=None, description="The call was not safe to repeat.")
 
 
 class Position(Frozen):
@@ -94,6 +105,7 @@ class Position(Frozen):
         default=None, description="How often each was started, and how often that crashed."
     )
     newest: int | None = Field(default=None, description="The latest timestamp that was read.")
+    topic_id: str | None = Field(default=None, description="The log that these offsets are of.")
 
 
 class Progress(Versioned):

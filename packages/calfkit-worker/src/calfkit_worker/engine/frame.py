@@ -9,12 +9,12 @@ from calfkit_core.content.state import State
 from calfkit_core.formats.wire import CallMessage, ReplyMessage, SignalMessage
 from calfkit_core.ids import derive_id
 from calfkit_worker.contract.actions import Answer, Request
+from calfkit_worker.engine import states
 from calfkit_worker.engine.entries import Ending, Entry, Extras, Parked, Terms
+from calfkit_worker.engine.states import Input, Status, Wait
 
 CANCEL_MEMORY = 7 * 24 * 3600.0
 """How long a cancel waits for workers that are down."""
-
-Input = CallMessage | ReplyMessage | SignalMessage
 
 _NO_EXTRAS = Extras()
 _NO_SPEND = Spend()
@@ -25,7 +25,13 @@ class Frame:
     """Each call of the current `batch` is in exactly one of `sent`, `parked` and `answers`."""
 
     call: CallMessage
+    status: Status = Status.NEW
     steps: int = 0
+    """How many entries it has, which need not mean that its body has run."""
+    has_run: bool = False
+    is_queued: bool = False
+    place: int = 0
+    """The offset of its call, which orders the frames that share a key."""
     messages: list[Cell] = field(default_factory=list)
     extras: Extras = _NO_EXTRAS
     memo: dict[str, Any] = field(default_factory=dict)
@@ -44,10 +50,19 @@ class Frame:
     withdrawn: tuple[str, ...] = ()
     """The approvals that the last entry put an end to."""
 
+    def status_after(self, entry: Entry) -> Status:
+        """Raises `IllegalMoveError` if the entry cannot follow those so far."""
+        sent, parked = self._awaited_after(entry)
+        move = states.move_of(entry, calls_out=bool(sent), parked=bool(parked))
+        return states.after(self.status, move)
+
     def apply(self, entry: Entry) -> None:
         waited_for = self.approvals()
-        self.steps, self.unsent = entry.step + 1, entry
-        self.call = entry.call or self.call
+        self.status = self.status_after(entry)
+        self.sent, self.parked = self._awaited_after(entry)
+        self.steps, self.unsent, self.is_queued = entry.step + 1, entry, bool(entry.queued)
+        if entry.call:
+            self.call, self.place = entry.call, entry.source[1]
         if entry.keep is not None:
             del self.messages[entry.keep :]
         if entry.added:
@@ -56,22 +71,23 @@ class Frame:
         self.memo = self.memo if entry.memo is None else entry.memo
         self.spent = entry.spent or self.spent
         if entry.batch is not None:
-            self.batch, self.sent, self.parked, self.answers = entry.batch, {}, {}, {}
-        for call_id in (*(entry.sent or ()), *(entry.answers or ())):
-            self.parked.pop(call_id, None)
-            self.sent.pop(call_id, None)
-        self.sent |= entry.sent or {}
-        self.parked |= entry.parked or {}
+            self.batch, self.answers, self.has_run = entry.batch, {}, True
         self.answers |= entry.answers or {}
         self.cancelled_at = entry.cancelled_at or self.cancelled_at
         self.end = entry.end or self.end
-        if self.end or self.cancelled_at:
-            self.parked = {}
         self.withdrawn = tuple(sorted(waited_for.keys() - self.approvals().keys()))
+
+    def _awaited_after(self, entry: Entry) -> tuple[dict[str, Terms], dict[str, Parked]]:
+        sent, parked = (dict(self.sent), dict(self.parked)) if entry.batch is None else ({}, {})
+        for call_id in (*(entry.sent or ()), *(entry.answers or ())):
+            sent.pop(call_id, None)
+            parked.pop(call_id, None)
+        is_over = entry.end or entry.cancelled_at
+        return sent | (entry.sent or {}), {} if is_over else parked | (entry.parked or {})
 
     def state(self) -> State:
         """Return the state. Its history is a new list, and its metadata is the frame's own."""
-        if self.steps == 0:
+        if self.status is Status.NEW:
             return self.call.state or State()
         return State(
             message_history=history_of(self.messages),
@@ -87,15 +103,21 @@ class Frame:
         """Map the id of each approval that it waits for to the id of the parked call."""
         return {parked.request.id: call_id for call_id, parked in self.parked.items()}
 
-    @property
-    def is_ready(self) -> bool:
-        """Whether the node's body is to run without waiting for anything."""
-        return not (self.sent or self.parked or self.end or self.cancelled_at)
+    def waits(self) -> set[tuple[Wait, str]]:
+        """What it waits for: each callee's topic, each approval's id, or its key."""
+        if self.has_ended:
+            return set()
+        waits = {(Wait.CALLEE, self.batch[call_id].topic or "") for call_id in self.sent}
+        waits |= {(Wait.PERSON, approval_id) for approval_id in self.approvals()}
+        return waits | {(Wait.KEY, "")} if self.is_queued else waits
 
     @property
-    def is_closed(self) -> bool:
-        # A cancel is remembered until the run closes, so that waits for every queued call.
-        return self.end is not None and not (self.cancelled_at and self.sent)
+    def waits_until(self) -> float | None:
+        return self.cancelled_at + CANCEL_MEMORY if self.cancelled_at else self.call.deadline
+
+    @property
+    def has_ended(self) -> bool:
+        return self.status in (Status.FAILED, Status.CLOSED)
 
     def ends_run(self, *, publishes: bool) -> bool:
         """Whether nothing of the run outlives this closed frame, so that a cancel can be dropped.
@@ -113,14 +135,10 @@ class Frame:
             return list(self.sent)
         return [i for i, terms in self.sent.items() if terms.deadline and terms.deadline <= at]
 
-    def wakes_at(self) -> float | None:
-        own = self.cancelled_at + CANCEL_MEMORY if self.cancelled_at else self.call.deadline
-        return min(filter(None, [own, *(t.deadline for t in self.sent.values())]), default=None)
-
     def is_moved_by(self, message: Input | None) -> bool:
         """Whether this input has anything to do. A repeated or late one has not."""
         match message:
-            case _ if self.is_ready:
+            case _ if self.status in (Status.NEW, Status.RUNNING):
                 return True
             case ReplyMessage():
                 return message.call_id in self.sent

@@ -1,6 +1,8 @@
 """The messages that an entry calls for. A replay of the journal gives the same ones."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
 from calfkit_core.faults import FrameRef
 from calfkit_core.formats import wire
@@ -10,6 +12,8 @@ from calfkit_worker.contract.node import Node
 from calfkit_worker.engine.entries import Entry, Terms
 from calfkit_worker.engine.frame import Frame
 
+Trace: TypeAlias = dict[str, str] | None
+
 
 @dataclass(slots=True)
 class Outputs:
@@ -17,16 +21,14 @@ class Outputs:
     approvals: list[ApprovalRow] = field(default_factory=list)
     reply: ReplyMessage | None = None
     """For the caller, if there is one."""
-    tap: ReplyMessage | None = None
+    copy: ReplyMessage | None = None
     """For the node's `publish_topic`."""
 
 
 def outputs_of(node: Node, partition: int, frame: Frame, entry: Entry) -> Outputs:
     """`entry` must be the last that was applied to the frame."""
     call, outputs = frame.call, Outputs()
-    for call_id, terms in (entry.sent or {}).items():
-        address = waiter(node, partition, call, call_id)
-        outputs.calls.append(_call(node, frame, entry, call_id, terms, address))
+    outputs.calls = calls_of(node, partition, frame, entry.sent or {}, entry.trace)
     outputs.approvals = [approval_row(node, partition, frame, i) for i in entry.parked or ()]
     end = entry.end
     if end and end.handoff:
@@ -47,8 +49,18 @@ def outputs_of(node: Node, partition: int, frame: Frame, entry: Entry) -> Output
         unwanted = {"state": None} if not call.wants_state else {}
         outputs.reply = whole.model_copy(update=unwanted | ({} if call.is_root else {"deps": None}))
         if node.publish_topic and node.publish_topic != (call.reply_to and call.reply_to.topic):
-            outputs.tap = whole.model_copy(update={"deps": None}) if node.is_leaf else whole
+            outputs.copy = whole.model_copy(update={"deps": None}) if node.is_leaf else whole
     return outputs
+
+
+def calls_of(
+    node: Node, partition: int, frame: Frame, sent: Mapping[str, Terms], trace: Trace
+) -> list[tuple[str, CallMessage]]:
+    """Give each of these calls of the frame's batch, with its topic."""
+    return [
+        _call(node, frame, call_id, terms, waiter(node, partition, frame.call, call_id), trace)
+        for call_id, terms in sent.items()
+    ]
 
 
 def approval_row(node: Node, partition: int, frame: Frame, call_id: str) -> ApprovalRow:
@@ -69,7 +81,7 @@ def waiter(node: Node, partition: int, call: CallMessage, call_id: str | None) -
 
 
 def _call(
-    node: Node, frame: Frame, entry: Entry, call_id: str, terms: Terms, address: Address
+    node: Node, frame: Frame, call_id: str, terms: Terms, address: Address, trace: Trace
 ) -> tuple[str, CallMessage]:
     call, request = frame.call, frame.batch[call_id]
     body = request.body
@@ -96,7 +108,7 @@ def _call(
         deadline=terms.deadline,
         budget=terms.budget,
         approved=terms.approved,
-        trace=entry.trace or call.trace,
+        trace=trace or call.trace,
     )
 
 

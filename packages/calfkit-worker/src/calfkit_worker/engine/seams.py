@@ -1,6 +1,6 @@
 """Runs a node's body between its seams, and turns what comes out into calls or an ending."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import GeneratorType
 from typing import Any
 
@@ -27,13 +27,19 @@ from calfkit_worker.engine.entries import Ending
 from calfkit_worker.user_code import call_user, is_failure, log_failure
 
 
-async def run_node(node: Node, ctx: SeamContext) -> Batch | Ending:
+async def run_node(
+    node: Node, ctx: SeamContext, raise_if_cut_short: Callable[[], None]
+) -> Batch | Ending:
     try:
         node.prepare(ctx)
         result = await _first(node.seams["before_node"], ctx)
         if result is not None:
             return await _conclude(node, ctx, result, from_seam=True)
-        return await _conclude(node, ctx, await node.body(ctx), from_seam=False)
+        try:
+            result = await node.body(ctx)
+        finally:
+            raise_if_cut_short()  # No seam is to act on what the body made of a cancel.
+        return await _conclude(node, ctx, result, from_seam=False)
     except NodeFaultError as minted:
         return Ending(report=minted.report)
     except BaseException as error:

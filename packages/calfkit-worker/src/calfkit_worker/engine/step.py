@@ -1,5 +1,6 @@
-"""Every transition of a frame: one input goes in, and the entry that records it comes out."""
+"""One step of a frame: an input goes in, and the entry that records it comes out."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -26,9 +27,10 @@ from calfkit_worker.contract.node import Node
 from calfkit_worker.contract.read_only import read_only
 from calfkit_worker.engine import endings
 from calfkit_worker.engine.entries import Ending, Entry, Parked, Source, Terms
-from calfkit_worker.engine.frame import Frame, Input, state_change
+from calfkit_worker.engine.frame import Frame, state_change
 from calfkit_worker.engine.permissions import check
 from calfkit_worker.engine.seams import answer_fault, run_node
+from calfkit_worker.engine.states import Input, Status
 from calfkit_worker.user_code import is_failure
 
 
@@ -44,13 +46,13 @@ class Step:
         *,
         repeated: bool = False,
     ) -> None:
-        call = frame.call
-        self.scope = StepState(
+        call, is_new = frame.call, frame.status is Status.NEW
+        self.step_state = StepState(
             node=node.name,
             call=call,
             services=services,
             memo=dict(frame.memo),
-            spent=frame.spent if frame.steps else call.spent or frame.spent,
+            spent=(call.spent if is_new else None) or frame.spent,
             budget=node.budget_for(call.budget),
             repeated=repeated,
             withholds_text=bool(call.withholds_text) or node.withholds_text(),
@@ -58,7 +60,7 @@ class Step:
         self._node = node
         self._frame = frame
         self._source = source
-        self._state: State | None = None if frame.steps else frame.state()
+        self._state: State | None = frame.state() if is_new else None
         self._batch: dict[str, Request] | None = None
         self._sent: dict[str, Terms] = {}
         self._parked: dict[str, Parked] = {}
@@ -66,34 +68,43 @@ class Step:
         self._cancelled_at: float | None = None
         self._end: Ending | None = None
 
-    async def take(self, message: Input | None) -> Entry:
+    async def take(self, message: Input | None, raise_if_cut_short: Callable[[], None]) -> Entry:
         """Take in the input, and run the node's body if that leaves nothing to wait for."""
         try:
             await self._receive(message)
             if len(self._frame.answers) + len(self._answers) == len(self._frame.batch):
-                await self._advance()
+                await self._advance(raise_if_cut_short)
         except BaseException as error:
             if not is_failure(error):
                 raise
             self._batch, self._sent, self._parked = None, {}, {}
             minted = isinstance(error, NodeFaultError) and error.report
             self._fail(minted or self._node.describe(error))
-        return self._entry()
+        try:
+            return self._entry()
+        except (ValueError, TypeError) as error:
+            afresh = Step(self._node, self._frame, self._source, self.step_state.services)
+            self.step_state.events.clear()
+            return afresh.halt(message, endings.unrecordable(str(error)))
+
+    def queue(self) -> Entry:
+        """Leave a new frame to wait for its key."""
+        return self._entry().model_copy(update={"v": 2, "queued": True})
 
     def halt(self, message: Input | None, report: ErrorReport) -> Entry:
         """End the frame with a fault that no seam may recover from."""
         frame = self._frame
         if isinstance(message, ReplyMessage) and message.call_id in frame.sent:
             self._count(message)
-            self._answers[message.call_id] = Answer()
+            self._answers[message.call_id] = endings.NO_ANSWER
         elif isinstance(message, SignalMessage):
-            self._answers = dict.fromkeys(frame.expired(message.at), Answer())
+            self._answers = dict.fromkeys(frame.expired(message.at), endings.NO_ANSWER)
         if report.error_type == FaultTypes.RUN_CANCELLED:
-            self._cancelled_at = frame.cancelled_at or self.scope.services.now()
+            self._cancelled_at = frame.cancelled_at or self.step_state.services.now()
             # The caller hears at once. Inner frames answer only when their own callees have.
             if len(self._answers) < len(frame.sent) and not frame.call.is_root:
                 return self._entry()
-        if frame.end is None:
+        if frame.end is None or frame.has_ended:
             self._fail(report)
         return self._entry()
 
@@ -127,15 +138,15 @@ class Step:
                 self._state = copy_state(ctx.state)
         self._settle(call_id, answer)
 
-    async def _advance(self) -> None:
+    async def _advance(self, raise_if_cut_short: Callable[[], None]) -> None:
         frame = self._frame
         answers = frame.answers | self._answers
         if report := endings.escalation(frame.batch, answers):
             self._fail(report)
             return
         faulted = any(answer.report for answer in answers.values())
-        ctx = self._context("call" if frame.steps == 0 else "fault" if faulted else "return")
-        outcome = await run_node(self._node, ctx)
+        ctx = self._context("call" if not frame.has_run else "fault" if faulted else "return")
+        outcome = await run_node(self._node, ctx, raise_if_cut_short)
         self._state = copy_state(ctx.state)
         self._answers = {}  # The body has seen them, so the journal need not.
         if isinstance(outcome, Batch):
@@ -156,7 +167,7 @@ class Step:
                 self._settle(call_id, answer)
 
     async def _dispatch(self, call_id: str, decisions: list[Decision]) -> None:
-        request, now = self._requests()[call_id], self.scope.services.now
+        request, now = self._requests()[call_id], self.step_state.services.now
         verdict = await check(self._node, call_id, request, decisions, now())
         if isinstance(verdict, Parked):
             self._parked[call_id] = verdict
@@ -166,10 +177,10 @@ class Step:
         else:
             deadlines = self._frame.call.deadline, request.timeout and now() + request.timeout
             budget = None
-            if self.scope.budget and not request.tool:
+            if self.step_state.budget and not request.tool:
                 peers = [i for i, r in self._requests().items() if r.topic and not r.tool]
                 budget = share(
-                    self.scope.budget, self.scope.spent, len(peers), peers.index(call_id)
+                    self.step_state.budget, self.step_state.spent, len(peers), peers.index(call_id)
                 )
             deadline = min(filter(None, deadlines), default=None)
             approved = True if decisions and decisions[-1].allow else None
@@ -180,8 +191,8 @@ class Step:
         result = self._result(call_id, answer)
         if isinstance(result, ToolCallResult):
             is_peers_text = result.outcome == "success" and not self._requests()[call_id].tool
-            is_withheld = is_peers_text and self.scope.withholds_text
-            self.scope.note(
+            is_withheld = is_peers_text and self.step_state.withholds_text
+            self.step_state.note(
                 ToolResultEvent,
                 tool_call_id=result.call.tool_call_id,
                 name=result.call.name,
@@ -191,7 +202,7 @@ class Step:
 
     def _count(self, reply: ReplyMessage) -> None:
         if reply.spent:
-            self.scope.spent += reply.spent
+            self.step_state.spent += reply.spent
 
     def _fail(self, report: ErrorReport) -> None:
         self._end = Ending(report=self._stamped(report))
@@ -224,7 +235,7 @@ class Step:
         return self._node.context_type(
             state=copy_state(self._state or frame.state()),
             deps=read_only(call.deps),
-            resources=self.scope.services.resources,
+            resources=self.step_state.services.resources,
             payload=self._node.payload(body),
             route=call.route if kind == "call" else None,
             delivery_kind=kind,
@@ -233,19 +244,19 @@ class Step:
             correlation_id=call.correlation_id,
             emitter_node_id=call.emitter_node_id,
             awaiting_reply=call.reply_to is not None,
-            _step=self.scope,
+            _step=self.step_state,
         )
 
     def _entry(self) -> Entry:
-        frame, scope = self._frame, self.scope
+        frame, step = self._frame, self.step_state
         change: dict[str, Any] = state_change(frame, self._state) if self._state else {}
         return Entry(
             frame_id=frame.call.frame_id,
             step=frame.steps,
             source=self._source,
             call=None if frame.steps else frame.call.model_copy(update={"state": None}),
-            memo=None if scope.memo == frame.memo else scope.memo,
-            spent=None if scope.spent is frame.spent else scope.spent,
+            memo=None if step.memo == frame.memo else step.memo,
+            spent=None if step.spent is frame.spent else step.spent,
             batch=self._batch,
             sent=self._sent or None,
             parked=self._parked or None,

@@ -6,13 +6,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 
-from calfkit_client.broker.transport import Membership, Record, TopicPartition
+from calfkit_client.broker.transport import Jump, Membership, Record, TopicPartition
 from calfkit_core.exceptions import CalfkitError, MissingTopicsError
 from calfkit_core.polling import poll
 from calfkit_worker import telemetry
 from calfkit_worker.health import Harm, Problem, Problems
 from calfkit_worker.runtime.hosted_node import HostedNode
-from calfkit_worker.runtime.partition import Partition
+from calfkit_worker.runtime.owned_partition import OwnedPartition
 from calfkit_worker.runtime.setbacks import Setbacks
 from calfkit_worker.services.topic_keeper import TopicKeeper
 from calfkit_worker.store.fenced_log import FencedError
@@ -35,10 +35,10 @@ class NodeHost:
         self._transport = hosted.services.transport
         self._keeper = keeper
         self._setbacks = Setbacks(hosted, problems)
-        self._reader = self._transport.reader(self._on_records)
+        self._reader = self._transport.reader(self._on_records, on_jump=self._on_jump)
         self._membership: Membership | None = None
         self._owners: dict[int, asyncio.Task[None]] = {}
-        self._partitions: dict[int, Partition] = {}
+        self._partitions: dict[int, OwnedPartition] = {}
         self._committed: dict[TopicPartition, int] = {}
         self._started: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._stopping = False
@@ -53,7 +53,7 @@ class NodeHost:
     def load(self) -> int:
         return sum(partition.load for partition in self._partitions.values())
 
-    def serving(self) -> list[Partition]:
+    def serving(self) -> list[OwnedPartition]:
         return [partition for partition in self._partitions.values() if partition.is_serving]
 
     def positions(self) -> dict[TopicPartition, int]:
@@ -167,7 +167,7 @@ class NodeHost:
         await self.hosted.services.retry(self._keeper.check)
         if lacking := self._keeper.lacking(self._topics, number):
             raise MissingTopicsError(lacking, f"Partition {number} is needed.")
-        partition = self._partitions[number] = Partition(self.hosted, number, self._reader)
+        partition = self._partitions[number] = OwnedPartition(self.hosted, number, self._reader)
         await partition.serve(first_offset, on_serving)
 
     async def _is_still_ours(self, number: int, membership: Membership) -> bool:
@@ -195,6 +195,11 @@ class NodeHost:
         partition = self._partitions.get(topic.partition)
         if partition and partition.is_serving:
             partition.receive(topic.topic, records)
+
+    def _on_jump(self, topic: TopicPartition, jump: Jump) -> None:
+        partition = self._partitions.get(topic.partition)
+        if partition and partition.is_serving:
+            partition.jump(topic.topic, jump)
 
     def _on_topic_lost(self, topic: str) -> None:
         if topic == self._topics.journal:

@@ -1,7 +1,7 @@
 """What the parts of a running worker share."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -10,7 +10,8 @@ from calfkit_client.broker.retry import BrokerRetry
 from calfkit_client.broker.transport import Transport
 from calfkit_worker.config import FanoutConfig
 from calfkit_worker.contract.node import Node
-from calfkit_worker.runtime.scheduler import Pool, Quarantine
+from calfkit_worker.runtime.quarantine import Quarantine
+from calfkit_worker.runtime.scheduler import FrameCount, Pool
 from calfkit_worker.services.control import RunControl
 from calfkit_worker.services.outbox import Outbox
 from calfkit_worker.services.presence import Presence
@@ -42,7 +43,7 @@ class HostedNode:
     resources: Mapping[str, Any]
     hosted: Any
     pool: Pool
-    open_frames: int = 0
+    open_frames: FrameCount = field(default_factory=FrameCount)
 
     @cached_property
     def threads(self) -> Threads:

@@ -1,6 +1,7 @@
 """Reads a record as an input for one node."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from pydantic_core import to_jsonable_python
 
@@ -8,22 +9,23 @@ from calfkit_client import tracing
 from calfkit_client.broker.transport import Headers, Record
 from calfkit_client.control.deadletters import ORIGIN_HEADER, REPLAY_HEADER, Origin
 from calfkit_core.content.parts import text_of, value_of
-from calfkit_core.faults import ErrorReport, FaultTypes
+from calfkit_core.faults import ErrorReport, FaultTypes, report_exception
 from calfkit_core.formats import wire
 from calfkit_core.formats.wire import Address, CallMessage, ReplyMessage, SignalMessage, WireMessage
 from calfkit_core.ids import derive_id
-from calfkit_core.values import check_message_depth
+from calfkit_core.values import check_message_depth, json_value
 from calfkit_worker.contract.node import Node
 from calfkit_worker.contract.triggers import TriggerRecord
 from calfkit_worker.engine.entries import Source, SourceTopic
-from calfkit_worker.engine.frame import Input
+from calfkit_worker.engine.states import Input
+from calfkit_worker.user_code import call_user, is_failure
 
 
 @dataclass(slots=True)
 class Delivery:
     """A record, and what it means. With no `message` and no `problem`, it is not for this node."""
 
-    inlet: SourceTopic
+    topic: SourceTopic
     record: Record
     message: Input | None = None
     problem: ErrorReport | None = None
@@ -32,12 +34,17 @@ class Delivery:
 
     @property
     def source(self) -> Source:
-        return self.inlet, self.record.offset
+        return self.topic, self.record.offset
+
+    @property
+    def is_trigger(self) -> bool:
+        """Whether it was copied from one of the node's `subscribe_topics`."""
+        return any(name == ORIGIN_HEADER for name, _ in self.record.headers)
 
     @property
     def replay_to(self) -> str | None:
         """Where a dead letter of it can be replayed. A reply is of no use a second time."""
-        return self.record.topic if self.inlet == "input" else None
+        return self.record.topic if self.topic == "input" else None
 
     def as_trigger(self) -> TriggerRecord:
         origin = Origin.of(self.record)
@@ -51,8 +58,8 @@ def producers_headers(record: Record) -> Headers:
     return [(name, value) for name, value in record.headers if not name.startswith("calf.")]
 
 
-def read(node: Node, inlet: SourceTopic, record: Record) -> Delivery:
-    delivery = Delivery(inlet, record)
+def read(node: Node, topic: SourceTopic, record: Record) -> Delivery:
+    delivery = Delivery(topic, record)
     headers = dict(record.headers)
     forwarded = ORIGIN_HEADER in headers
     if record.value is None and forwarded:
@@ -66,7 +73,7 @@ def read(node: Node, inlet: SourceTopic, record: Record) -> Delivery:
     else:
         reason = f"a {message.kind} does not belong on this topic"
 
-    if inlet == "returns":
+    if topic == "returns":
         if isinstance(message, ReplyMessage | SignalMessage):
             delivery.message = message
         else:
@@ -88,6 +95,20 @@ def read(node: Node, inlet: SourceTopic, record: Record) -> Delivery:
         fresh = {"frame_id": derive_id(delivery.message.frame_id, replay.hex()), "deadline": None}
         delivery.message = delivery.message.model_copy(update=fresh)
     return delivery
+
+
+async def prompt_of(node: Node, delivery: Delivery) -> Any:
+    """Return what `prompt_from` makes of a record, or an `ErrorReport` if it raises."""
+    read_prompt: Any = node.prompt_from
+    try:
+        return json_value(await call_user(read_prompt, delivery.as_trigger()), "The prompt")
+    except BaseException as error:
+        if not is_failure(error):
+            raise
+        cause = report_exception(error)
+        message = f"prompt_from raised {type(error).__name__}: {cause.message}"
+        undecodable = FaultTypes.DELIVERY_UNDECODABLE
+        return ErrorReport(error_type=undecodable, message=message, causes=[cause])
 
 
 def _undecodable(reason: str) -> ErrorReport:

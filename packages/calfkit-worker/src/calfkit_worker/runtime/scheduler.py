@@ -1,37 +1,30 @@
-"""Who runs next: in order within a run, and up to `max_workers` runs at once."""
+"""Who runs next: in order within a frame and a run, and up to `max_workers` steps at once."""
 
 import asyncio
-from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
-from contextlib import asynccontextmanager, suppress
-from typing import Generic, TypeVar
+from collections import Counter, deque
+from collections.abc import AsyncIterator, Hashable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 
-from calfkit_worker.tasks import Tasks
-
-_Job = TypeVar("_Job")
-_LONGEST_QUARANTINE = 30.0
+from calfkit_core import limits
 
 
-class RunQueues(Generic[_Job]):
-    """One queue for each key that has work. A slow job holds up only its own."""
+class Turns:
+    """A lock for each key that is in use. Waiters get it in the order in which they came."""
 
-    def __init__(self, handle: Callable[[_Job], Awaitable[None]], tasks: Tasks) -> None:
-        self._handle = handle
-        self._tasks = tasks
-        self._queues: dict[Hashable, deque[_Job]] = {}
+    def __init__(self) -> None:
+        self._locks: dict[Hashable, asyncio.Lock] = {}
+        self._users: Counter[Hashable] = Counter()
 
-    def submit(self, key: Hashable, job: _Job) -> None:
-        if key in self._queues:
-            self._queues[key].append(job)
-        else:
-            self._queues[key] = deque([job])
-            self._tasks.start(self._work(key))
-
-    async def _work(self, key: Hashable) -> None:
-        queue = self._queues[key]
-        while queue:
-            await self._handle(queue.popleft())
-        del self._queues[key]
+    @asynccontextmanager
+    async def of(self, key: Hashable) -> AsyncIterator[None]:
+        self._users[key] += 1
+        try:
+            async with self._locks.setdefault(key, asyncio.Lock()):
+                yield
+        finally:
+            self._users[key] -= 1
+            if not self._users[key]:
+                del self._users[key], self._locks[key]
 
 
 class Pool:
@@ -40,6 +33,7 @@ class Pool:
     def __init__(self, size: int) -> None:
         self._size = size
         self._taken = 0
+        self._finishing = 0
         self._paused = False
         self._waiters: tuple[deque[asyncio.Future[None]], ...] = deque(), deque()
         self._idle = asyncio.Event()
@@ -71,8 +65,16 @@ class Pool:
     def release(self) -> None:
         self._taken -= 1
         self._grant()
-        if not self._taken:
-            self._idle.set()
+
+    @contextmanager
+    def finishing(self) -> Iterator[None]:
+        """Keep the pool from counting as idle, for work that goes on after its slot is free."""
+        self._finishing += 1
+        try:
+            yield
+        finally:
+            self._finishing -= 1
+            self._grant()
 
     def _grant(self) -> None:
         for queue in self._waiters:
@@ -81,29 +83,33 @@ class Pool:
                     self._taken += 1
                     self._idle.clear()
                     waiter.set_result(None)
+        if not (self._taken or self._finishing):
+            self._idle.set()
 
 
-class Quarantine:
-    """Gives a step's last attempt the process to itself, so that a crash can be laid at its door.
-
-    Last attempts never overlap. Other steps are waited for, and held off, only for so long.
-    """
+class FrameCount:
+    """How many frames one node has open in one worker."""
 
     def __init__(self) -> None:
-        self.running = Pool(2**62)
-        self._turn = asyncio.Lock()
+        self._count = 0
+        self._has_fallen = asyncio.Event()
+
+    @property
+    def is_full(self) -> bool:
+        return self._count >= limits.MAX_OPEN_FRAMES
+
+    def add(self, change: int) -> None:
+        self._count += change
+        if change < 0:
+            self._has_fallen.set()
 
     @asynccontextmanager
-    async def alone(self) -> AsyncIterator[None]:
-        async with self._turn:
-            self.running.pause()
-            try:
-                await self.running.until_idle(_LONGEST_QUARANTINE)
-                loop = asyncio.get_running_loop()
-                reopen = loop.call_later(_LONGEST_QUARANTINE, self.running.resume)
-                try:
-                    yield
-                finally:
-                    reopen.cancel()
-            finally:
-                self.running.resume()
+    async def room_for_one(self) -> AsyncIterator[None]:
+        while self.is_full:
+            self._has_fallen.clear()
+            await self._has_fallen.wait()
+        self.add(1)
+        try:
+            yield
+        finally:
+            self.add(-1)

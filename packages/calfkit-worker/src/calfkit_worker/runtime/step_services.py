@@ -9,17 +9,17 @@ from calfkit_core.formats.wire import CallMessage, EventMessage
 from calfkit_worker.contract.context import step_event
 from calfkit_worker.engine.outputs import waiter
 from calfkit_worker.runtime.hosted_node import HostedNode
-from calfkit_worker.runtime.timers import Timers
+from calfkit_worker.waits.approvals import Approvals
 
 
 class PartitionServices:
-    def __init__(self, site: HostedNode, partition: int, alarms: Timers) -> None:
-        self.resources = site.resources
-        self.hosted = site.hosted
-        self._node = site.node
-        self._services = site.services
+    def __init__(self, hosted: HostedNode, partition: int, approvals: Approvals) -> None:
+        self.resources = hosted.resources
+        self.hosted = hosted.hosted
+        self._node = hosted.node
+        self._services = hosted.services
         self._partition = partition
-        self._alarms = alarms
+        self._approvals = approvals
 
     def now(self) -> float:
         return self._services.transport.now()
@@ -49,4 +49,4 @@ class PartitionServices:
             waiter=waiter(self._node, self._partition, call, None),
             expires=timeout and self.now() + timeout,
         )
-        return await self._alarms.decision(row, lambda: self.emit_request(call, request))
+        return await self._approvals.ask(row, lambda: self.emit_request(call, request))

@@ -12,10 +12,9 @@ No key is given two values, so a stale record never replaces a valid one. A tomb
 fenced, so one is written only after whatever makes it right is confirmed.
 """
 
-import re
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+import sqlite3
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 from pydantic import ValidationError
 
@@ -26,22 +25,10 @@ from calfkit_core.exceptions import TopicConfigError
 from calfkit_core.ids import new_id
 from calfkit_worker.config import FanoutConfig
 from calfkit_worker.engine.entries import Seal
-
-Keys: TypeAlias = list[bytes]
-"""The records that hold one value. A key is `<epoch>.<append>.<place>.<chunk>.<chunks>`."""
+from calfkit_worker.store.chunks import Chunks, Keys, Name, key_of
 
 _CLAIM = b"claim."
-_KEY = re.compile(rb"(\d+)\.(\d+)\.(\d+)\.(\d+)\.(\d+)")
 _CHUNK_BYTES = 512 * 1024
-
-
-class _Name(NamedTuple):
-    epoch: int
-    append: int
-    place: int
-
-
-_Values: TypeAlias = dict[_Name, tuple[Keys, bytes]]
 
 
 class FencedError(Exception):
@@ -78,19 +65,19 @@ class FencedLog:
     def has_garbage(self) -> bool:
         return bool(self._garbage)
 
-    async def claim(self, group: str) -> list[tuple[Keys, bytes]]:
-        """Become the one writer, and return every value. It holds from the next `append` on."""
+    async def claim(self, group: str, scratch: sqlite3.Connection) -> Iterator[tuple[Keys, bytes]]:
+        """Become the one writer, and give every value. It holds from the next `append` on."""
         claim = [(_CLAIM + new_id().encode(), group.encode())]
-        found: dict[bytes, bytes] = {}
+        found = Chunks(scratch)
 
         def see(record: Record) -> None:
             key = record.key or b""
             if record.value is None:
-                found.pop(key, None)
+                found.remove(key)
             elif key != claim[0][0]:
                 if self._expected:
                     _yield_to_claim(record)
-                found[key] = record.value
+                found.add(key, record.value)
 
         # Until a claim directly follows what was read, compaction may have moved a value past it.
         while (offset := (await self._write(claim))[0]) != self._expected:
@@ -98,20 +85,20 @@ class FencedLog:
             await self._read(unread, see, self._config.catchup_timeout)
             self._expected = offset + 1
         self._epoch, self._expected = offset, offset + 1
+        return self._take_over(found)
 
-        values = _sealed(_assembled(found), self._epoch)
-        last = {name.epoch: (name.append, name.place) for name in values}
+    def _take_over(self, found: Chunks) -> Iterator[tuple[Keys, bytes]]:
+        counts = _rule_of_newest_seal(found, self._epoch)
+        last = {name.epoch: (name.append, name.place) for name in found.names() if counts(name)}
         self.add(Seal(last=last).encode())
-        kept = {key for keys, _ in values.values() for key in keys}
-        self.supersede(key for key in found if key not in kept)
-        return list(values.values())
+        return found.drain(counts, self.supersede)
 
     def add(self, value: bytes) -> Keys:
         """Put a value in the next append."""
         size = self._chunk_bytes
         chunks = [value[start : start + size] for start in range(0, len(value), size)]
-        name = b"%d.%d.%d" % (self._epoch, self._appends, len(self._added))
-        keys = [b"%s.%d.%d" % (name, number, len(chunks)) for number in range(len(chunks))]
+        name = Name(self._epoch, self._appends, len(self._added))
+        keys = [key_of(name, number, len(chunks)) for number in range(len(chunks))]
         self._added += zip(keys, chunks, strict=True)
         return keys
 
@@ -155,10 +142,10 @@ class FencedLog:
         if unexplained:
             raise FencedError()  # Compaction has removed something, which may have been a claim.
 
-    async def _read(self, offsets: range, see: Callable[[Record], None], patience: float) -> None:
+    async def _read(self, offsets: range, see: Callable[[Record], None], timeout: float) -> None:
         tuning = self._config.reader_tuning
         await read_range(
-            self._transport, self._partition, offsets, see, patience=patience, tuning=tuning
+            self._transport, self._partition, offsets, see, patience=timeout, tuning=tuning
         )
 
 
@@ -166,10 +153,14 @@ def decode(keys: Keys, value: bytes, kind: Any) -> Any:
     try:
         return adapter_for(kind).validate_json(value)
     except ValidationError as error:
-        raise TopicConfigError(
-            f"The journal record {keys[0].decode()} cannot be read ({explain(error)}). If a newer "
-            "Calfkit wrote it, upgrade this worker."
-        ) from None
+        raise unreadable(keys, explain(error)) from None
+
+
+def unreadable(keys: Keys, reason: str) -> TopicConfigError:
+    return TopicConfigError(
+        f"The journal record {keys[0].decode()} cannot be read ({reason}). If a newer Calfkit "
+        "wrote it, upgrade this worker."
+    )
 
 
 def _yield_to_claim(record: Record) -> None:
@@ -177,30 +168,14 @@ def _yield_to_claim(record: Record) -> None:
         raise FencedError(record.value.decode(errors="replace"))
 
 
-def _assembled(records: dict[bytes, bytes]) -> _Values:
-    """Return the values that have all their chunks, in the order in which they were added."""
-    chunks: dict[tuple[int, ...], dict[int, bytes]] = defaultdict(dict)
-    for key in records:
-        if numbers := _KEY.fullmatch(key):
-            *name, number, count = map(int, numbers.groups())
-            chunks[*name, count][number] = key
-    values = {}
-    for (*name, count), by_number in sorted(chunks.items()):
-        if len(keys := [by_number[number] for number in sorted(by_number)]) == count:
-            values[_Name(*name)] = keys, b"".join(records[key] for key in keys)
-    return values
-
-
-def _sealed(values: _Values, epoch: int) -> _Values:
-    """Return those that the newest owner before this epoch took over or wrote, less the seals."""
-    seals = {name for name in values if name[1:] == (0, 0)}
-    newest = max((name for name in seals if name.epoch < epoch), default=None)
+def _rule_of_newest_seal(found: Chunks, epoch: int) -> Callable[[Name], bool]:
+    """Count what the newest owner before this epoch took over or wrote, less the seals."""
+    seals = (name for name in found.names() if name.is_seal and name.epoch < epoch)
+    newest = max(seals, default=None)
     if newest is None:
-        return {}
-    last = decode(*values[newest], Seal).last
-    return {
-        name: value
-        for name, value in values.items()
-        if name not in seals
+        return lambda name: False
+    last = decode(*found.value(newest), Seal).last
+    return lambda name: (
+        not name.is_seal
         and (name.epoch == newest.epoch or name[1:] <= last.get(name.epoch, (0, 0)))
-    }
+    )

@@ -1,47 +1,48 @@
-"""The frames and offsets of one partition, in memory and in its log."""
+"""The frames and offsets of one partition: in its log, and in a local copy that can be searched."""
 
 import asyncio
-from collections import OrderedDict, defaultdict
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Annotated, TypeAlias
 
+from pydantic import Field
+
+from calfkit_core.exceptions import TopicConfigError
+from calfkit_core.limits import MAX_MESSAGE_DEPTH
+from calfkit_worker.contract.node import Node
 from calfkit_worker.engine.entries import (
+    SOURCE_TOPICS,
     Closed,
     Entry,
-    JournalRecord,
+    EntryHead,
     Position,
     Progress,
     SourceTopic,
 )
 from calfkit_worker.engine.frame import Frame
-from calfkit_worker.store.fenced_log import FencedLog, Keys, decode
+from calfkit_worker.engine.recovery import read_leniently
+from calfkit_worker.store.chunks import Keys
+from calfkit_worker.store.fenced_log import FencedLog, decode, unreadable
+from calfkit_worker.store.frames import OpenFrames
+from calfkit_worker.store.key_queues import KeyQueues
+from calfkit_worker.store.marks import Marks
 from calfkit_worker.store.offsets import OffsetTracker
-
-INLETS: tuple[SourceTopic, SourceTopic] = ("input", "returns")
+from calfkit_worker.store.scratch import open_scratch
 
 _GARBAGE_DELAY = 1.0
 _PROGRESS_DELAY = 0.05
+_MAX_ENTRY_DEPTH = MAX_MESSAGE_DEPTH + 10
+"""An entry wraps what a message held, and the messages that it calls for wrap that again."""
+
+_Head: TypeAlias = Annotated[EntryHead | Closed | Progress, Field(discriminator="kind")]
 
 
-class DedupWindow(NamedTuple):
-    """How long, and for how many frames of a partition, a repeated call is recognised."""
-
-    seconds: float
-    frames: int
+class JournalClosedError(Exception):
+    """The partition is no longer this process's, and what was written may not count."""
 
 
-WINDOW = DedupWindow(24 * 3600, 2_000)
-WINDOW_IF_NOT_REPEAT_SAFE = DedupWindow(7 * 24 * 3600, 100_000)
-
-
-class Mark(NamedTuple):
-    at: float
-    inbox: str | None
-    start_id: str | None
-    run: str | None
-    handed_off: bool | None
-    keys: Keys
+class UnrecordableError(Exception):
+    """An entry would not read back, so nothing was written."""
 
 
 class Journal:
@@ -51,86 +52,99 @@ class Journal:
     unless everything that was written for it is there too.
     """
 
-    def __init__(self, log: FencedLog, window: DedupWindow, now: Callable[[], float]) -> None:
-        self.frames: dict[str, Frame] = {}
-        self.closed: OrderedDict[str, Mark] = OrderedDict()
-        self.ended_runs: dict[str, str] = {}
-        """The frame in `closed` with which each run ended."""
+    def __init__(self, log: FencedLog, node: Node, now: Callable[[], float]) -> None:
+        self._scratch = open_scratch()
+        self.frames = OpenFrames(self._scratch, node, now)
+        self.marks = Marks(self._scratch, node)
+        self.keys = KeyQueues(self._scratch)
         self.offsets: dict[SourceTopic, OffsetTracker] = {}
         self.committable: dict[SourceTopic, int] = {}
         """The finished prefix of each topic, as far as the log has it."""
         self._log = log
-        self._window = window
+        self._node = node
         self._now = now
-        self._keys: dict[str, Keys] = defaultdict(list)
         self._progress_keys: Keys = []
         self._serial = 0
         self._waiters: list[asyncio.Future[None]] = []
         self._dirty = asyncio.Event()
         self._due: asyncio.TimerHandle | None = None
+        self._is_closed = False
 
     async def restore(
         self, group: str, first_offset: Callable[[SourceTopic], Awaitable[int]]
     ) -> None:
-        entries: dict[str, dict[int, Entry]] = defaultdict(dict)
-        marks: list[tuple[Closed, Keys]] = []
-        progress: Progress | None = None
-        for count, (keys, value) in enumerate(await self._log.claim(group)):
-            match decode(keys, value, JournalRecord):
-                case Entry() as entry:
-                    entries[entry.frame_id][entry.step] = entry
-                    self._keys[entry.frame_id] += keys
-                case Closed() as closed:
-                    marks.append((closed, keys))
+        progress = await self._read_log(group)
+        for topic in SOURCE_TOPICS:
+            position = getattr(progress, topic, None) or Position(next=await first_offset(topic))
+            self.offsets[topic] = OffsetTracker(position)
+        for count, (frame_id, is_whole) in enumerate(self.frames.with_entries(), 1):
+            if is_whole and not self.marks.get(frame_id):
+                self._reopen(frame_id)
+            else:
+                self._log.supersede(self.frames.remove(frame_id))  # What is left of a closed one.
+            await _breathe(count)
+        await self._append()
+
+    async def _read_log(self, group: str) -> Progress | None:
+        progress = None
+        for count, (keys, value) in enumerate(await self._log.claim(group, self._scratch), 1):
+            match _head_of(keys, value):
+                case EntryHead() as entry:
+                    self.frames.add_entry(entry.frame_id, entry.step, keys, value)
+                case Closed() as mark:
+                    self.marks.add(mark, keys, value)
                 case Progress() as found:
                     self._progress_keys += keys
                     if found.serial > self._serial:
                         progress, self._serial = found, found.serial
-            if count % 500 == 499:
-                await asyncio.sleep(0)  # Heartbeats must go on through a long restore.
-        for inlet in INLETS:
-            position = getattr(progress, inlet, None) or Position(next=await first_offset(inlet))
-            self.offsets[inlet] = OffsetTracker(position)
-        for closed, keys in sorted(marks, key=lambda mark: mark[0].at):
-            self._remember(closed, keys)
-        for frame_id, steps in entries.items():
-            self._replay(frame_id, steps)
-        await self._append()
+            await _breathe(count)
+        return progress
 
-    def _replay(self, frame_id: str, steps: dict[int, Entry]) -> None:
-        call = steps[0].call if 0 in steps else None
-        if call is None or frame_id in self.closed or max(steps) >= len(steps):
-            self._log.supersede(self._keys.pop(frame_id))  # What is left of a closed frame.
-            return
-        frame = self.frames[frame_id] = Frame(call)
-        for step in range(len(steps)):
-            frame.apply(steps[step])
-        inlet, offset = steps[len(steps) - 1].source
-        if self.offsets[inlet].is_finished(offset):
+    def _reopen(self, frame_id: str) -> None:
+        try:
+            frame = self.frames.replay(frame_id)
+        except ValueError as error:
+            raise unreadable(self.frames.remove(frame_id), str(error)[:200]) from None
+        topic, offset = frame.unsent.source if frame.unsent else ("input", 0)
+        comes_again = not self.offsets[topic].is_finished(offset)
+        if not (comes_again or frame.has_ended):
             frame.unsent = None
+        self.frames.put(frame)
+        if frame.unsent and not comes_again:
+            self.frames.set_due(frame_id, self._now())
+        if (key := self._node.key_of(frame.call)) is not None:
+            run = frame.call.correlation_id
+            self.keys.join(frame_id, run, key, frame.place, holds=frame.has_run)
 
     async def write(self, frame: Frame, entry: Entry) -> None:
         """Apply an entry to its frame, once the log has it."""
-        self._keys[entry.frame_id] += self._log.add(entry.encode())
+        frame.status_after(entry)  # An unlisted move must never reach the log.
+        try:
+            value = entry.encode_checked(_MAX_ENTRY_DEPTH)
+        except (ValueError, TypeError) as error:
+            raise UnrecordableError(str(error)) from None
+        keys = self._log.add(value)
         await self.flush()
         frame.apply(entry)
-        self.frames[entry.frame_id] = frame
+        self.frames.add_entry(entry.frame_id, entry.step, keys, value)
+        self.frames.put(frame, len(value))
 
-    def close(self, frame: Frame, *, ends_run: bool) -> None:
-        """Replace a frame's entries with a mark. Its outputs must have been acknowledged."""
-        call = frame.call
-        handed_off = bool(frame.end and frame.end.handoff)
-        closed = Closed(
+    def retire(self, frame: Frame) -> None:
+        """Replace an ended frame's entries with a mark. Its outputs must have been acknowledged."""
+        call, node = frame.call, self._node
+        start = call.model_dump(include={"inbox", "start_id", "digest"}) if call.is_root else {}
+        ends_run = frame.ends_run(publishes=bool(node.publish_topic))
+        mark = Closed(
             frame_id=call.frame_id,
             at=self._now(),
-            inbox=call.inbox if call.is_root else None,
-            start_id=call.start_id if call.is_root else None,
             run=call.correlation_id if ends_run else None,
-            handed_off=handed_off or None,
+            handed_off=bool(frame.end and frame.end.handoff) or None,
+            once=not node.is_repeat_safe(call) or None,
+            **start,
         )
-        self.frames.pop(call.frame_id, None)
-        self._remember(closed, self._log.add(closed.encode()))
-        self._log.supersede(self._keys.pop(call.frame_id, ()))
+        value = mark.encode()
+        self.marks.add(mark, self._log.add(value), value)
+        self._log.supersede(self.frames.remove(call.frame_id))
 
     def flush_soon(self) -> None:
         self._dirty.set()
@@ -142,34 +156,53 @@ class Journal:
 
     async def flush(self) -> None:
         """Return once the log has everything so far, which also shows that this is its writer."""
+        if self._is_closed:
+            raise JournalClosedError
         waiter = asyncio.get_running_loop().create_future()
         self._waiters.append(waiter)
         self._dirty.set()
         await waiter
 
     async def run(self) -> None:
-        """Do the writing. If this raises, nothing that waits in `flush` is ever let through."""
-        while True:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_GARBAGE_DELAY if self._log.has_garbage else None):
-                    await self._dirty.wait()
-            if not self._dirty.is_set():
-                await self._log.append()
-                continue
-            self._dirty.clear()
-            waiters, self._waiters = self._waiters, []
-            await self._append()
-            for waiter in waiters:
-                if not waiter.done():
-                    waiter.set_result(None)
+        """Do the writing. When this ends, whoever waits in `flush` gets `JournalClosedError`."""
+        try:
+            while True:
+                await self._write_once()
+        finally:
+            self._fail_waiters()
+
+    def close(self) -> None:
+        self._fail_waiters()
+        self._scratch.close()
+
+    def _fail_waiters(self) -> None:
+        self._is_closed = True
+        for waiter in self._waiters:
+            if not waiter.done():
+                waiter.set_exception(JournalClosedError())
+
+    async def _write_once(self) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_GARBAGE_DELAY if self._log.has_garbage else None):
+                await self._dirty.wait()
+        if not self._dirty.is_set():
+            return await self._log.append()
+        self._dirty.clear()
+        served = len(self._waiters)
+        await self._append()
+        for waiter in self._waiters[:served]:
+            if not waiter.done():
+                waiter.set_result(None)
+        del self._waiters[:served]
+        return None
 
     async def _append(self) -> None:
         if self._due:
             self._due.cancel()
             self._due = None
         self._serial += 1
-        positions = {inlet: tracker.position() for inlet, tracker in self.offsets.items()}
-        finished = {inlet: tracker.resume_at for inlet, tracker in self.offsets.items()}
+        positions = {topic: tracker.position() for topic, tracker in self.offsets.items()}
+        finished = {topic: tracker.resume_at for topic, tracker in self.offsets.items()}
         progress = Progress(
             serial=self._serial, input=positions["input"], returns=positions["returns"]
         )
@@ -177,24 +210,20 @@ class Journal:
         self._progress_keys = self._log.add(progress.encode())
         await self._log.append()
         self.committable = finished
-        self._forget_old_marks()
+        self._log.expire(self.marks.forget_old(self._now()))
 
-    def _remember(self, closed: Closed, keys: Keys) -> None:
-        if twin := self.closed.get(closed.frame_id):
-            keys = twin.keys + keys
-        self.closed[closed.frame_id] = Mark(
-            closed.at, closed.inbox, closed.start_id, closed.run, closed.handed_off, keys
-        )
-        if closed.run:
-            self.ended_runs[closed.run] = closed.frame_id
 
-    def _forget_old_marks(self) -> None:
-        oldest_kept = self._now() - self._window.seconds
-        while self.closed:
-            frame_id, mark = next(iter(self.closed.items()))
-            if len(self.closed) <= self._window.frames and mark.at >= oldest_kept:
-                return
-            del self.closed[frame_id]
-            if mark.run and self.ended_runs.get(mark.run) == frame_id:
-                del self.ended_runs[mark.run]
-            self._log.expire(mark.keys)
+def _head_of(keys: Keys, value: bytes) -> EntryHead | Closed | Progress:
+    try:
+        head: EntryHead | Closed | Progress = decode(keys, value, _Head)
+    except TopicConfigError as refusal:
+        try:
+            return EntryHead.model_validate(read_leniently(value))
+        except ValueError:
+            raise refusal from None
+    return head
+
+
+async def _breathe(count: int) -> None:
+    if count % 200 == 0:
+        await asyncio.sleep(0)  # Heartbeats must go on through a long restore.

@@ -25,11 +25,17 @@ class OffsetTracker:
         """Nothing from here on was started or finished."""
         self._newest = position.newest or 0
         self._read = self.resume_at
+        self.topic_id = position.topic_id
 
     @property
     def resume_at(self) -> int:
         """Everything before this offset is finished."""
         return min(next(iter(self._open), self._next), self._next)
+
+    @property
+    def is_rereading(self) -> bool:
+        """Whether a record that an earlier owner left unfinished has yet to come again."""
+        return bool(self._awaited)
 
     def admit(self, offset: int, timestamp: int) -> bool:
         """Return whether a record that was just read is to be handled."""
@@ -41,12 +47,17 @@ class OffsetTracker:
             self._open, self._awaited, self._next = {}, [], offset
         self._read = offset + 1
         self._newest = max(self._newest, timestamp)
-        while self._awaited and self._awaited[-1] <= offset:
-            if (awaited := self._awaited.pop()) < offset:
-                del self._open[awaited]  # Retention has removed it.
+        self._give_up_before(offset)
+        if self._awaited and self._awaited[-1] == offset:
+            self._awaited.pop()
         if offset >= self._next:
             self._open[offset] = Attempts()
         return offset in self._open
+
+    def skip_to(self, offset: int) -> None:
+        """Whatever lies before this offset and has not been read never will be."""
+        self._give_up_before(offset)
+        self._read, self._next = max(self._read, offset), max(self._next, offset)
 
     def is_finished(self, offset: int) -> bool:
         return offset < self._next and offset not in self._open
@@ -61,13 +72,26 @@ class OffsetTracker:
         """The attempt was stopped from outside, so the record is not to blame."""
         self._count(offset, 0, -1)
 
+    def forget_crashes(self, offset: int) -> None:
+        """The step is decided, so only this attempt can have died in sending it."""
+        self._count(offset, 0, min(1 - self.attempts(offset).crashes, 0))
+
     def finish(self, offset: int) -> None:
         if self._open.pop(offset, None) is not None:
             self._next = max(self._next, offset + 1)
 
     def position(self) -> Position:
         behind = takewhile(lambda item: item[0] < self._next, self._open.items())
-        return Position(next=self._next, open=dict(behind) or None, newest=self._newest or None)
+        return Position(
+            next=self._next,
+            open=dict(behind) or None,
+            newest=self._newest or None,
+            topic_id=self.topic_id,
+        )
+
+    def _give_up_before(self, offset: int) -> None:
+        while self._awaited and self._awaited[-1] < offset:
+            del self._open[self._awaited.pop()]
 
     def _count(self, offset: int, starts: int, crashes: int) -> None:
         if (before := self._open.get(offset)) is not None:

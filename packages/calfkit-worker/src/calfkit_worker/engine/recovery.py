@@ -1,0 +1,69 @@
+"""Rebuilds a frame from its entries. One that cannot be read fails its frame, and no other."""
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+from pydantic import ValidationError
+
+from calfkit_core.content.parts import explain
+from calfkit_core.formats.wire import CallMessage, Salvage
+from calfkit_worker.contract.node import Node
+from calfkit_worker.engine import endings
+from calfkit_worker.engine.entries import Ending, Entry, EntryHead
+from calfkit_worker.engine.frame import Frame
+from calfkit_worker.engine.states import IllegalMoveError
+
+_NEEDED_TO_ANSWER = (*Salvage.model_fields, "inbox")
+
+
+def replay(node: Node, values: Iterable[bytes]) -> Frame:
+    """Raises a `ValueError` only if there is no telling whose frame it is."""
+    frame: Frame | None = None
+    for value in values:
+        try:
+            entry = Entry.model_validate_json(value)
+            frame = frame or Frame(_call_of(entry))
+            frame.apply(entry)
+        except (ValueError, TypeError, IllegalMoveError) as error:
+            return _failed(node, frame, value, error)
+    if frame is None:
+        raise ValueError("it has no entries")
+    return frame
+
+
+def read_leniently(value: bytes) -> Any:
+    """Parse what pydantic writes and will not read: deep nesting, and endless numbers."""
+    try:
+        return json.loads(value, parse_int=lambda digits: int(digits[:19]))
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+
+
+def _call_of(entry: Entry) -> CallMessage:
+    if entry.call is None:
+        raise ValueError("its first entry has no call")
+    return entry.call
+
+
+def _failed(node: Node, frame: Frame | None, value: bytes, error: Exception) -> Frame:
+    fields = read_leniently(value)
+    head = EntryHead.model_validate(fields)
+    if frame is None:
+        call = fields["call"] if isinstance(fields.get("call"), dict) else {}
+        frame = Frame(
+            CallMessage(**{name: call[name] for name in _NEEDED_TO_ANSWER if name in call})
+        )
+    reason = explain(error) if isinstance(error, ValidationError) else str(error)
+    report = endings.stamped(endings.unreadable(reason), node.name, node.topics.input, frame.call)
+    frame.apply(
+        Entry(
+            frame_id=head.frame_id,
+            step=head.step,
+            source=head.source,
+            answers=dict.fromkeys(frame.sent, endings.NO_ANSWER),
+            cancelled_at=frame.cancelled_at,
+            end=Ending(report=report),
+        )
+    )
+    return frame

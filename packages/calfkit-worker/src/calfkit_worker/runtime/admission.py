@@ -1,0 +1,67 @@
+"""Finds the frame that an input is for, and answers the inputs that open or move none."""
+
+from contextlib import suppress
+
+from calfkit_core.faults import ErrorReport, FaultTypes
+from calfkit_core.formats import wire
+from calfkit_core.formats.wire import CallMessage, DuplicateMessage, Envelope
+from calfkit_worker.contract.node import Node
+from calfkit_worker.engine.entries import Closed
+from calfkit_worker.engine.frame import Frame
+from calfkit_worker.runtime.intake import Delivery
+from calfkit_worker.services.outbox import REFUSED, Outbox
+from calfkit_worker.store.journal import Journal
+
+
+async def admit(node: Node, journal: Journal, outbox: Outbox, delivery: Delivery) -> Frame | None:
+    if delivery.problem:
+        await _refuse(node, outbox, delivery, delivery.problem)
+    if (message := delivery.message) is None:
+        return None
+    frame = journal.frames.get(message.frame_id or "")
+    if frame and frame.call.correlation_id != message.correlation_id:
+        return None
+    if not isinstance(message, CallMessage):
+        return frame
+    first = frame.call if frame else journal.marks.get(message.frame_id)
+    if first is None:
+        return Frame(message)
+    answer = _answer_to_repeat(node.name, message, first)
+    if answer and message.reply_to:
+        with suppress(*REFUSED):
+            await outbox.send(message.reply_to, answer)
+    return frame
+
+
+async def _refuse(node: Node, outbox: Outbox, delivery: Delivery, problem: ErrorReport) -> None:
+    report = problem.model_copy(update={"origin_node_id": node.name})
+    await outbox.dead_letter(node.name, report, delivery.record, delivery.replay_to)
+    found = wire.salvage(delivery.record.value)
+    if found and found.reply_to and not node.only_observes:
+        fault = wire.reply_to(found, report=report, emitter_node_id=node.name)
+        await outbox.reply(node.name, found.reply_to, fault)
+
+
+def _answer_to_repeat(node: str, call: CallMessage, first: CallMessage | Closed) -> Envelope | None:
+    is_closed = isinstance(first, Closed)
+    handed_off = isinstance(first, Closed) and first.handed_off
+    if call.is_root and first.inbox and not call.handoffs:
+        # A client has started the run again, and can find it in the first one's inbox.
+        return DuplicateMessage(
+            correlation_id=call.correlation_id,
+            start_id=call.start_id,
+            inbox=first.inbox,
+            first_start_id=first.start_id,
+            differs=bool(call.digest and first.digest and call.digest != first.digest) or None,
+            ended=None if handed_off else is_closed,
+        )
+    if call.is_root or not is_closed or handed_off:
+        return None
+    # The real reply is ahead of this one. So only a caller that has lost it, or has itself been
+    # repeated after its own dedup window, takes any notice, and it would otherwise wait for ever.
+    report = ErrorReport(
+        error_type=FaultTypes.RUN_DUPLICATE,
+        message="This call was answered before, and is not run again.",
+        origin_node_id=node,
+    )
+    return wire.reply_to(call, report=report, emitter_node_id=node)

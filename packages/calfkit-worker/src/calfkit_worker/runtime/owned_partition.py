@@ -1,0 +1,231 @@
+"""One partition of a node, from its claim until it is lost or given up."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from enum import StrEnum, auto
+
+from calfkit_client.broker.transport import Jump, Reader, Record, TopicPartition
+from calfkit_core.faults import ErrorReport, FaultTypes
+from calfkit_core.formats.wire import CallMessage
+from calfkit_core.logs import current_run
+from calfkit_worker import telemetry
+from calfkit_worker.engine.entries import SOURCE_TOPICS, Position, SourceTopic
+from calfkit_worker.engine.states import Wait
+from calfkit_worker.runtime import intake
+from calfkit_worker.runtime.admission import admit
+from calfkit_worker.runtime.attempt import Attempt, PartitionParts
+from calfkit_worker.runtime.buffer import Buffer
+from calfkit_worker.runtime.hosted_node import HostedNode
+from calfkit_worker.runtime.intake import Delivery
+from calfkit_worker.runtime.scheduler import Turns
+from calfkit_worker.runtime.sender import Sender
+from calfkit_worker.runtime.step_services import PartitionServices
+from calfkit_worker.store.fenced_log import FencedError, FencedLog
+from calfkit_worker.store.journal import Journal, JournalClosedError
+from calfkit_worker.store.offsets import OffsetTracker
+from calfkit_worker.tasks import Tasks
+from calfkit_worker.waits.waits import Waits
+from calfkit_worker.waits.waker import Waker
+
+_LAST_FLUSH = 1.5
+
+
+class Phase(StrEnum):
+    RESTORING = auto()
+    SERVING = auto()
+    DRAINING = auto()
+    """It reads no more, and writes down how far it came. A fenced owner leaves this out."""
+    CLOSED = auto()
+
+
+class OwnedPartition:
+    def __init__(self, hosted: HostedNode, number: int, reader: Reader) -> None:
+        node, services = hosted.node, hosted.services
+        transport, place = services.transport, TopicPartition(node.topics.journal, number)
+        self.phase = Phase.RESTORING
+        self.journal = Journal(
+            FencedLog(transport, place, services.fanout, services.retry), node, transport.now
+        )
+        self.topics = {t: TopicPartition(getattr(node.topics, t), number) for t in SOURCE_TOPICS}
+        self._hosted = hosted
+        self._reader = reader
+        self._failure: asyncio.Future[BaseException] = asyncio.get_running_loop().create_future()
+        self._writer = Tasks(self.abandon)
+        self._tasks = Tasks(self.abandon)
+        self._buffers = {t: Buffer(reader, self.topics[t], hosted.buffer_size) for t in self.topics}
+        self._frame_turns = Turns()
+        self._attempts: dict[Attempt, None] = {}
+        self._frames_counted = 0
+        waker = Waker(node, number, self.journal, services.outbox, self._tasks, transport.now)
+        self._waits = Waits(waker, transport, services.control, services.retry, self._is_held_up_by)
+        for_steps = PartitionServices(hosted, number, self._waits.approvals)
+        sender = Sender(hosted, number, for_steps, self._waits.lost_calls)
+        self._parts = PartitionParts(hosted, self.journal, self._waits, for_steps, sender, Turns())
+
+    @property
+    def is_serving(self) -> bool:
+        return self.phase is Phase.SERVING
+
+    @property
+    def load(self) -> int:
+        """How much is under way, leaving out what waits for a person."""
+        frames = self.journal.frames
+        return frames.count - frames.waiting[Wait.PERSON] + self._buffers["input"].records
+
+    def waiting(self) -> dict[str, int]:
+        """Count the frames that wait for each kind of thing."""
+        return {kind.value: count for kind, count in self.journal.frames.waiting.items()}
+
+    def awaited(self, before: float) -> list[str]:
+        """List the topics of the calls that have been unanswered since that time."""
+        return self.journal.frames.awaited(Wait.CALLEE, before)
+
+    def open_calls(self) -> list[CallMessage]:
+        frames = self.journal.frames
+        return [frame.call for frame in map(frames.get, frames.ids()) if frame]
+
+    async def serve(
+        self,
+        first_offset: Callable[[TopicPartition], Awaitable[int]],
+        on_serving: Callable[[], None],
+    ) -> None:
+        """Serve until cancelled. If this raises, the partition can be claimed afresh."""
+        try:
+            await self._restore(first_offset)
+            self._open()
+            on_serving()
+            raise await self._failure
+        finally:
+            await self._close()
+
+    def abandon(self, error: BaseException) -> None:
+        """Make `serve` raise this."""
+        # A closed journal is only the echo of whatever ended its writer.
+        if not self._failure.done() and not isinstance(error, JournalClosedError):
+            self._failure.set_result(error)
+
+    def receive(self, name: str, records: Sequence[Record]) -> None:
+        topic = self._source_of(name)
+        offsets = self.journal.offsets[topic]
+        was_rereading = offsets.is_rereading
+        for record in records:
+            if offsets.admit(record.offset, record.timestamp):
+                self._buffers[topic].add(record)
+                delivery = intake.read(self._hosted.node, topic, record)
+                self._tasks.start(self._handle(delivery, offsets))
+        if was_rereading and not offsets.is_rereading:
+            self._waits.keys.sweep()
+
+    def jump(self, name: str, jump: Jump) -> None:
+        topic, services = self._source_of(name), self._hosted.services
+        offsets = self.journal.offsets[topic]
+        if jump.cause == "deleted":
+            return
+        if jump.cause != "remade":
+            offsets.skip_to(jump.offset)
+        elif jump.topic_id is None or jump.topic_id != offsets.topic_id:
+            fresh = Position(next=jump.offset, topic_id=jump.topic_id)
+            self.journal.offsets[topic] = OffsetTracker(fresh)
+        self.journal.flush_later()
+        if jump.cause == "empty":
+            return
+        if jump.cause != "remade":
+            report = _loss_of(self.topics[topic], jump)
+            self._tasks.start(services.outbox.report_loss(self._hosted.node.name, report))
+        self.journal.frames.set_unsent_due(services.transport.now())
+        self._waits.timers.review()
+        self._waits.keys.sweep()
+        if topic == "returns":
+            self._tasks.start(self._waits.lost_calls.resend_all())
+
+    async def _restore(self, first_offset: Callable[[TopicPartition], Awaitable[int]]) -> None:
+        services, names = self._hosted.services, [each.topic for each in self.topics.values()]
+        found = await services.retry(lambda: services.transport.describe(names))
+        await self.journal.restore(self._hosted.group, lambda t: first_offset(self.topics[t]))
+        for topic, offsets in self.journal.offsets.items():
+            if info := found.get(self.topics[topic].topic):
+                offsets.topic_id = offsets.topic_id or info.id
+
+    def _open(self) -> None:
+        self.phase = Phase.SERVING
+        self._writer.start(self.journal.run())
+        self._waits.open()
+        self._count_frames(self.journal.frames.count)
+        self.journal.flush_later()  # The ids of its topics are to be in the log before any stop.
+        for topic, offsets in self.journal.offsets.items():
+            self._reader.follow(self.topics[topic], offsets.resume_at, offsets.topic_id)
+
+    async def _handle(self, delivery: Delivery, offsets: OffsetTracker) -> None:
+        message, node = delivery.message, self._hosted.node
+        current_run.set(message.correlation_id if message else None)
+        async with self._frame_turns.of(message and message.frame_id):
+            if frame := await admit(node, self.journal, self._hosted.services.outbox, delivery):
+                attempt = Attempt(self._parts, delivery, offsets, frame)
+                self._attempts[attempt] = None
+                try:
+                    await attempt.run()
+                finally:
+                    del self._attempts[attempt]
+                self._waits.after_input(frame)
+                self._count_frames(self.journal.frames.count)
+        offsets.finish(delivery.record.offset)
+        if node.is_leaf:
+            self.journal.flush_soon()  # Nothing else keeps a crash from running it again.
+        else:
+            self.journal.flush_later()
+        self._buffers[delivery.topic].remove(delivery.record)
+        self._waits.keys.make_way()
+
+    def _source_of(self, name: str) -> SourceTopic:
+        return "input" if name == self.topics["input"].topic else "returns"
+
+    def _is_held_up_by(self, waiters: int) -> bool:
+        """Whether slots stand free only because this many calls, which wait, fill the buffer."""
+        buffer, hosted = self._buffers["input"], self._hosted
+        has_free_slots = buffer.records - waiters < hosted.services.max_workers
+        return buffer.is_paused and has_free_slots and not hosted.open_frames.is_full
+
+    def _count_frames(self, count: int) -> None:
+        if change := count - self._frames_counted:
+            self._frames_counted = count
+            self._hosted.open_frames.add(change)
+            telemetry.open_frames.add(change, {"calfkit.node": self._hosted.node.name})
+
+    async def _close(self) -> None:
+        try:
+            if self.is_serving:
+                await self._drain()
+        finally:
+            self.phase = Phase.CLOSED
+            self.journal.close()
+            await self._writer.cancel()
+
+    async def _drain(self) -> None:
+        failure = self._failure
+        is_fenced = (
+            failure.done() and not failure.cancelled() and isinstance(failure.result(), FencedError)
+        )
+        self.phase = Phase.CLOSED if is_fenced else Phase.DRAINING
+        for topic in self.topics.values():
+            self._reader.drop(topic)
+        self._waits.close()
+        self._count_frames(0)
+        if is_fenced:
+            await self._writer.cancel()
+        for attempt in self._attempts:
+            attempt.cut_short()
+        await self._tasks.cancel()
+        with suppress(TimeoutError, JournalClosedError):
+            await asyncio.wait_for(self.journal.flush(), _LAST_FLUSH)
+
+
+def _loss_of(topic: TopicPartition, jump: Jump) -> ErrorReport:
+    how = "were removed by retention" if jump.cause == "expired" else "could not be decoded"
+    return ErrorReport(
+        error_type=FaultTypes.DELIVERY_FAILED,
+        message=(
+            f"Offsets {jump.start} to {jump.offset - 1} of partition {topic.partition} of "
+            f"{topic.topic!r} {how} before they were served. Callers that still wait send again."
+        ),
+    )

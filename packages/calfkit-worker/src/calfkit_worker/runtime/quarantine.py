@@ -1,0 +1,113 @@
+"""Finds out which step harms its process, by killing it or by blocking its event loop."""
+
+import asyncio
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
+
+from calfkit_core.logs import get_logger
+from calfkit_worker.runtime.scheduler import Pool
+
+logger = get_logger("worker")
+
+_LONGEST_QUARANTINE = 30.0
+CROWD = 4
+_SURVIVAL = 0.02
+_TICK = 0.5
+_BLOCKED_AFTER = 3.0
+
+
+class Quarantine:
+    """Gives a step's last attempt the process to itself, so that a crash can be laid at its door.
+
+    Last attempts never overlap. Other steps are waited for, and held off, only for so long.
+    """
+
+    def __init__(self) -> None:
+        self.stalls = StallWatch()
+        self._running = Pool(2**62)
+        self._turn = asyncio.Lock()
+        self._survivors: dict[Callable[[], None], bool] = {}
+
+    @asynccontextmanager
+    async def among_others(self) -> AsyncIterator[None]:
+        await self._running.acquire(urgent=False)
+        try:
+            yield
+        finally:
+            self._running.release()
+
+    @asynccontextmanager
+    async def alone(self) -> AsyncIterator[None]:
+        async with self._turn:
+            self._running.pause()
+            try:
+                await self._running.until_idle(_LONGEST_QUARANTINE)
+                loop = asyncio.get_running_loop()
+                reopen = loop.call_later(_LONGEST_QUARANTINE, self._running.resume)
+                try:
+                    yield
+                finally:
+                    reopen.cancel()
+            finally:
+                self._running.resume()
+
+    @contextmanager
+    def second_try(self, forgive: Callable[[], None]) -> Iterator[None]:
+        """Steps that died together, and now run together unharmed, get one more try together.
+
+        Otherwise two kills from outside would make a whole backlog run one at a time.
+        """
+        survival = asyncio.get_running_loop().call_later(_SURVIVAL, self._survive, forgive)
+        try:
+            yield
+        finally:
+            survival.cancel()
+            self._survivors.pop(forgive, None)
+
+    def _survive(self, forgive: Callable[[], None]) -> None:
+        self._survivors[forgive] = False
+        if len(self._survivors) >= CROWD:
+            for each in [each for each, is_forgiven in self._survivors.items() if not is_forgiven]:
+                self._survivors[each] = True
+                each()
+
+
+class StallWatch:
+    """A blocked loop sends no heartbeats, so to the other replicas it looks like a death."""
+
+    def __init__(self) -> None:
+        self._running: Counter[str] = Counter()
+        self._tick: asyncio.TimerHandle | None = None
+        self._seen_at = 0.0
+
+    @contextmanager
+    def during_step(self, node: str) -> Iterator[None]:
+        if not self._running:
+            self._seen_at = asyncio.get_running_loop().time()
+        self._running[node] += 1
+        if self._tick is None:
+            self._on_tick()
+        try:
+            yield
+        finally:
+            self._look()
+            self._running -= Counter([node])
+
+    def _on_tick(self) -> None:
+        self._tick = None
+        if self._running:
+            self._look()
+            self._tick = asyncio.get_running_loop().call_later(_TICK, self._on_tick)
+
+    def _look(self) -> None:
+        now = asyncio.get_running_loop().time()
+        blocked_for, self._seen_at = now - self._seen_at, now
+        if blocked_for > _BLOCKED_AFTER:
+            logger.warning(
+                "The event loop was blocked for %.0f s, during a step of %s. Past the session "
+                "timeout, the worker counts as dead. Put blocking code in a plain `def`, which "
+                "runs in a thread.",
+                blocked_for,
+                " or ".join(map(repr, self._running)),
+            )

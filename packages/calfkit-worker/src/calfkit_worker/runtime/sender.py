@@ -1,0 +1,80 @@
+"""Sends what an entry calls for, and returns once the broker has it all."""
+
+from collections.abc import Sequence
+
+from calfkit_core.faults import FaultTypes
+from calfkit_core.formats.rows import ApprovalRow
+from calfkit_core.formats.wire import CallMessage, ReplyMessage
+from calfkit_worker import telemetry
+from calfkit_worker.engine import endings
+from calfkit_worker.engine.entries import Entry
+from calfkit_worker.engine.frame import Frame
+from calfkit_worker.engine.outputs import calls_of, outputs_of
+from calfkit_worker.runtime.hosted_node import HostedNode
+from calfkit_worker.runtime.intake import Delivery
+from calfkit_worker.runtime.step_services import PartitionServices
+from calfkit_worker.tasks import all_of
+from calfkit_worker.waits.lost_calls import LostCalls
+
+_FEW_CALLS = 4
+_BYTES_AT_ONCE = 4 * 1024 * 1024
+
+
+class Sender:
+    def __init__(
+        self, hosted: HostedNode, partition: int, events: PartitionServices, lost_calls: LostCalls
+    ) -> None:
+        self._node = hosted.node
+        self._outbox = hosted.services.outbox
+        self._control = hosted.services.control
+        self._partition = partition
+        self._events = events
+        self._lost_calls = lost_calls
+
+    async def send(self, frame: Frame, entry: Entry, cause: Delivery, *, first_time: bool) -> None:
+        node = self._node
+        outputs = outputs_of(node, self._partition, frame, entry)
+        if entry.sent:
+            self._lost_calls.note(frame.call.correlation_id, (topic for topic, _ in outputs.calls))
+        work = [self._send_calls(outputs.calls)] if outputs.calls else []
+        work += [self._list(frame.call, row, first_time) for row in outputs.approvals]
+        work += map(self._control.withdraw, frame.withdrawn)
+        if outputs.reply:
+            work.append(self._answer(frame.call, entry, outputs.reply, cause))
+        if outputs.copy and node.publish_topic:
+            work.append(self._outbox.publish(node.name, node.publish_topic, outputs.copy))
+        await all_of(work)
+
+    async def send_calls_again(self, frame: Frame) -> None:
+        await self._send_calls(calls_of(self._node, self._partition, frame, frame.sent, None))
+
+    async def _send_calls(self, calls: Sequence[tuple[str, CallMessage]]) -> None:
+        at_once = _FEW_CALLS
+        if len(calls) > at_once:
+            # Each carries the deps, and some the history, so together they may not fit in memory.
+            samples = {call.state is None: call for _, call in calls}.values()
+            at_once = max(1, _BYTES_AT_ONCE // max(len(call.encode()) for call in samples))
+        for start in range(0, len(calls), at_once):
+            some = calls[start : start + at_once]
+            await all_of([self._outbox.call(self._node.name, *each) for each in some])
+
+    async def _list(self, call: CallMessage, row: ApprovalRow, first_time: bool) -> None:
+        await self._control.put(self._control.approvals, row.request.id, row)
+        if first_time:
+            self._events.emit_request(call, row.request)
+
+    async def _answer(
+        self, call: CallMessage, entry: Entry, reply: ReplyMessage, cause: Delivery
+    ) -> None:
+        name, kept = self._node.name, False
+        if report := reply.report:
+            telemetry.faults.add(1, {"calfkit.node": name, "error.type": report.error_type})
+            if call.reply_to is None and endings.is_cancel_of(report, call.correlation_id):
+                return  # Someone asked for this, so it is no dead letter.
+            own = report.origin_frame_id == call.frame_id
+            abandoned = own and report.error_type == FaultTypes.DELIVERY_ABANDONED
+            unheard = call.reply_to is None and entry.step == 0
+            if kept := entry.source == cause.source and (abandoned or unheard):
+                await self._outbox.dead_letter(name, report, cause.record, cause.replay_to)
+        if call.reply_to or not kept:
+            await self._outbox.reply(name, call.reply_to, reply)

@@ -1,0 +1,162 @@
+"""A partition's open frames, found by id, run, wait or due time. Only recent ones stay decoded."""
+
+import sqlite3
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterator
+from math import inf
+from typing import Any
+
+from calfkit_worker.contract.node import Node
+from calfkit_worker.engine.frame import Frame
+from calfkit_worker.engine.recovery import replay
+from calfkit_worker.engine.states import Wait
+from calfkit_worker.engine.timers import timers_of
+from calfkit_worker.store.chunks import Keys
+
+_DECODED_BYTES = 2 * 1024 * 1024
+"""Of entries. The last frame that was used stays decoded, however large it is."""
+
+_SCHEMA = """
+CREATE TABLE entries (frame, step, keys, value);
+CREATE UNIQUE INDEX entries_by_frame ON entries (frame, step);
+CREATE TABLE frames (id PRIMARY KEY, run, unsent, due) WITHOUT ROWID;
+CREATE INDEX frames_by_run ON frames (run);
+CREATE INDEX frames_by_due ON frames (due) WHERE due IS NOT NULL;
+CREATE TABLE waits (frame, kind, name, since, PRIMARY KEY (frame, kind, name)) WITHOUT ROWID;
+CREATE INDEX waits_by_kind ON waits (kind, name);
+"""
+
+
+class OpenFrames:
+    def __init__(self, scratch: sqlite3.Connection, node: Node, now: Callable[[], float]) -> None:
+        self.count = 0
+        self.waiting = Counter(dict.fromkeys(Wait, 0))
+        """How many frames wait for each kind of thing."""
+        self._db = scratch
+        self._node = node
+        self._now = now
+        self._decoded: OrderedDict[str, tuple[Frame, int]] = OrderedDict()
+        self._decoded_bytes = 0
+        scratch.executescript(_SCHEMA)
+
+    def get(self, frame_id: str) -> Frame | None:
+        if frame_id in self._decoded:
+            self._decoded.move_to_end(frame_id)
+            return self._decoded[frame_id][0]
+        unsent = self._column("SELECT unsent FROM frames WHERE id = ?", frame_id)
+        if not unsent:
+            return None
+        frame = self.replay(frame_id)
+        if not unsent[0]:
+            frame.unsent = None
+        self._keep_decoded(frame, 0)
+        return frame
+
+    def replay(self, frame_id: str) -> Frame:
+        query = "SELECT value FROM entries WHERE frame = ? ORDER BY step"
+        return replay(self._node, self._column(query, frame_id))
+
+    def add_entry(self, frame_id: str, step: int, keys: Keys, value: bytes) -> None:
+        self._db.execute(
+            "INSERT INTO entries VALUES (?, ?, ?, ?) ON CONFLICT (frame, step) "
+            "DO UPDATE SET keys = keys || ' ' || excluded.keys, value = excluded.value",
+            [frame_id, step, b" ".join(keys).decode(), value],
+        )
+
+    def with_entries(self) -> Iterator[tuple[str, bool]]:
+        """Give each frame that has entries, oldest first, and whether it has them all."""
+        query = "SELECT frame, max(step) + 1 = count(*) FROM entries GROUP BY 1 ORDER BY min(rowid)"
+        return iter(self._db.execute(query).fetchall())
+
+    def put(self, frame: Frame, grown_by: int = 0) -> None:
+        """Index a frame that has changed."""
+        frame_id, run = frame.call.frame_id, frame.call.correlation_id
+        due = min((timer.at for timer in timers_of(frame)), default=None)
+        row = run, bool(frame.unsent), due, frame_id
+        update = "UPDATE frames SET run = ?, unsent = ?, due = ? WHERE id = ?"
+        if not self._db.execute(update, row).rowcount:
+            insert = "INSERT INTO frames (run, unsent, due, id) VALUES (?, ?, ?, ?)"
+            self._db.execute(insert, row)
+            self.count += 1
+        self._set_waits(frame_id, frame.waits())
+        self._keep_decoded(frame, grown_by)
+
+    def mark_sent(self, frame: Frame) -> None:
+        frame.unsent = None
+        self._db.execute("UPDATE frames SET unsent = 0 WHERE id = ?", [frame.call.frame_id])
+        if frame.call.frame_id in self._decoded:
+            self._keep_decoded(frame, 0)  # It may have been decoded a second time meanwhile.
+
+    def remove(self, frame_id: str) -> Keys:
+        """Forget a frame, and return the records that held it."""
+        held = self._column("SELECT keys FROM entries WHERE frame = ? ORDER BY step", frame_id)
+        if held:
+            self._db.execute("DELETE FROM entries WHERE frame = ?", [frame_id])
+            self.count -= self._db.execute("DELETE FROM frames WHERE id = ?", [frame_id]).rowcount
+            self._set_waits(frame_id, set())
+            self._decoded_bytes -= self._decoded.pop(frame_id, (None, 0))[1]
+        return [key.encode() for keys in held for key in keys.split()]
+
+    def ids(self) -> list[str]:
+        return self._column("SELECT id FROM frames")
+
+    def of_run(self, run: str) -> list[str]:
+        return self._column("SELECT id FROM frames WHERE run = ?", run)
+
+    def waiting_for(self, kind: Wait, name: str, before: float = inf) -> list[tuple[str, str]]:
+        """Give the run and the id of each frame that has waited for this since before that time."""
+        query = (
+            "SELECT run, id FROM waits JOIN frames ON id = frame "
+            "WHERE kind = ? AND name = ? AND since < ?"
+        )
+        return self._db.execute(query, [kind, name, before]).fetchall()
+
+    def awaited(self, kind: Wait, before: float = inf) -> list[str]:
+        """Name what has been waited for since before that time."""
+        query = "SELECT DISTINCT name FROM waits WHERE kind = ? AND since < ?"
+        return self._column(query, kind, before)
+
+    def wait_anew(self, frame_id: str) -> None:
+        self._db.execute("UPDATE waits SET since = ? WHERE frame = ?", [self._now(), frame_id])
+
+    def next_due(self) -> tuple[str, float] | None:
+        query = "SELECT id, due FROM frames WHERE due IS NOT NULL ORDER BY due LIMIT 1"
+        first: tuple[str, float] | None = self._db.execute(query).fetchone()
+        return first
+
+    def set_due(self, frame_id: str, due: float | None) -> None:
+        self._db.execute("UPDATE frames SET due = ? WHERE id = ?", [due, frame_id])
+
+    def set_unsent_due(self, due: float) -> None:
+        """Make the frames whose outputs may not have been sent due by this time."""
+        update = "UPDATE frames SET due = :due WHERE unsent AND (due IS NULL OR due > :due)"
+        self._db.execute(update, {"due": due})
+
+    def _set_waits(self, frame_id: str, waits: set[tuple[Wait, str]]) -> None:
+        before = set(self._db.execute("SELECT kind, name FROM waits WHERE frame = ?", [frame_id]))
+        for wait in before - waits:
+            delete = "DELETE FROM waits WHERE frame = ? AND kind = ? AND name = ?"
+            self._db.execute(delete, [frame_id, *wait])
+        for wait in waits - before:
+            self._db.execute(
+                "INSERT INTO waits VALUES (?, ?, ?, ?)", [frame_id, *wait, self._now()]
+            )
+        self.waiting.subtract({kind for kind, _ in before})
+        self.waiting.update({kind for kind, _ in waits})
+
+    def _keep_decoded(self, frame: Frame, grown_by: int) -> None:
+        frame_id = frame.call.frame_id
+        if known := self._decoded.pop(frame_id, None):
+            self._decoded_bytes -= known[1]
+            size = known[1] + grown_by
+        else:
+            [size] = self._column(
+                "SELECT sum(length(value)) FROM entries WHERE frame = ?", frame_id
+            )
+        self._decoded[frame_id] = frame, size
+        self._decoded_bytes += size
+        while self._decoded_bytes > _DECODED_BYTES and len(self._decoded) > 1:
+            self._decoded_bytes -= self._decoded.popitem(last=False)[1][1]
+
+    def _column(self, query: str, *parameters: object) -> list[Any]:
+        return [row[0] for row in self._db.execute(query, parameters)]

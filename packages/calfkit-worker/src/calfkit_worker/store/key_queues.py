@@ -1,0 +1,61 @@
+"""Which frame holds each key, and which wait for it, in the order in which their calls came."""
+
+import sqlite3
+from typing import NamedTuple
+
+_SCHEMA = """
+CREATE TABLE key_queues (frame PRIMARY KEY, run, key, waits, place) WITHOUT ROWID;
+CREATE INDEX key_queues_in_order ON key_queues (key, waits, place);
+"""
+
+
+class First(NamedTuple):
+    """The frame that holds a key, or is next to."""
+
+    frame_id: str
+    run: str
+    waits: bool
+
+
+class KeyQueues:
+    def __init__(self, scratch: sqlite3.Connection) -> None:
+        self._db = scratch
+        scratch.executescript(_SCHEMA)
+
+    def join(self, frame_id: str, run: str, key: str, place: int, *, holds: bool = False) -> None:
+        row = frame_id, run, key, not holds, place
+        self._db.execute("INSERT OR IGNORE INTO key_queues VALUES (?, ?, ?, ?, ?)", row)
+
+    def take(self, frame_id: str) -> bool:
+        """Take the key if it is this frame's turn. One that is in no queue needs none."""
+        if (first := self.first_beside(frame_id)) and first.frame_id != frame_id:
+            return False
+        self._db.execute("UPDATE key_queues SET waits = 0 WHERE frame = ?", [frame_id])
+        return True
+
+    def first_beside(self, frame_id: str) -> First | None:
+        """Return the first in the queue that this frame is in."""
+        key = self._key_of(frame_id)
+        return None if key is None else self._first(key)
+
+    def leave(self, frame_id: str) -> First | None:
+        """Return the frame whose turn it now is, if any."""
+        if (key := self._key_of(frame_id)) is None:
+            return None
+        self._db.execute("DELETE FROM key_queues WHERE frame = ?", [frame_id])
+        first = self._first(key)
+        return first if first and first.waits else None
+
+    def next_in_turn(self) -> list[First]:
+        """List the frames that wait for a key which nobody holds."""
+        keys = self._db.execute("SELECT DISTINCT key FROM key_queues").fetchall()
+        return [first for (key,) in keys if (first := self._first(key)) and first.waits]
+
+    def _key_of(self, frame_id: str) -> str | None:
+        row = self._db.execute("SELECT key FROM key_queues WHERE frame = ?", [frame_id]).fetchone()
+        return row[0] if row else None
+
+    def _first(self, key: str) -> First | None:
+        query = "SELECT frame, run, waits FROM key_queues WHERE key = ? ORDER BY waits, place"
+        row = self._db.execute(f"{query} LIMIT 1", [key]).fetchone()
+        return First(*row) if row else None

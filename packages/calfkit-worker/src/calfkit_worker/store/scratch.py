@@ -1,0 +1,19 @@
+"""Where an owner keeps what it has read of its journal. The journal is the truth."""
+
+import sqlite3
+import tempfile
+
+_PAGE_CACHE_KIB = 1024
+
+
+def open_scratch() -> sqlite3.Connection:
+    """Open an empty database whose file has no name, so that nothing in it outlives its owner."""
+    try:
+        tempfile.gettempdir()
+    except FileNotFoundError:  # No folder can be written, as in a read-only container.
+        path = ":memory:"
+    else:
+        path = ""
+    scratch = sqlite3.connect(path, isolation_level=None)
+    scratch.executescript(f"PRAGMA journal_mode = OFF; PRAGMA cache_size = -{_PAGE_CACHE_KIB}")
+    return scratch

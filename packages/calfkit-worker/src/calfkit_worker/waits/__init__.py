@@ -1,0 +1,1 @@
+"""Wakes the frames that wait: for a time, a person, a key, a lost call or a cancel."""

@@ -1,0 +1,92 @@
+"""Brings people's decisions to the frames that wait for them, and keeps their requests listed."""
+
+import asyncio
+from collections.abc import Callable
+
+from calfkit_client.broker.retry import BrokerRetry
+from calfkit_core.events import Allow, Deny
+from calfkit_core.formats.rows import ApprovalRow, DecisionRow
+from calfkit_worker.engine.outputs import approval_row
+from calfkit_worker.engine.states import Wait
+from calfkit_worker.services.control import RunControl
+from calfkit_worker.waits.waker import Waker
+
+_TOO_LATE = Deny("Nobody approved it in time.")
+
+
+class Approvals:
+    def __init__(self, waker: Waker, control: RunControl, retry: BrokerRetry) -> None:
+        self._waker = waker
+        self._frames = waker.journal.frames
+        self._control = control
+        self._table = control.approvals
+        self._retry = retry
+        self._asking: dict[str, asyncio.Event] = {}
+
+    async def ask(self, row: ApprovalRow, on_listed: Callable[[], None]) -> Allow | Deny:
+        """List a request and wait for its decision, for a step that cannot be parked."""
+        approval_id = row.request.id
+        decided = self._asking[approval_id] = asyncio.Event()
+        try:
+            await self._control.put(self._table, approval_id, row)
+            on_listed()
+            try:
+                async with asyncio.timeout(row.expires and row.expires - self._waker.now()):
+                    await decided.wait()
+            except TimeoutError:
+                await self._deny_as_late(approval_id)
+            decision = self._table.decision(approval_id)
+            return decision.verdict if decision else _TOO_LATE
+        finally:
+            del self._asking[approval_id]
+            self._control.withdraw_soon(approval_id)
+
+    def expire(self, approval_id: str) -> None:
+        if not self._table.decision(approval_id):
+            self._waker.tasks.start(self._deny_as_late(approval_id))
+
+    def on_row(self, key: str, row: ApprovalRow | DecisionRow | None) -> None:
+        if isinstance(row, ApprovalRow):
+            self._withdraw_if_unwanted(row)
+        elif isinstance(row, DecisionRow) and row.approval_id in self._asking:
+            self._asking[row.approval_id].set()
+        elif isinstance(row, DecisionRow):
+            self._pass_on_decision(row.approval_id)
+
+    def sweep(self) -> None:
+        for row in self._table.requests():
+            self._withdraw_if_unwanted(row)
+        for approval_id in self._frames.awaited(Wait.PERSON):
+            self._pass_on_decision(approval_id)
+            if approval_id not in self._table.rows:
+                self._list_again(approval_id)
+
+    async def _deny_as_late(self, approval_id: str) -> None:
+        # As a decision like any other, so that everyone agrees whether a person was first.
+        await self._retry(lambda: self._table.propose(approval_id, _TOO_LATE))
+
+    def _pass_on_decision(self, approval_id: str) -> None:
+        if decision := self._table.decision(approval_id):
+            for run, frame_id in self._frames.waiting_for(Wait.PERSON, approval_id):
+                self._waker.signal_soon(run, frame_id, approval_id=approval_id, decision=decision)
+
+    def _list_again(self, approval_id: str) -> None:
+        waker = self._waker
+        for _, frame_id in self._frames.waiting_for(Wait.PERSON, approval_id):
+            if (frame := self._frames.get(frame_id)) and not frame.unsent:
+                call_id = frame.approvals()[approval_id]
+                row = approval_row(waker.node, waker.partition, frame, call_id)
+                waker.tasks.start(self._control.put(self._table, approval_id, row))
+
+    def _withdraw_if_unwanted(self, row: ApprovalRow) -> None:
+        waker, approval_id = self._waker, row.request.id
+        if (
+            (row.waiter.topic, row.waiter.partition) == (waker.node.topics.returns, waker.partition)
+            and approval_id not in self._asking
+            and not self._frames.waiting_for(Wait.PERSON, approval_id)
+        ):
+            waker.tasks.start(self._withdraw(approval_id))
+
+    async def _withdraw(self, approval_id: str) -> None:
+        await self._waker.journal.flush()  # A stale owner would take its successor's for unwanted.
+        await self._control.withdraw(approval_id)

@@ -1,0 +1,71 @@
+"""Serves the calls that share a key one after another.
+
+A call waits in memory, which costs nothing. Only when such calls keep others from being read are
+they moved to the journal, as frames that a signal wakes in their turn.
+"""
+
+import asyncio
+from collections.abc import Callable
+
+from calfkit_worker.engine.frame import Frame
+from calfkit_worker.store.key_queues import First
+from calfkit_worker.waits.waker import Waker
+
+
+class Keys:
+    def __init__(self, waker: Waker, are_in_the_way: Callable[[int], bool]) -> None:
+        self._waker = waker
+        self._journal = waker.journal
+        self._queues = waker.journal.keys
+        self._are_in_the_way = are_in_the_way
+        self._in_memory: dict[str, asyncio.Future[None]] = {}
+
+    async def wait_for_turn(self, frame: Frame, place: int) -> bool:
+        """Return whether a new frame has its key. If not, it is to wait in the journal."""
+        call = frame.call
+        if (key := self._waker.node.key_of(call)) is None:
+            return True
+        self._queues.join(call.frame_id, call.correlation_id, key, place)
+        if self._queues.take(call.frame_id):
+            return True
+        woken = self._in_memory[call.frame_id] = asyncio.get_running_loop().create_future()
+        self.make_way()
+        try:
+            await woken
+        finally:
+            self._in_memory.pop(call.frame_id, None)
+        return self._queues.take(call.frame_id)
+
+    def take(self, frame: Frame) -> bool:
+        """Give a frame that waits in the journal its key, if its turn has come."""
+        # An earlier call may be among those that have yet to be read again.
+        is_rereading = self._journal.offsets["input"].is_rereading
+        return not is_rereading and self._queues.take(frame.call.frame_id)
+
+    def release(self, frame: Frame) -> None:
+        if self._waker.node.key_of(frame.call) is not None:
+            self._wake(self._queues.leave(frame.call.frame_id))
+
+    def wake_if_first(self, frame: Frame) -> None:
+        first = self._queues.first_beside(frame.call.frame_id)
+        if first and first.frame_id == frame.call.frame_id:
+            self._wake(first)
+
+    def make_way(self) -> None:
+        if self._in_memory and self._are_in_the_way(len(self._in_memory)):
+            for frame_id in list(self._in_memory):
+                self._wake_in_memory(frame_id)
+
+    def sweep(self) -> None:
+        for first in self._queues.next_in_turn():
+            self._wake(first)
+
+    def _wake(self, first: First | None) -> None:
+        if first and first.frame_id in self._in_memory:
+            self._wake_in_memory(first.frame_id)
+        elif first and (frame := self._journal.frames.get(first.frame_id)) and not frame.unsent:
+            self._waker.signal_soon(first.run, first.frame_id)
+
+    def _wake_in_memory(self, frame_id: str) -> None:
+        if not (woken := self._in_memory.pop(frame_id)).done():
+            woken.set_result(None)

@@ -1,0 +1,68 @@
+"""All the waits of one partition, from its restore until it closes."""
+
+from collections.abc import Callable
+
+from calfkit_client.broker.retry import BrokerRetry
+from calfkit_client.broker.transport import Transport
+from calfkit_worker.engine.frame import Frame
+from calfkit_worker.engine.states import Status
+from calfkit_worker.services import control
+from calfkit_worker.services.control import RunControl
+from calfkit_worker.tasks import every
+from calfkit_worker.waits import lost_calls
+from calfkit_worker.waits.approvals import Approvals
+from calfkit_worker.waits.cancels import Cancels
+from calfkit_worker.waits.keys import Keys
+from calfkit_worker.waits.lost_calls import LostCalls
+from calfkit_worker.waits.timers import Timers
+from calfkit_worker.waits.waker import Waker
+
+
+class Waits:
+    def __init__(
+        self,
+        waker: Waker,
+        transport: Transport,
+        tables: RunControl,
+        retry: BrokerRetry,
+        keys_are_in_the_way: Callable[[int], bool],
+    ) -> None:
+        self.cancels = Cancels(waker, tables)
+        self.approvals = Approvals(waker, tables, retry)
+        self.keys = Keys(waker, keys_are_in_the_way)
+        self.lost_calls = LostCalls(waker, transport)
+        self.timers = Timers(waker, self.approvals.expire)
+        self._waker = waker
+        self._tables = tables
+
+    def open(self) -> None:
+        waker = self._waker
+        self._tables.cancellations.listeners.append(self.cancels.on_row)
+        self._tables.approvals.listeners.append(self.approvals.on_row)
+        # Their inputs are to come again, but retention may have removed them.
+        waker.journal.frames.set_unsent_due(waker.now() + control.SWEEP_INTERVAL)
+        waker.tasks.start(self.timers.run())
+        waker.tasks.start(self._sweep())
+        waker.tasks.start(every(control.SWEEP_INTERVAL, self._sweep))
+        if not waker.node.is_leaf:
+            waker.tasks.start(every(lost_calls.CHECK_INTERVAL, self.lost_calls.check))
+
+    def close(self) -> None:
+        self._tables.cancellations.listeners.remove(self.cancels.on_row)
+        self._tables.approvals.listeners.remove(self.approvals.on_row)
+
+    def after_input(self, frame: Frame) -> None:
+        """Act on what an input has made of a frame."""
+        if frame.has_ended or frame.status is Status.NEW:
+            self.keys.release(frame)
+            self.cancels.forget_if_ended(frame.call.correlation_id)
+            return
+        if frame.is_queued and not self._waker.journal.offsets["input"].is_rereading:
+            self.keys.wake_if_first(frame)
+        self.timers.review()
+
+    async def _sweep(self) -> None:
+        """Compare the frames with the tables, after a restore and in case a signal was lost."""
+        self.cancels.sweep()
+        self.approvals.sweep()
+        self.keys.sweep()
