@@ -93,6 +93,11 @@ MENDED = {
         taking(a={"$ref": "#/nowhere"}, b={"pattern": "(", "maxLength": "9", "enum": "x"}),
         taking(a={}, b={}),
     ),
+    "renamed": (
+        taking(**{"$a": STRING, "b": {"$ref": "#/properties/%24a"}}),
+        taking(a=STRING | {"description": "Stands for '$a'."}, b={"$ref": "#/properties/a"})
+        | {"required": []},
+    ),
     "keywords-as-names": (taking(type=STRING, required=STRING, items={"default": {"type": 1}}),)
     * 2,
 }

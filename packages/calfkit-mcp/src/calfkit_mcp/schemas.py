@@ -1,7 +1,10 @@
 """Turns the schemas that servers write into ones that providers accept."""
 
 import re
+from functools import lru_cache
 from typing import Any
+
+from pydantic_core import from_json
 
 from calfkit_core.values import json_text, json_value
 from calfkit_worker.nodes.tool.schema_check import flaw_in, resolve
@@ -128,12 +131,20 @@ def _in_this_draft(schema: Schema) -> Schema:
 
 
 def _is_valid(key: str, value: Any) -> bool:
+    if key in ("description", "title"):
+        return isinstance(value, str)
     if key == "pattern":
         try:
             re.compile(value)
         except (re.error, TypeError, OverflowError):
             return False
-    return flaw_in({key: value}) is None
+    return _is_schema(json_text({key: value}))
+
+
+@lru_cache(maxsize=1024)
+def _is_schema(text: str) -> bool:
+    """The check is slow, and holds up the event loop, but a server's keywords mostly repeat."""
+    return flaw_in(from_json(text)) is None
 
 
 def _drop_broken_references(root: Schema) -> None:

@@ -51,6 +51,11 @@ async def call_user(function: Callable[..., Any], /, *args: Any, **kwargs: Any) 
     if inspect.iscoroutinefunction(function):
         return await function(*args, **kwargs)
     free = (_threads.get(None) or Threads(1)).free_for(function)
+    if free.locked():
+        name = getattr(function, "__qualname__", type(function).__name__)
+        logger.warning(
+            "%s waits for a thread. Timeouts or cancels have left all of its own running.", name
+        )
     result = await _in_thread(partial(function, *args, **kwargs), free)
     return await result if inspect.isawaitable(result) else result
 

@@ -36,7 +36,7 @@ def calling(name):
     return lambda request: results_in(request)[0] if results_in(request) else tool_call(name)
 
 
-async def test_function_that_keeps_outlasting_its_timeout_has_few_threads(scripted, stuck):
+async def test_function_that_keeps_outlasting_its_timeout_has_few_threads(scripted, stuck, caplog):
     async def times_out():
         report = await fault_of(await client.agent("desk").start("Go."))
         assert report.error_type == FaultTypes.DEADLINE_EXCEEDED
@@ -60,6 +60,7 @@ async def test_function_that_keeps_outlasting_its_timeout_has_few_threads(script
         assert await output_of(await client.agent("other").start("Go.")) == "Quick."
         stuck.released.set()
         await eventually(is_served)
+    assert "Stuck.run waits for a thread" in caplog.text
 
 
 async def test_threads_that_cancelled_runs_left_are_bounded_for_any_node(stuck):

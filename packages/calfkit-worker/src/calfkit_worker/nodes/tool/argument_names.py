@@ -4,6 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from calfkit_worker.nodes.tool.schema_check import keys_in
+
 # Anthropic refuses a whole request over one other name. It checks only a schema's top level.
 _LONGEST = 64
 _REFUSED = re.compile(r"[^A-Za-z0-9_.-]+")
@@ -32,7 +34,21 @@ class ArgumentNames:
             for name, form in schema["properties"].items()
         }
         required = [shown.get(name, name) for name in schema.get("required", ())]
-        return schema | {"properties": properties, "required": required}
+        renamed = schema | {"properties": properties, "required": required}
+        return {key: _redirected(value, shown) for key, value in renamed.items()}
+
+
+def _redirected(value: Any, shown: dict[str, str]) -> Any:
+    """Have each `$ref` to a renamed argument follow it."""
+    if isinstance(value, list):
+        return [_redirected(item, shown) for item in value]
+    if not isinstance(value, dict):
+        return value
+    new = {key: _redirected(item, shown) for key, item in value.items()}
+    match keys_in(value.get("$ref")):
+        case ["properties", name, *_] if name in shown:
+            new["$ref"] = "/".join(["#/properties", shown[name], *value["$ref"].split("/")[3:]])
+    return new
 
 
 def _free_name(name: str, taken: set[str]) -> str:

@@ -108,15 +108,21 @@ def _first_error(validator: Any, value: Any) -> str | None:
 
 def resolve(pointer: Any, root: dict[str, Any]) -> Any:
     """Follow a `$ref` within its own schema. Anything else gives `None`."""
-    if not isinstance(pointer, str) or pointer.partition("/")[0] != "#":
+    if (keys := keys_in(pointer)) is None:
         return None
     found: Any = root
-    for key in pointer.split("/")[1:]:
+    for key in keys:
         if isinstance(found, list):
             found = {str(place): item for place, item in enumerate(found)}
-        name = unquote(key).replace("~1", "/").replace("~0", "~")
-        found = found.get(name) if isinstance(found, dict) else None
+        found = found.get(key) if isinstance(found, dict) else None
     return found
+
+
+def keys_in(pointer: Any) -> list[str] | None:
+    """Return the path of a `$ref` that stays within its own schema."""
+    if not isinstance(pointer, str) or pointer.partition("/")[0] != "#":
+        return None
+    return [unquote(key).replace("~1", "/").replace("~0", "~") for key in pointer.split("/")[1:]]
 
 
 def _item_schema(schema: dict[str, Any], place: int) -> Any:
