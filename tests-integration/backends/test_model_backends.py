@@ -83,6 +83,23 @@ async def test_call_with_broken_arguments_is_an_error_and_not_a_call(backend, pr
     assert [made.id for made in end.message.tool_calls] == ["good"]
 
 
+async def test_call_that_was_cut_off_is_an_error_though_it_looks_whole(backend, provider):
+    provider.script = [Reply(calls=[call("add", a=1)], cut_off=True)]
+    error, end = await chat(backend, tools=[ADD])
+    assert "cut off" in error.message
+    assert (end.stop_reason, end.message.tool_calls) == ("max_tokens", ())
+
+
+async def test_refusal_is_an_error_and_none_of_its_calls_is_passed_on(backend, provider):
+    provider.script = [Reply(calls=[call("add", a=1)], refusal="Not that.")]
+    error, end = await chat(backend, tools=[ADD])
+    assert (error.detail["error_type"], error.detail["refusal"]) == (
+        FaultTypes.MODEL_REFUSED,
+        "Not that.",
+    )
+    assert (end.stop_reason, end.message.tool_calls) == ("refusal", ())
+
+
 @pytest.mark.parametrize(
     ("failure", "detail"),
     [
@@ -136,7 +153,6 @@ async def test_silent_server_is_a_transport_error_that_names_it(backend, provide
         await chat(backend, options={"timeout": 0.1, "max_retries": 0})
 
 
-@pytest.mark.parametrize("backend", ["responses", "anthropic"], indirect=True)
 async def test_stream_that_stops_short_is_a_transport_error(backend, provider):
     provider.script = [Reply("Refund nothing.", stop_short=True)]
     with pytest.raises(BackendTransportError, match="ended early"):

@@ -5,9 +5,18 @@ import subprocess
 
 import pytest
 
-from calfkit import BackendAgent, Client, OpenAIModelClient, StatelessAgent, Worker
+from calfkit import (
+    BackendAgent,
+    Client,
+    FaultTypes,
+    NodeFaultError,
+    OpenAIModelClient,
+    StatelessAgent,
+    Worker,
+)
 from calfkit.backends import OllamaBackend
 from calfkit.events import ErrorEvent, Message, TextChunk, ToolCallSpec, ToolSpec
+from calfkit.testing import MemoryMesh
 from harness import unique
 from harness.isolation import clean_environment
 from harness.names import free_port
@@ -64,6 +73,16 @@ async def test_max_tokens_cuts_the_answer_off(ollama):
     assert (end.stop_reason, end.usage.output_tokens) == ("max_tokens", 3)
 
 
+@pytest.mark.parametrize("progress", [False, True], ids=["whole", "streamed"])
+async def test_openai_clients_token_limit_holds_and_faults_the_run(ollama, progress):
+    model = OpenAIModelClient(MODEL, base_url=f"{ollama}/v1", temperature=0, max_tokens=3)
+    async with MemoryMesh(StatelessAgent("desk", model_client=model)) as client:
+        with pytest.raises(NodeFaultError, match="max_tokens=3") as raised:
+            await client.agent("desk").execute(QUESTION, progress=progress)
+    assert raised.value.report.error_type == FaultTypes.MODEL_OUTPUT_CUT_OFF
+    assert raised.value.report.details["text"]
+
+
 async def test_tools_and_their_results_are_accepted(ollama):
     messages = [
         Message("user", QUESTION),
@@ -88,7 +107,7 @@ async def test_answer_streams_through_the_mesh(ollama, tansu_broker, kind):
         model = OpenAIModelClient(MODEL, base_url=f"{ollama}/v1", temperature=0)
         node = StatelessAgent(name, model_client=model, system_prompt="Answer in one sentence.")
     else:
-        node = BackendAgent(name, backend=OllamaBackend(MODEL, base_url=ollama, **BRIEF))
+        node = BackendAgent(name, backend=OllamaBackend(MODEL, base_url=ollama, temperature=0))
     async with Client.connect(tansu_broker.address) as client, Worker(client, [node]):
         handle = await client.agent(name).start(QUESTION, progress=True)
         pieces = [piece async for piece in handle.text()]

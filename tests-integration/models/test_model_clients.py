@@ -9,6 +9,7 @@ from pydantic_ai import Agent, ModelRequest, exceptions
 from pydantic_ai.direct import model_request, model_request_stream
 
 from calfkit.providers import AnthropicModelClient, OpenAIModelClient, OpenAIResponsesModelClient
+from calfkit_turns.members import without_sdk_retries
 from harness.provider import (
     API_KEY,
     APIS,
@@ -18,7 +19,6 @@ from harness.provider import (
     Call,
     Failure,
     Gate,
-    Provider,
     Reply,
     by_turn,
     call,
@@ -29,17 +29,11 @@ streamed_or_not = pytest.mark.parametrize("stream", [False, True], ids=["whole",
 CLIENTS = [OpenAIModelClient, OpenAIResponsesModelClient, AnthropicModelClient]
 
 
-@pytest.fixture
-def provider():
-    with Provider() as provider:
-        yield provider
-
-
-async def ask(client, stream=False):
+async def ask(client, stream=False, **options):
     messages = [ModelRequest.user_text_prompt("Hello")]
     async with client:
         if not stream:
-            return await model_request(client, messages)
+            return await model_request(client, messages, **options)
         async with model_request_stream(client, messages) as response:
             async for _ in response:
                 pass
@@ -218,3 +212,18 @@ OllamaBackend("a-model")
 assert loaded() == ["openai"], loaded()
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@every_api
+@pytest.mark.parametrize(
+    ("on_client", "on_agent", "attempts"),
+    [({}, {}, 1), ({"max_retries": 1}, {}, 2), ({}, {"max_retries": 3}, 4)],
+)
+async def test_sdk_retries_give_way_to_durable_ones_unless_the_user_chose_them(
+    provider, api, on_client, on_agent, attempts
+):
+    provider.script = lambda request: Failure(503)
+    model = provider.client(api, **on_client)
+    with pytest.raises(exceptions.ModelHTTPError):
+        await ask(model, model_settings=without_sdk_retries(model, on_agent))
+    assert len(provider.requests) == attempts

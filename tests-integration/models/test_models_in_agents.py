@@ -9,7 +9,7 @@ from pydantic_ai.providers.openai import OpenAIProvider
 from calfkit import NodeFaultError, StatelessAgent, agent_tool
 from calfkit.backends import ModelBackend
 from calfkit.testing import MemoryMesh
-from harness.provider import API_KEY, Call, Provider, Reply
+from harness.provider import API_KEY, APIS, Call, Provider, Reply
 
 
 @pytest.fixture
@@ -37,7 +37,7 @@ async def test_agent_outlasts_a_backend_that_shared_its_model(provider):
         assert (await client.agent("greeter").execute("Hello", timeout=60)).output == "Hi."
 
 
-@pytest.mark.parametrize("api", ["responses", "anthropic"])
+@pytest.mark.parametrize("api", APIS)
 async def test_stream_that_stops_short_is_a_fault_and_not_an_answer(provider, api):
     provider.script = [Reply("Refund nothing.", stop_short=True)]
     with pytest.raises(NodeFaultError, match="ended early") as caught:

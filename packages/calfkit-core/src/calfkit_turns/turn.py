@@ -75,9 +75,7 @@ class ModelTurn:
             async for chunk in chunks:
                 self._chunks.append(chunk.text)
                 yield chunk
-        if _stopped_short(events):
-            raise exceptions.ModelConnectionError(self.model.model_name, "The stream ended early.")
-        self._take(events.get())
+        self._take(_streamed_response(events))
 
     def _take(self, response: ModelResponse) -> None:
         self._requests += 1
@@ -112,11 +110,16 @@ async def _answer_text(events: StreamedResponse) -> AsyncGenerator[TextChunk, No
             yield TextChunk(text)
 
 
-def _stopped_short(events: StreamedResponse) -> bool:
+def _streamed_response(events: StreamedResponse) -> ModelResponse:
+    """Return what a stream brought, with the ends that pydantic-ai takes for a whole answer."""
     response = events.get()
-    if response.state == "incomplete":
-        return True
-    # pydantic-ai reads any end of a Chat Completions stream as "stop", even with no last chunk.
-    is_chat = hasattr(events, "validate_chunks")
-    ended = "finish_reason" in (response.provider_details or {}) or response.usage.output_tokens
-    return is_chat and response.finish_reason == "stop" and not ended
+    details = response.provider_details or {}
+    is_unexplained = not details.keys() & {"finish_reason", "refusal"}
+    # Chat Completions has no last event of its own, but usage comes only at the end.
+    broke_off = hasattr(events, "validate_chunks") and not response.usage.output_tokens
+    broke_off &= response.finish_reason == "stop"
+    if response.state == "incomplete" or (is_unexplained and broke_off):
+        raise exceptions.ModelConnectionError(events.model_name, "The stream ended early.")
+    if is_unexplained and type(events).__name__ == "OpenAIResponsesStreamedResponse":
+        return replace(response, provider_details=details | {"finish_reason": "incomplete"})
+    return response

@@ -102,6 +102,24 @@ async def test_each_agent_is_priced_at_its_own_rates(agent):
     assert (await usage_of(front, desk)).cost_usd == pytest.approx(0.01 + 6 + 1.5)
 
 
+@pytest.mark.parametrize("tokens", [(10, 5), (0, 0)], ids=["unpriced", "uncounted"])
+async def test_cost_is_unknown_if_any_turn_has_no_price(agent, tokens):
+    peers = [Messaging("desk")]
+    front = agent([consult("desk"), "Over."], "front", peers=peers, pricing=CENT_A_TURN)
+    usage = await usage_of(front, agent(["Hi."], tokens=tokens))
+    assert (usage.total_tokens, usage.cost_usd) == (30 + sum(tokens), None)
+
+
+async def test_own_cost_cap_after_an_unpriced_agent_warns_and_holds(
+    agent, tireless, refund, turns, caplog
+):
+    front = agent([hand_off("desk")], "front", peers=[Handoff("desk")])
+    desk = tireless(pricing=CENT_A_TURN, budget=Budget(max_cost_usd=0.025))
+    assert (await exceeded(front, desk, refund)).details["cap"] == "max_cost_usd"
+    assert turns == ["front", "desk", "desk", "desk"]
+    assert "max_cost_usd of 'desk' leaves out unpriced turns" in caplog.text
+
+
 async def test_usage_that_nobody_reported_stays_none(agent):
     assert await usage_of(agent(["Hi."], tokens=(0, 0), pricing=CENT_A_TURN)) == Usage()
     assert await usage_of(agent([], before_node=lambda ctx: "Cached.")) == Usage()
@@ -246,6 +264,8 @@ def test_what_is_no_amount_is_refused(value):
             Budget(**{cap: value})
     with pytest.raises(ValueError, match="0 or more"):
         Pricing(1, value)
+    with pytest.raises(ValueError, match="0 or more"):
+        Pricing(1, 1, cache_write_per_million=value)
 
 
 @pytest.mark.parametrize("option", ["budget", "pricing"])
