@@ -23,7 +23,7 @@ SECTIONS = [
     (
         "Calling agents",
         "client run-control",
-        "client gateway handles results event_stream DEFAULT_FIREHOSE_BUFFER_SIZE "
+        "client gateway starts handles results event_stream DEFAULT_FIREHOSE_BUFFER_SIZE "
         "DEFAULT_MAX_MESSAGE_BYTES __version__",
     ),
     ("A run's events", "streaming", "run_events"),
@@ -46,7 +46,7 @@ SECTIONS = [
 UNEXPORTED = {
     "calfkit_client.control.approvals": "Approvals",
     "calfkit_client.control.directory": "Mesh",
-    "calfkit_client.runs.gateway": "RunOptions",
+    "calfkit_client.runs.starts": "RunOptions",
     "calfkit_core.events": "Backend StatefulBackend",
     "calfkit_core.permissions": "PermissionPolicy",
     "calfkit_worker.lifecycle": "Lifecycle",

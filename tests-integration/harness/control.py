@@ -118,9 +118,9 @@ async def pending(client, count=1, *, run=None):
 
 def neighbour(client, **options):
     """Another client of the same in-memory broker."""
-    return Client(
-        connection_of(client).transport, provisioning=connection_of(client).provisioning, **options
-    )
+    connection = connection_of(client)
+    options = {"namespace": connection.namespace.name} | options
+    return Client(connection.broker, provisioning=connection.settings.provisioning, **options)
 
 
 async def produce(client, topic, value, key=b"", headers=()):

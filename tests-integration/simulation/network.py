@@ -42,8 +42,9 @@ class UnreliableTransport(MemoryTransport):
         number = partition_of(key, count) if partition is None else partition
         target = TopicPartition(topic, number)
         self._world.ledger.on_send(self._host, target, value)
-        await self._write(target, [(key, value, headers)])
+        [offset] = await self._write(target, [(key, value, headers)])
         self._world.ledger.journals.on_acknowledged(self._host, target, value)
+        return offset
 
     async def append(self, partition, records):
         self._world.ledger.journals.on_append(self._host, partition, records)

@@ -91,7 +91,7 @@ def test_one_size_reaches_producers_and_consumers(size, fetch):
 @pytest.mark.parametrize("setting", [None, True, False])
 def test_idempotence_reaches_a_workers_producer_and_is_unset_by_default(setting):
     worker = Worker(Client.connect(enable_idempotence=setting))
-    producer = worker._plan.transport.options.producer()
+    producer = worker._plan.connection.broker.options.producer()
     assert producer.get("enable_idempotence") is setting
     assert producer["acks"] == "all"
 

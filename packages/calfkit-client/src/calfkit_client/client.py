@@ -6,17 +6,18 @@ from typing import Any, Self, overload
 from calfkit_client.broker.provisioning import ProvisioningConfig
 from calfkit_client.broker.transport import Transport
 from calfkit_client.broker.urls import parse_servers
-from calfkit_client.connection import Connection
+from calfkit_client.connection import Connection, Settings
 from calfkit_client.control.approvals import Approvals
 from calfkit_client.control.directory import Mesh
-from calfkit_client.inbox.event_stream import EventStream
+from calfkit_client.loops import Connections
+from calfkit_client.runs.event_stream import EventStream
 from calfkit_client.runs.gateway import AgentGateway
 from calfkit_client.runs.handles import InvocationHandle
 from calfkit_client.runs.results import OutputT
 from calfkit_core import limits
 from calfkit_core.content.parts import adapter_for
 from calfkit_core.formats import topics
-from calfkit_core.formats.rows import Cancellation
+from calfkit_core.formats.namespace import Namespace
 
 
 class Client:
@@ -26,26 +27,30 @@ class Client:
         self,
         transport: Transport,
         *,
+        namespace: str | None = None,
         inbox_topic: str | None = None,
         deps_factory: Callable[[], Mapping[str, Any]] | None = None,
         firehose_buffer_size: int = limits.DEFAULT_FIREHOSE_BUFFER_SIZE,
         provisioning: ProvisioningConfig | None = None,
     ) -> None:
-        if inbox_topic is not None:
-            limits.check_topic(inbox_topic)
-        self._connection = Connection(transport, provisioning, inbox_topic=inbox_topic)
-        self._deps_factory = deps_factory
-        self._buffer_size = limits.check_count("firehose_buffer_size", firehose_buffer_size)
-        self.mesh: Mesh = Mesh(self._connection.directory)
-        self.approvals: Approvals = Approvals(
-            self._connection.approvals, self._connection.cancellations
+        space = Namespace.parse(namespace)
+        settings = Settings(
+            namespace=space,
+            provisioning=provisioning,
+            deps_factory=deps_factory,
+            named_inbox=None if inbox_topic is None else space.inbox(inbox_topic),
         )
+        self._connections = Connections(transport, settings)
+        self._buffer_size = limits.check_count("firehose_buffer_size", firehose_buffer_size)
+        self.mesh: Mesh = Mesh(self._connections)
+        self.approvals: Approvals = Approvals(self._connections)
 
     @classmethod
     def connect(
         cls,
         server_urls: str | Iterable[str] | None = None,
         *,
+        namespace: str | None = None,
         inbox_topic: str | None = None,
         deps_factory: Callable[[], Mapping[str, Any]] | None = None,
         firehose_buffer_size: int = limits.DEFAULT_FIREHOSE_BUFFER_SIZE,
@@ -58,6 +63,8 @@ class Client:
 
         Args:
             server_urls: Brokers, as `host:port`. Default: `CALFKIT_MESH_URL`, then localhost.
+            namespace: Keeps this mesh apart from others on the cluster. Default:
+                `CALFKIT_NAMESPACE`, then none. `""` is none, whatever the variable says.
             inbox_topic: Where results go. Name one to reach them from another process, or after
                 a restart. Default: a topic of this client's own, deleted when it closes.
             deps_factory: Gives deps for every run. A run's own `deps=` override them.
@@ -76,11 +83,18 @@ class Client:
         options = KafkaOptions.parse(parse_servers(server_urls), max_message_bytes, broker_kwargs)
         return cls(
             KafkaTransport(options),
+            namespace=namespace,
             inbox_topic=inbox_topic,
             deps_factory=deps_factory,
             firehose_buffer_size=firehose_buffer_size,
             provisioning=provisioning,
         )
+
+    @property
+    def inbox_topic(self) -> str:
+        """The topic that this client's runs report to, as the broker names it."""
+        connection = self._connections.latest
+        return connection.namespace.topic(connection.inbox.topic)
 
     @overload
     def agent(self, name: str | None = None, *, topic: str | None = None) -> AgentGateway[str]: ...
@@ -97,11 +111,11 @@ class Client:
             topic = topics.agent_input(limits.check_node_name(name))
         elif topic is None or name is not None:
             raise ValueError("Give client.agent() either a name or topic=, and not both.")
-        return AgentGateway(self, name, limits.check_topic(topic), output_type)
+        return AgentGateway(self._connections, name, limits.check_topic(topic), output_type)
 
     def events(self, *, terminal_only: bool = False) -> EventStream:
         """Watch every run that reports to this client's inbox."""
-        return EventStream(self._connection.inbox, self._buffer_size, terminal_only)
+        return EventStream(self._connections, self._buffer_size, terminal_only)
 
     @overload
     async def attach(self, correlation_id: str) -> InvocationHandle[str]: ...
@@ -112,26 +126,18 @@ class Client:
     async def attach(self, correlation_id: str, output_type: Any = str) -> InvocationHandle[Any]:
         """Follow a run from its first step, whichever client on this inbox started it."""
         limits.check_correlation_id(correlation_id)
-        await self._connection.inbox.open()
-        feed = self._connection.inbox.feed(correlation_id)
-        self._connection.inbox.replay(feed, self._connection.inbox.topic)
-        return InvocationHandle(self, feed, output_type)
+        connection = self._connections.current()
+        await connection.open_inbox()
+        connection.inbox.catch_up(feed := connection.inbox.feed(correlation_id))
+        return InvocationHandle(self._connections, feed, output_type)
 
     async def cancel(self, correlation_id: str) -> None:
         """Ask every worker to stop a run. A worker that is down obeys when it comes back."""
-        limits.check_correlation_id(correlation_id)
-        self._connection.cancellations.check_open()
-        await self._connection.transport.start()
-        if topics.CANCELLATIONS not in self._connection.known_topics:
-            await self._connection.topics.require([topics.CANCELLATIONS])
-            self._connection.known_topics.add(topics.CANCELLATIONS)
-        await self._connection.cancellations.put(
-            correlation_id, Cancellation(at=self._connection.transport.now())
-        )
+        await self._connections.current().cancel(limits.check_correlation_id(correlation_id))
 
     async def aclose(self) -> None:
         """Disconnect. Runs go on; whoever still waits for one gets `ClientClosedError`."""
-        await self._connection.close()
+        await self._connections.close()
 
     async def __aenter__(self) -> Self:
         return self
@@ -142,4 +148,4 @@ class Client:
 
 def connection_of(client: Client) -> Connection:
     """Return what is behind a client, for Calfkit's other packages."""
-    return client._connection  # noqa: SLF001
+    return client._connections.current()  # noqa: SLF001

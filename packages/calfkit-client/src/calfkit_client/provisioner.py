@@ -27,7 +27,9 @@ class TopicProvisioner:
 
     def __init__(self, client: Client, config: ProvisioningConfig | None = None) -> None:
         self._transport = connection_of(client).transport
-        self._topics = Topics(self._transport, config or connection_of(client).provisioning)
+        self._topics = Topics(
+            self._transport, config or connection_of(client).settings.provisioning
+        )
 
     async def provision(self, topics: Iterable[str]) -> ProvisionReport:
         """Create the topics that are missing. Those that exist are left as they are."""
@@ -51,7 +53,9 @@ class StartupTopicEnsurer:
 
     def __init__(self, client: Client, config: ProvisioningConfig | None = None) -> None:
         self._transport = connection_of(client).transport
-        self._topics = Topics(self._transport, config or connection_of(client).provisioning)
+        self._topics = Topics(
+            self._transport, config or connection_of(client).settings.provisioning
+        )
         self._declared: list[str] = []
 
     def declare(self, topics: Iterable[str]) -> None:

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from calfkit_client.client import Client
     from calfkit_client.control.approvals import PendingApproval
     from calfkit_client.control.directory import AgentInfo, ToolboxInfo, ToolNodeInfo
-    from calfkit_client.inbox.event_stream import EventStream
+    from calfkit_client.runs.event_stream import EventStream
     from calfkit_client.runs.gateway import AgentGateway, Dispatch
     from calfkit_client.runs.handles import InvocationHandle
     from calfkit_client.runs.results import InvocationResult
@@ -81,7 +81,7 @@ else:
             "calfkit_client.control.approvals": "PendingApproval",
             "calfkit_client.client": "Client",
             "calfkit_client.control.directory": "AgentInfo ToolNodeInfo ToolboxInfo",
-            "calfkit_client.inbox.event_stream": "EventStream",
+            "calfkit_client.runs.event_stream": "EventStream",
             "calfkit_client.runs.gateway": "AgentGateway Dispatch",
             "calfkit_client.runs.handles": "InvocationHandle",
             "calfkit_client.broker.provisioning": "ProvisioningConfig",

@@ -1,7 +1,7 @@
 """The limits on a run, and the checks on names and numbers. `docs/limits.md` explains them."""
 
-import math
 import re
+import sys
 
 DEFAULT_MAX_MESSAGE_BYTES = 5 * 1024 * 1024
 """The largest message that a client and its workers send, unless told otherwise."""
@@ -22,10 +22,11 @@ MAX_ATTEMPTS = 3
 MAX_SPARE_THREADS = 3
 MAX_DESCRIPTION_CHARS = 512
 MAX_CORRELATION_ID_CHARS = 256
+MAX_TOPIC_CHARS = 249
 
 _NODE_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9._-]{0,63}")
 _TOOL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
-_TOPIC = re.compile(r"(?!\.{1,2}$)[A-Za-z0-9._-]{1,249}")
+_TOPIC = re.compile(rf"(?!\.{{1,2}}$)[A-Za-z0-9._-]{{1,{MAX_TOPIC_CHARS}}}")
 
 
 def check_node_name(name: str) -> str:
@@ -38,7 +39,8 @@ def check_tool_name(name: str) -> str:
 
 
 def check_topic(topic: str) -> str:
-    return _check(_TOPIC, topic, "topic name", "1 to 249 letters, digits, '.', '_' or '-'")
+    rule = f"1 to {MAX_TOPIC_CHARS} letters, digits, '.', '_' or '-'"
+    return _check(_TOPIC, topic, "topic name", rule)
 
 
 def _check(pattern: re.Pattern[str], name: str, what: str, rule: str) -> str:
@@ -61,7 +63,9 @@ def check_correlation_id(value: str) -> str:
 
 
 def check_seconds(name: str, value: float | None) -> float | None:
-    if value is not None and not (isinstance(value, int | float) and 0 < value < math.inf):
+    if value is not None and not (
+        isinstance(value, int | float) and 0 < value <= sys.float_info.max
+    ):
         raise ValueError(f"{name} must be a positive number of seconds, not {value!r}.")
     return value
 

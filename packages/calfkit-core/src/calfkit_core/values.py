@@ -1,5 +1,7 @@
 """The one gate through which a user's value becomes JSON, and the base of every stored model."""
 
+import math
+from collections.abc import Mapping
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
@@ -51,6 +53,29 @@ def json_value(value: Any, what: str = "The value") -> Any:
     return copy
 
 
+def exact_json(value: Any, what: str) -> Any:
+    """Like `json_value`, but refuse what would be read back as something else."""
+    return json_value(_exactly(value, what, what, MAX_JSON_DEPTH), what)
+
+
+def _exactly(value: Any, what: str, where: str, levels: int) -> Any:
+    if isinstance(value, str | int | None) or (isinstance(value, float) and math.isfinite(value)):
+        return value
+    if not isinstance(value, Mapping | list | tuple):
+        kind = repr(value) if isinstance(value, float) else f"of type {type(value).__name__}"
+        raise ValueError(
+            f"{where} is {kind}, which JSON would not carry as it is. Give a string, a finite "
+            "number, a boolean, None, or a list or dict of those."
+        )
+    if not levels:
+        raise _too_deep(what, MAX_JSON_DEPTH)
+    if not isinstance(value, Mapping):
+        return [_exactly(item, what, f"{where}[{n}]", levels - 1) for n, item in enumerate(value)]
+    if odd := [key for key in value if not isinstance(key, str)]:
+        raise ValueError(f"{where} has a key of type {type(odd[0]).__name__}. Use strings.")
+    return {k: _exactly(item, what, f"{where}[{k!r:.40}]", levels - 1) for k, item in value.items()}
+
+
 def check_message_depth(data: bytes, limit: int = MAX_MESSAGE_DEPTH) -> None:
     """Refuse a message that could not be read back once a journal entry is wrapped around it."""
     if data.count(b"[") + data.count(b"{") > limit:
@@ -64,7 +89,11 @@ def _check_depth(value: Any, limit: int, what: str) -> None:
         if not containers:
             return
         level = [x for c in containers for x in (c.values() if isinstance(c, dict) else c)]
-    raise ValueError(f"{what} is nested more than {limit} levels deep. Flatten it.")
+    raise _too_deep(what, limit)
+
+
+def _too_deep(what: str, limit: int) -> ValueError:
+    return ValueError(f"{what} is nested more than {limit} levels deep. Flatten it.")
 
 
 def json_text(value: Any) -> str:

@@ -12,9 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 from calfkit_client.broker.kafka.closing import close_quickly
 from calfkit_client.broker.kafka.transport import KafkaTransport
-from calfkit_client.broker.provisioning import ProvisioningConfig, Topics
 from calfkit_client.broker.retry import BrokerRetry
-from calfkit_client.broker.transport import Transport
+from calfkit_client.connection import Connection
 from calfkit_core.formats import topics as names
 from calfkit_worker import lifecycle
 from calfkit_worker.config import ControlPlaneConfig, FanoutConfig
@@ -45,9 +44,9 @@ class Plan:
     """Everything that a worker was told."""
 
     name: str
-    transport: Transport
-    directory_transport: Transport
-    provisioning: ProvisioningConfig | None
+    connection: Connection
+    directory_connection: Connection
+    """The same one, unless the directory is kept on another cluster."""
     control_plane: ControlPlaneConfig
     fanout: FanoutConfig
     max_workers: int
@@ -81,11 +80,9 @@ async def running(
             hosted_nodes.append(
                 HostedNode(services, node, group, held, opened, Pool(plan.max_workers))
             )
-        broker = None
-        if isinstance(plan.transport, KafkaTransport) and any(
-            map(lifecycle.has_serving_hooks, resources)
-        ):
-            broker = await stack.enter_async_context(_broker(plan.transport))
+        kafka, broker = plan.connection.broker, None
+        if isinstance(kafka, KafkaTransport) and any(map(lifecycle.has_serving_hooks, resources)):
+            broker = await stack.enter_async_context(_broker(kafka))
         await stack.enter_async_context(_serving(plan, services, keepers, hosted_nodes, problems))
         for owner, held in resources.items():
             await stack.enter_async_context(lifecycle.serving(owner, held, broker))
@@ -97,14 +94,15 @@ async def _connected(
     plan: Plan, nodes: Sequence[Node], problems: Problems
 ) -> AsyncIterator[tuple[Services, list[TopicKeeper]]]:
     """Also gives a keeper for each cluster, the first for the one that the runs are on."""
-    transport, elsewhere = plan.transport, plan.directory_transport
-    topics, retry = Topics(transport, plan.provisioning), BrokerRetry()
+    connection, elsewhere = plan.connection, plan.directory_connection
+    transport, topics, retry = connection.transport, connection.topics, BrokerRetry()
     services = Services(
+        namespace=connection.namespace,
         transport=transport,
         topics=topics,
         retry=retry,
         outbox=Outbox(transport, topics, retry),
-        control=RunControl(transport, topics, plan.control_plane, retry, problems),
+        control=RunControl(connection, retry, problems),
         presence=Presence(elsewhere, plan.control_plane, retry, problems, plan.name),
         quarantine=Quarantine(),
         fanout=plan.fanout,
@@ -112,16 +110,17 @@ async def _connected(
     )
     shared = [names.CANCELLATIONS, names.APPROVALS, names.DEAD_LETTERS]
     directory = [names.AGENTS, names.CAPABILITIES]
-    if elsewhere is transport:
-        transports = [transport]
+    if elsewhere is connection:
+        connections = [connection]
         keepers = [TopicKeeper(transport, topics, problems, nodes, shared + directory)]
     else:
-        transports = [transport, elsewhere]
+        connections = [connection, elsewhere]
         keepers = [
             TopicKeeper(transport, topics, problems, nodes, shared),
-            TopicKeeper(elsewhere, Topics(elsewhere, plan.provisioning), problems, [], directory),
+            TopicKeeper(elsewhere.transport, elsewhere.topics, problems, [], directory),
         ]
     keepers[-1].listeners.append(services.presence.on_topic_lost)
+    transports = [each.transport for each in connections]
     problems.sources.append(partial(troubles_of, transports, names_of(nodes)))
     try:
         for each, keeper in zip(transports, keepers, strict=True):
@@ -130,9 +129,8 @@ async def _connected(
         await all_of([services.control.open(nodes), services.presence.open(nodes)])
         yield services, keepers
     finally:
-        parts = services.outbox, services.control, services.presence
-        await asyncio.gather(*(part.close() for part in parts))
-        await asyncio.gather(*(each.close() for each in transports))
+        await asyncio.gather(services.outbox.close(), services.control.close())
+        await asyncio.gather(*(each.close() for each in connections))
 
 
 @asynccontextmanager

@@ -6,9 +6,11 @@ import threading
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from contextvars import ContextVar
+from dataclasses import replace
 from typing import Any, Self
 
 from calfkit_client.client import Client, connection_of
+from calfkit_client.connection import Connection
 from calfkit_core.exceptions import LifecycleConfigError
 from calfkit_core.ids import new_id
 from calfkit_core.limits import check_count
@@ -61,16 +63,21 @@ class Worker(Lifecycle):
         start_at = str(consumer.pop("auto_offset_reset", "latest")).strip().lower()
         if start_at not in ("earliest", "latest"):
             raise ValueError(f"auto_offset_reset is 'earliest' or 'latest', not {start_at!r}.")
-        connection = connection_of(client)
-        transport = connection.transport.fork(producer=extra_publish_kwargs, consumer=consumer)
-        servers = control_plane.bootstrap_servers
+        model = connection_of(client)
+        settings = replace(
+            model.settings,
+            directory_tuning=control_plane.reader_tuning,
+            stale_after=control_plane.stale_after,
+            catchup_timeout=control_plane.catchup_timeout,
+        )
+        broker = model.broker.fork(producer=extra_publish_kwargs, consumer=consumer)
+        connection = elsewhere = Connection(broker, settings)
+        if servers := control_plane.bootstrap_servers:
+            elsewhere = Connection(model.broker.fork(servers=servers), settings)
         self._plan = Plan(
             name=self.name,
-            transport=transport,
-            directory_transport=connection.transport.fork(servers=servers)
-            if servers
-            else transport,
-            provisioning=connection.provisioning,
+            connection=connection,
+            directory_connection=elsewhere,
             control_plane=control_plane,
             fanout=fanout or FanoutConfig(),
             max_workers=check_count("max_workers", max_workers),

@@ -107,9 +107,9 @@ async def test_simultaneous_starts_of_one_id_run_once(agent, slow, hold):
 async def test_retry_after_the_end_a_handoff_and_a_restart_gets_the_first_result(agent):
     nodes = [agent([hand_off("desk")], "front", peers=[Handoff("desk")]), agent(["First."])]
     async with MemoryMesh(inbox_topic="web") as client:
-        for prompt in ("Go", "Something else"):
+        for _ in range(2):
             async with Worker(client, nodes):
-                handle = await client.agent("front").start(prompt, correlation_id="run")
+                handle = await client.agent("front").start("Go", correlation_id="run")
                 assert await output_of(handle) == "First."
     assert [len(node.requests) for node in nodes] == [1, 1]
 

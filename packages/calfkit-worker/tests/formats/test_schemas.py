@@ -9,7 +9,7 @@ from pydantic import TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema
 
 from calfkit_client.control.deadletters import Cause, Origin
-from calfkit_core.formats.rows import ApprovalsRow, Bookmark, Cancellation, Heartbeat
+from calfkit_core.formats.rows import ApprovalsRow, Bookmark, Cancellation, Heartbeat, Lease
 from calfkit_core.formats.wire import WireMessage
 from calfkit_worker.engine.entries import JournalRecord, Seal
 
@@ -20,6 +20,7 @@ FORMATS = {
     "cancellation": Cancellation,
     "approval": ApprovalsRow,
     "bookmark": Bookmark,
+    "lease": Lease,
     "dead-letter": Cause,
     "origin": Origin,
     "journal": JournalRecord,

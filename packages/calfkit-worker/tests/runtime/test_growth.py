@@ -6,7 +6,7 @@ from types import ModuleType
 import pytest
 
 from calfkit import Allow, Deny, Interactive, Worker
-from calfkit_client.inbox import reader as inbox
+from calfkit_client.inbox import broadcast
 from calfkit_worker.store import marks
 from harness import eventually
 from harness.control import pending
@@ -21,7 +21,7 @@ def remember(monkeypatch):
     def remember(count):
         monkeypatch.setattr(marks, "WINDOWS", marks.Windows(3600, 0, 0, 0, latest=count))
         monkeypatch.setattr(marks.Marks, "_window", lambda self, mark: -1)
-        monkeypatch.setattr(inbox, "_REMEMBERED_REPLIES", count)
+        monkeypatch.setattr(broadcast, "_REMEMBERED_REPLIES", count)
 
     return remember
 

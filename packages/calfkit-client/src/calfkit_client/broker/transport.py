@@ -195,8 +195,8 @@ class Transport(Protocol):
         *,
         partition: int | None = None,
         headers: Headers = (),
-    ) -> None:
-        """Write a record, by default to its key's partition, and wait until it is acknowledged."""
+    ) -> int:
+        """Write a record, by default to its key's partition. Its offset is the acknowledgement."""
 
     async def append(
         self, partition: TopicPartition, records: Sequence[tuple[bytes, bytes | None]]
@@ -260,6 +260,50 @@ def partition_of(key: bytes, count: int) -> int:
     return placed
 
 
+class RangeReader:
+    """Reads one range of offsets after another, with one reader."""
+
+    def __init__(
+        self, transport: Transport, patience: float = 30, tuning: KTableReaderTuning | None = None
+    ) -> None:
+        self._transport = transport
+        self._patience = patience
+        self._tuning = tuning
+        self._reader: Reader | None = None
+        self._news: asyncio.Queue[Sequence[Record] | Jump] = asyncio.Queue()
+
+    async def read(
+        self, partition: TopicPartition, offsets: range, on_record: Callable[[Record], None]
+    ) -> None:
+        """Raises `TimeoutError` if nothing comes for `patience` seconds."""
+        if not offsets:
+            return
+        self._reader = self._reader or self._transport.reader(self._hear, self._tuning, self._hear)
+        self._reader.follow(partition, position := offsets.start)
+        try:
+            while position < offsets.stop:
+                async with asyncio.timeout(self._patience):
+                    item = await self._news.get()
+                if isinstance(item, Jump):
+                    _check_nothing_is_missed(partition, item)
+                    position = item.offset
+                    continue
+                for record in item:
+                    if record.offset in offsets:
+                        on_record(record)
+                position = item[-1].offset + 1
+        finally:
+            self._reader.drop(partition)
+            self._news = asyncio.Queue()
+
+    async def close(self) -> None:
+        if self._reader:
+            await self._reader.close()
+
+    def _hear(self, _: TopicPartition, item: Sequence[Record] | Jump) -> None:
+        self._news.put_nowait(item)
+
+
 async def read_range(
     transport: Transport,
     partition: TopicPartition,
@@ -270,27 +314,9 @@ async def read_range(
     tuning: KTableReaderTuning | None = None,
 ) -> None:
     """Read these offsets. Raises `TimeoutError` if nothing comes for `patience` seconds."""
-    if not offsets:
-        return
-    news: asyncio.Queue[Sequence[Record] | Jump] = asyncio.Queue()
-
-    def hear(_: TopicPartition, item: Sequence[Record] | Jump) -> None:
-        news.put_nowait(item)
-
-    reader = transport.reader(hear, tuning, hear)
-    reader.follow(partition, position := offsets.start)
+    reader = RangeReader(transport, patience, tuning)
     try:
-        while position < offsets.stop:
-            async with asyncio.timeout(patience):
-                item = await news.get()
-            if isinstance(item, Jump):
-                _check_nothing_is_missed(partition, item)
-                position = item.offset
-                continue
-            for record in item:
-                if record.offset in offsets:
-                    on_record(record)
-            position = item[-1].offset + 1
+        await reader.read(partition, offsets, on_record)
     finally:
         await reader.close()
 

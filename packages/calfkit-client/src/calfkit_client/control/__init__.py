@@ -1,1 +1,1 @@
-"""What people see and steer: the directory, approvals and dead letters."""
+"""What operators and people do to runs, and what they are shown."""

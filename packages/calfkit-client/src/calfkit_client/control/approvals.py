@@ -1,19 +1,12 @@
-"""Calls that wait for a person.
-
-Requests and decisions share one partition, so every reader agrees which decision came first, and
-a client can tell whether its own did even while no worker is running.
-"""
+"""Listing and settling the calls that wait for a person."""
 
 from dataclasses import dataclass
 
-from calfkit_client.broker.table import Table
-from calfkit_client.broker.transport import Transport
+from calfkit_client.connection import Connection
+from calfkit_client.loops import Connections
 from calfkit_core.events import Allow, Deny, PermissionRequest
 from calfkit_core.exceptions import ApprovalNotPendingError
-from calfkit_core.formats import topics
-from calfkit_core.formats.rows import ApprovalRow, ApprovalsRow, Cancellation, DecisionRow
-from calfkit_core.formats.wire import Decision
-from calfkit_core.ids import new_id
+from calfkit_core.formats.rows import ApprovalRow
 
 _MAX_DECISION_CHARS = 10_000
 
@@ -28,110 +21,47 @@ class PendingApproval:
     request: PermissionRequest
 
 
-class ApprovalTable(Table[ApprovalRow | DecisionRow]):
-    """The table, with the keys of each approval's decisions in the order of the log."""
-
-    def __init__(self, transport: Transport, timeout: float = 30) -> None:
-        super().__init__(transport, topics.APPROVALS, ApprovalsRow, timeout=timeout)
-        self.decision_keys: dict[str, list[str]] = {}
-        self.listeners.append(self._index)
-
-    def requests(self) -> list[ApprovalRow]:
-        return [row for row in self.rows.values() if isinstance(row, ApprovalRow)]
-
-    def request(self, approval_id: str) -> ApprovalRow | None:
-        row = self.rows.get(approval_id)
-        return row if isinstance(row, ApprovalRow) else None
-
-    def has_expired(self, row: ApprovalRow) -> bool:
-        return row.expires is not None and row.expires <= self._transport.now()
-
-    def decision(self, approval_id: str) -> Decision | None:
-        keys = self.decision_keys.get(approval_id)
-        row = self.rows[keys[0]] if keys else None
-        return row.decision if isinstance(row, DecisionRow) else None
-
-    async def put(self, key: str, row: ApprovalRow | DecisionRow | None) -> None:
-        """Write a row. A request that does not fit in a message is denied: nobody could read it."""
-        from aiokafka.errors import MessageSizeTooLargeError  # It is slow to import.
-
-        try:
-            await super().put(key, row)
-        except MessageSizeTooLargeError:
-            if not isinstance(row, ApprovalRow):
-                raise
-            unlisted = {"request": PermissionRequest(key, ""), "expires": 0}
-            await super().put(key, row.model_copy(update=unlisted))
-            await self.propose(key, Deny("Its arguments are too large to show for approval."))
-
-    async def propose(self, approval_id: str, verdict: Allow | Deny) -> bool:
-        """Add a decision. Return whether it found the request there, and no decision before it."""
-        key = f"{approval_id}/{new_id()}"
-        won: list[bool] = []
-
-        def watch(seen: str, row: ApprovalRow | DecisionRow | None) -> None:
-            if seen == key and row is not None:
-                won.append(approval_id in self.rows and self.decision_keys[approval_id][0] == key)
-
-        self.listeners.append(watch)
-        try:
-            await self.put(key, DecisionRow(approval_id=approval_id, decision=Decision.of(verdict)))
-            await self.sync()
-        finally:
-            self.listeners.remove(watch)
-        if won and not won[0]:
-            await self.put(key, None)
-        return not won or won[0]  # Unseen: a worker acted on it, and it was compacted away.
-
-    def _index(self, key: str, row: ApprovalRow | DecisionRow | None) -> None:
-        approval_id, is_decision, _ = key.partition("/")
-        if not is_decision:
-            return
-        keys = self.decision_keys.setdefault(approval_id, [])
-        if row is not None and key not in keys:
-            keys.append(key)
-        elif row is None and key in keys:
-            keys.remove(key)
-        if not keys:
-            del self.decision_keys[approval_id]
-
-
 class Approvals:
     """`client.approvals`: list and settle the calls that `Interactive()` has parked."""
 
-    def __init__(self, table: ApprovalTable, cancellations: Table[Cancellation]) -> None:
-        self._table = table
-        self._cancellations = cancellations
+    def __init__(self, connections: Connections) -> None:
+        self._connections = connections
 
     async def resolve(self, approval_id: str, decision: Allow | Deny) -> None:
         """Settle an approval. Raises `ApprovalNotPendingError` unless this decision is first."""
         _check_decision(decision)
-        await self._sync()
-        row = self._table.request(approval_id.strip().lower())
-        if not (row and self._is_open(row) and await self._table.propose(row.request.id, decision)):
+        connection = await self._caught_up()
+        table = connection.approvals
+        row = table.request(approval_id.strip().lower())
+        if not (
+            row and _is_open(connection, row) and await table.propose(row.request.id, decision)
+        ):
             raise ApprovalNotPendingError(
                 f"Approval {approval_id!r:.80} is not pending: it is unknown or already settled."
             )
 
     async def list(self) -> list[PendingApproval]:
         """Return every approval that waits for a decision, oldest first."""
-        await self._sync()
+        connection = await self._caught_up()
         return [
             PendingApproval(row.request.id, row.correlation_id, row.agent, row.request)
-            for row in self._table.requests()
-            if self._is_open(row)
+            for row in connection.approvals.requests()
+            if _is_open(connection, row)
         ]
 
-    async def _sync(self) -> None:
-        await self._cancellations.sync()
-        await self._table.sync()
+    async def _caught_up(self) -> Connection:
+        connection = self._connections.current()
+        await connection.cancellations.sync()
+        await connection.approvals.sync()
+        return connection
 
-    def _is_open(self, row: ApprovalRow) -> bool:
-        return (
-            row.request.id not in self._table.decision_keys
-            and row.correlation_id not in self._cancellations.rows
-            and not self._table.has_expired(row)
-        )
+
+def _is_open(connection: Connection, row: ApprovalRow) -> bool:
+    return (
+        row.request.id not in connection.approvals.decision_keys
+        and row.correlation_id not in connection.cancellations.rows
+        and not connection.approvals.has_expired(row)
+    )
 
 
 def _check_decision(decision: object) -> None:

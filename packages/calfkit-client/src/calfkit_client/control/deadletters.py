@@ -7,6 +7,7 @@ from pydantic import ValidationError
 from calfkit_client.broker.transport import Record, TopicPartition, Transport, read_range
 from calfkit_core.content.parts import explain
 from calfkit_core.faults import ErrorReport
+from calfkit_core.formats.namespace import Namespace
 from calfkit_core.formats.topics import DEAD_LETTERS
 from calfkit_core.ids import new_id
 from calfkit_core.logs import get_logger
@@ -28,6 +29,12 @@ class Origin(Versioned):
     timestamp: int
     key: str | None = None
     """In hexadecimal."""
+    namespace: str | None = None
+    """That of the node which took it from a public topic."""
+
+    def derive_id(self, *parts: str | int) -> str:
+        """Namespaces that read the same record each make ids of their own from it."""
+        return Namespace(self.namespace).derive_id(self.topic, *parts)
 
     @classmethod
     def of(cls, record: Record) -> "Origin":

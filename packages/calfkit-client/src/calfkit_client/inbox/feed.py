@@ -1,13 +1,40 @@
 """What has arrived so far for one run."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
+from typing import NamedTuple, TypeAlias
 from weakref import WeakSet
 
+from calfkit_client.broker.transport import Record
 from calfkit_core.exceptions import ClientClosedError
 from calfkit_core.faults import ErrorReport, FaultTypes
+from calfkit_core.formats import wire
 from calfkit_core.formats.run_events import StepEvent
 from calfkit_core.formats.wire import EventMessage, ReplyMessage, WireMessage
+from calfkit_core.logs import get_logger
+
+logger = get_logger("client")
+
+_Place: TypeAlias = tuple[str, int, int, int]
+
+
+class Arrival(NamedTuple):
+    """A message in an inbox. Its `place` has the time too, as a topic may be made anew."""
+
+    place: _Place
+    message: WireMessage
+
+    @classmethod
+    def of(cls, record: Record) -> "Arrival | None":
+        message: WireMessage | None
+        try:
+            message = wire.decode(record.value)
+        except ValueError as error:
+            where = record.offset, record.topic
+            logger.warning("Cannot read offset %d of %r: %r", *where, str(error))
+            message = wire.unreadable_reply(record.value, str(error))
+        place = record.topic, record.partition, record.offset, record.timestamp
+        return cls(place, message) if message else None
 
 
 class Feed:
@@ -21,17 +48,21 @@ class Feed:
     ) -> None:
         self.correlation_id = correlation_id
         self.start_id = start_id
+        self.own_start_id = start_id
+        """The start that it was made for, which a retry gives up for the first."""
         self.reply: ReplyMessage | None = None
-        self.held: list[tuple[int, WireMessage]] | None = None
-        """While earlier records are being read, those that arrive live wait here."""
-        self._expiry: asyncio.TimerHandle | None = None
-        self._joined = False
-        self._feeds_of_run = (
-            feeds_of_run  # The inbox holds this set only for as long as a feed does.
-        )
+        self.expires_at: float | None = None
+        """By the event loop's clock. It takes no timer, so a feed that is dropped leaves none."""
+        self.is_heard = False
+        """Whether a worker is known to have read the start."""
+        self.on_fail: Callable[[ReplyMessage], None] | None = None
+        """Stands in for the handle of a run that was only sent."""
+        self._feeds_of_run = feeds_of_run  # The inbox holds it only for as long as a feed does.
         feeds_of_run.add(self)
         self._events: list[StepEvent] = []
-        self._offsets: set[int] = set()
+        self._places: set[_Place] = set()
+        self._holds = 0
+        self._held: list[Arrival] = []
         self._error: Exception | None = None
         self._changed = asyncio.Event()
 
@@ -40,43 +71,59 @@ class Feed:
         return self.reply is not None or self._error is not None
 
     @property
+    def has_handle(self) -> bool:
+        return self.on_fail is None
+
+    @property
     def is_empty(self) -> bool:
-        return not self._offsets
+        return not self._places
 
-    def join(self, start_id: str | None) -> None:
-        """Follow an earlier start of the run, whose deadline is the one that counts."""
-        self.start_id, self._joined = start_id, True
-        self._stop_clock()
+    def hold(self) -> None:
+        """Keep what arrives live waiting, while earlier records are read."""
+        self._holds += 1
 
-    def expire_after(self, seconds: float) -> None:
-        if not (self.ended or self._joined):
-            message = "No worker reported on the run by its deadline."
-            self._expiry = asyncio.get_running_loop().call_later(
-                seconds, self.fail, FaultTypes.DEADLINE_EXCEEDED, message
-            )
+    def release(self) -> None:
+        self._holds -= 1
+        if not self._holds:
+            held, self._held = self._held, []
+            for arrival in held:
+                self.add(arrival)
+            self._changed.set()
 
-    def add(self, offset: int, message: WireMessage) -> None:
-        if self.ended or offset in self._offsets:
+    def add_live(self, arrival: Arrival) -> None:
+        if self._holds:
+            self._held.append(arrival)
+        else:
+            self.add(arrival)
+
+    def add(self, arrival: Arrival) -> None:
+        place, message = arrival
+        if self.ended or place in self._places:
             return
         self.start_id = self.start_id or message.start_id
         if message.start_id not in (None, self.start_id):
             return
-        self._offsets.add(offset)
+        self._places.add(place)
+        self.is_heard = True
         if isinstance(message, EventMessage):
             self._events.append(message.event)
         elif isinstance(message, ReplyMessage):
             self.reply = message
-            self._stop_clock()
         self._changed.set()
 
     def fail(self, error_type: str, message: str) -> None:
         """End the run, for this client, with a fault that no worker is there to send."""
-        report = ErrorReport(error_type=error_type, message=message)
-        self.add(-1, ReplyMessage(correlation_id=self.correlation_id, report=report))
+        if not self.ended:
+            report = ErrorReport(error_type=error_type, message=message)
+            self.reply = ReplyMessage(
+                correlation_id=self.correlation_id, start_id=self.own_start_id, report=report
+            )
+            self._changed.set()
+            if self.on_fail:
+                self.on_fail(self.reply)
 
     def abort(self, error: Exception | None = None) -> None:
-        self._error = error or ClientClosedError(self.correlation_id)
-        self._stop_clock()
+        self._error = self._error or error or ClientClosedError(self.correlation_id)
         self._changed.set()
 
     async def wait(self) -> ReplyMessage:
@@ -94,12 +141,14 @@ class Feed:
             else:
                 await self._next_change()
 
-    def _stop_clock(self) -> None:
-        if self._expiry:
-            self._expiry.cancel()
-
     async def _next_change(self) -> None:
         if self._error:
             raise self._error
         self._changed.clear()
-        await self._changed.wait()
+        try:
+            async with asyncio.timeout_at(None if self._holds else self.expires_at):
+                await self._changed.wait()
+        except TimeoutError:
+            if self.expires_at is not None and not self._holds:
+                message = "No worker reported on the run by its deadline."
+                self.fail(FaultTypes.DEADLINE_EXCEEDED, message)

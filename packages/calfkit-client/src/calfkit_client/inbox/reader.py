@@ -1,182 +1,231 @@
 """The topic that a client's runs report to."""
 
 import asyncio
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from weakref import WeakSet, WeakValueDictionary
 
 from calfkit_client.broker.provisioning import Topics
 from calfkit_client.broker.transport import (
+    Jump,
     Reader,
     Record,
+    TopicInfo,
     TopicPartition,
     Transport,
-    partition_of,
-    read_range,
 )
-from calfkit_client.inbox.event_stream import EventStream
-from calfkit_client.inbox.feed import Feed
-from calfkit_client.runs.results import terminal_of
+from calfkit_client.inbox.archive import Archive
+from calfkit_client.inbox.broadcast import Broadcast
+from calfkit_client.inbox.feed import Arrival, Feed
 from calfkit_core.exceptions import CalfkitError, ClientClosedError, MissingTopicsError
 from calfkit_core.faults import FaultTypes
-from calfkit_core.formats import wire
-from calfkit_core.formats.topics import EPHEMERAL_INBOX
-from calfkit_core.formats.wire import DuplicateMessage, EventMessage, ReplyMessage, WireMessage
-from calfkit_core.ids import new_id
-from calfkit_core.logs import get_logger
+from calfkit_core.formats.wire import DuplicateMessage
 
-logger = get_logger("client")
-
-_REMEMBERED_REPLIES = 4096
+_DIFFERS = (
+    "This correlation_id was used before, with another prompt, history or deps, so nothing was "
+    "started. Give each run an id of its own. To follow the first run, use client.attach()."
+)
+_INBOX_GONE = (
+    "This run was started before, by a client whose inbox is gone. To get the result on a retry, "
+    "give every client the same inbox_topic."
+)
+_RESULT_GONE = (
+    "This run has ended, but its result is no longer in the inbox, and it is not run again. "
+    "Check the inbox's retention, and that nothing deletes the topic."
+)
 
 
 class Inbox:
-    """Reads the inbox, and passes each record to its run's feed and to every event stream."""
+    """One reader, which passes each record to its run's feeds and to the broadcast.
 
-    def __init__(self, transport: Transport, topics: Topics, topic: str | None) -> None:
-        self.topic = topic or EPHEMERAL_INBOX + new_id()
-        self.streams: WeakSet[EventStream] = WeakSet()
-        self._ephemeral = topic is None
+    It also reads another client's inbox, for as long as a retry waits for a run that reports there.
+    """
+
+    def __init__(
+        self, transport: Transport, topics: Topics, topic: str, on_loss: Callable[[], None]
+    ) -> None:
+        self.topic = topic
+        self.broadcast = Broadcast()
+        self.whole_since = 0.0
+        """When it was last made, or lost records unread. Earlier runs may have reported in vain."""
         self._transport = transport
         self._topics = topics
+        self._on_loss = on_loss
+        self._archive = Archive(transport)
         # Weak, so that a run whose handle was dropped costs nothing here.
         self._feeds: WeakValueDictionary[bytes, WeakSet[Feed]] = WeakValueDictionary()
-        self._replies_seen: dict[tuple[str | None, ...], None] = {}
-        self._replays: set[asyncio.Task[None]] = set()
+        self._guests: dict[str, WeakSet[Feed]] = {}
+        self._followed: dict[str, int] = {}
+        self._catching_up: set[asyncio.Task[None]] = set()
         self._reader: Reader | None = None
-        self._opening = asyncio.Lock()
+        self._looking = asyncio.Lock()
+        self._is_deleted = False
         self._closed = False
 
+    @property
+    def is_open(self) -> bool:
+        return self.topic in self._followed
+
     async def open(self) -> None:
-        async with self._opening:
-            if self._closed:
-                raise ClientClosedError()
-            if self._reader:
-                return
-            await self._transport.start()
-            await self._topics.require([self.topic])
-            starts = {TopicPartition(self.topic, 0): 0}
-            if not self._ephemeral:
-                for partition in await self._partitions(self.topic):
-                    starts[partition] = (await self._transport.offsets(partition)).stop
-            self._reader = self._transport.reader(self._on_records)
-            for partition, offset in starts.items():
-                self._reader.follow(partition, offset)
+        """Return once whatever is written to the inbox from now on will be read."""
+        if self._closed or self._is_deleted or not self.is_open:
+            async with self._looking:
+                if self._closed or self._is_deleted or not self.is_open:
+                    await self._look()
+
+    async def check(self) -> None:
+        """Keep up with topics that were deleted or given partitions."""
+        async with self._looking:
+            await self._look()
 
     async def close(self) -> None:
-        async with self._opening:
-            self._closed = True
-            for feed in [feed for feeds in self._feeds.values() for feed in feeds]:
-                feed.abort()
-            for stream in list(self.streams):
-                stream._close()
-            for replay in self._replays:
-                replay.cancel()
-            await asyncio.gather(*self._replays, return_exceptions=True)
+        self._closed = True
+        for feed in [feed for feeds in self._feeds.values() for feed in feeds]:
+            feed.abort()
+        self.broadcast.close()
+        for task in self._catching_up:
+            task.cancel()
+        await asyncio.gather(*self._catching_up, return_exceptions=True)
+        async with self._looking:
             reader, self._reader = self._reader, None
-        if reader:
-            await reader.close()
-            if self._ephemeral:
-                with suppress(CalfkitError, TimeoutError):
-                    await asyncio.wait_for(self._transport.delete(self.topic), 3)
+        await asyncio.gather(self._archive.close(), *([reader.close()] if reader else []))
 
     def feed(self, correlation_id: str, start_id: str | None = None) -> Feed:
         feeds_of_run = self._feeds.setdefault(correlation_id.encode(), WeakSet())
         return Feed(correlation_id, start_id, feeds_of_run)
 
-    def replay(self, feed: Feed, topic: str) -> None:
-        """Fill a feed with what `topic` holds for its run already."""
-        if feed.held is None:
-            feed.held = []
-            task = asyncio.create_task(self._replay(feed, topic))
-            self._replays.add(task)
-            task.add_done_callback(self._replays.discard)
+    async def stored(self, topic: str, correlation_id: str) -> list[Record]:
+        """Return what an inbox holds of a run. Raises `MissingTopicsError` if there is none."""
+        if self._closed:
+            raise ClientClosedError()
+        await self._transport.start()
+        return await self._archive.read(topic, correlation_id)
 
-    async def _replay(self, feed: Feed, topic: str) -> None:
+    def catch_up(self, feed: Feed, repeat: DuplicateMessage | None = None) -> None:
+        """Fill a feed with what its run has reported already."""
+        feed.hold()
+        task = asyncio.create_task(self._catch_up(feed, repeat))
+        self._catching_up.add(task)
+        task.add_done_callback(self._catching_up.discard)
+
+    async def _catch_up(self, feed: Feed, repeat: DuplicateMessage | None) -> None:
+        topic = repeat.inbox if repeat else self.topic
         try:
-            position = await self._read_into(feed, topic, 0)
-            while topic != self.topic and not feed.ended:
-                await asyncio.sleep(0.5)  # Nothing else here reads another client's inbox.
-                position = await self._read_into(feed, topic, position)
+            repeats = await self._fill(feed, topic)
+            if repeat is None:
+                for answer in repeats:
+                    self._on_repeat(feed, answer)
+            elif repeat.ended:
+                is_retry = feed.start_id != feed.own_start_id
+                kind = FaultTypes.RUN_DUPLICATE if is_retry else FaultTypes.DELIVERY_FAILED
+                feed.fail(kind, _RESULT_GONE)
+            elif not feed.ended:
+                await self._join(feed, repeat)
         except MissingTopicsError:
-            feed.fail(
-                FaultTypes.RUN_DUPLICATE,
-                f"Run {feed.correlation_id!r} was started before, by a client whose inbox is "
-                "gone. To get the result on a retry, give every client the same inbox_topic.",
-            )
+            if topic != self.topic:
+                feed.fail(FaultTypes.RUN_DUPLICATE, _INBOX_GONE)
         except (CalfkitError, TimeoutError) as error:
             feed.abort(error)
         finally:
-            held, feed.held = feed.held or [], None
-            for offset, message in held:
-                feed.add(offset, message)
+            feed.release()
 
-    async def _read_into(self, feed: Feed, topic: str, position: int) -> int:
-        """Give a feed its run's records from `position` on, and return where they ended."""
-        key = feed.correlation_id.encode()
-        found: list[tuple[int, WireMessage]] = []
-
-        def on_record(record: Record) -> None:
-            message = _decode(record) if record.key == key else None
-            if isinstance(message, EventMessage | ReplyMessage):
-                found.append((record.offset, message))
-
-        if not (partitions := await self._partitions(topic)):
-            raise MissingTopicsError([topic])
-        partition = partitions[partition_of(key, len(partitions))]
-        stored = await self._transport.offsets(partition)
-        unread = range(max(position, stored.start), stored.stop)
-        await read_range(self._transport, partition, unread, on_record)
-        starts = dict.fromkeys(message.start_id for _, message in found if message.start_id)
+    async def _fill(self, feed: Feed, topic: str) -> list[DuplicateMessage]:
+        """Give a feed its run's steps and reply, and return the answers to repeated starts."""
+        records = await self._archive.read(topic, feed.correlation_id)
+        arrivals = list(filter(None, map(Arrival.of, records)))
+        reports = [each for each in arrivals if not isinstance(each.message, DuplicateMessage)]
+        starts = dict.fromkeys(filter(None, (message.start_id for _, message in reports)))
         feed.start_id = feed.start_id or next(reversed(starts), None)
-        for offset, message in found:
-            feed.add(offset, message)
-        return stored.stop
+        for arrival in reports:
+            feed.add(arrival)
+        return [message for _, message in arrivals if isinstance(message, DuplicateMessage)]
 
-    async def _partitions(self, topic: str) -> list[TopicPartition]:
-        found = (await self._transport.describe([topic])).get(topic)
-        return [TopicPartition(topic, number) for number in range(found.partitions if found else 0)]
+    async def _join(self, feed: Feed, repeat: DuplicateMessage) -> None:
+        """Wait for a run that is under way."""
+        if repeat.inbox != self.topic:
+            async with self._looking:
+                self._guests.setdefault(repeat.inbox, WeakSet()).add(feed)
+                await self._look()
+            await self._fill(feed, repeat.inbox)
+        # A result that is sure to come ends by the first start's deadline, not by the retry's.
+        if feed.start_id != feed.own_start_id and (repeat.ended is False or not feed.is_empty):
+            feed.expires_at = None
 
-    def _on_records(self, _: TopicPartition, records: Sequence[Record]) -> None:
+    async def _look(self) -> None:
+        if self._closed:
+            raise ClientClosedError()
+        await self._transport.start()
+        self._is_deleted = False
+        found = await self._transport.describe([self.topic, *self._guests])
+        if is_new := self.topic not in found:
+            await self._topics.require([self.topic])
+            found |= await self._transport.describe([self.topic])
+            self._forget(self.topic)
+            self.whole_since = self._transport.now()
+        for topic, guests in list(self._guests.items()):
+            for feed in guests if topic not in found else ():
+                feed.fail(FaultTypes.RUN_DUPLICATE, _INBOX_GONE)
+            if all(feed.ended for feed in guests):
+                del self._guests[topic]
+                self._forget(topic)
+        self._archive.keep_only([*([] if is_new else [self.topic]), *self._guests])
+        for topic in self.topic, *self._guests:
+            await self._follow(topic, found.get(topic), is_new=is_new and topic == self.topic)
+
+    async def _follow(self, topic: str, info: TopicInfo | None, *, is_new: bool) -> None:
+        """Read a topic from its end, and a partition that is newer than this reader whole."""
+        if info is None:
+            raise MissingTopicsError([topic], "It was deleted as soon as it was made. Try again.")
+        known = self._followed.get(topic, 0)
+        added = [TopicPartition(topic, number) for number in range(known, info.partitions)]
+        starts = {
+            p: 0 if known or is_new else (await self._transport.offsets(p)).stop for p in added
+        }
+        self._reader = self._reader or self._transport.reader(self._on_records, None, self._on_jump)
+        for partition, offset in starts.items():
+            self._reader.follow(partition, offset, info.id)
+        for number in range(info.partitions, known):
+            self._reader.drop(TopicPartition(topic, number))
+        self._followed[topic] = info.partitions
+
+    def _forget(self, topic: str) -> None:
+        for number in range(self._followed.pop(topic, 0)):
+            if self._reader:
+                self._reader.drop(TopicPartition(topic, number))
+
+    def _on_jump(self, partition: TopicPartition, jump: Jump) -> None:
+        if jump.cause == "empty":
+            return
+        if partition.topic == self.topic:
+            self._is_deleted |= jump.cause == "deleted"
+            self.whole_since = self._transport.now()
+        elif jump.cause in ("deleted", "remade"):
+            for feed in self._guests.get(partition.topic, ()):
+                feed.fail(FaultTypes.RUN_DUPLICATE, _INBOX_GONE)
+        self._archive.keep_only(self._followed.keys() - {partition.topic})
+        self._on_loss()
+
+    def _on_records(self, partition: TopicPartition, records: Sequence[Record]) -> None:
+        is_own, guests = partition.topic == self.topic, self._guests.get(partition.topic, ())
+        is_wanted = is_own and bool(self.broadcast.subscriptions)
         for record in records:
-            feeds = list(self._feeds.get(record.key or b"", ()))
-            if not (feeds or self.streams) or not (message := _decode(record)):
+            feeds = [f for f in self._feeds.get(record.key or b"", ()) if is_own or f in guests]
+            if not (feeds or is_wanted) or not (arrival := Arrival.of(record)):
                 continue
             for feed in feeds:
-                self._deliver(feed, record.offset, message)
-            if self.streams:
-                self._broadcast(message)
+                if isinstance(arrival.message, DuplicateMessage):
+                    self._on_repeat(feed, arrival.message)
+                else:
+                    feed.add_live(arrival)
+            if is_wanted:
+                self.broadcast.offer(arrival.message)
 
-    def _deliver(self, feed: Feed, offset: int, message: WireMessage) -> None:
-        if isinstance(message, DuplicateMessage):
-            # A worker that restarts may take a start for a duplicate of itself.
-            if message.start_id == feed.start_id != message.first_start_id:
-                feed.join(message.first_start_id)
-                self.replay(feed, message.inbox)
-        elif feed.held is not None:
-            feed.held.append((offset, message))
-        else:
-            feed.add(offset, message)
-
-    def _broadcast(self, message: WireMessage) -> None:
-        if isinstance(message, EventMessage):
-            for stream in self.streams:
-                stream._offer(message.event)
-        elif isinstance(message, ReplyMessage):
-            # A worker that restarts may send a reply again.
-            identity = message.correlation_id, message.start_id, message.call_id
-            if identity in self._replies_seen:
-                return
-            self._replies_seen[identity] = None
-            if len(self._replies_seen) > _REMEMBERED_REPLIES:
-                del self._replies_seen[next(iter(self._replies_seen))]
-            for stream in self.streams:
-                stream._offer(terminal_of(message))
-
-
-def _decode(record: Record) -> WireMessage | None:
-    try:
-        return wire.decode(record.value)
-    except ValueError as error:
-        logger.warning("Cannot read offset %d of %r: %r", record.offset, record.topic, str(error))
-        return wire.unreadable_reply(record.value, str(error))
+    def _on_repeat(self, feed: Feed, repeat: DuplicateMessage) -> None:
+        if feed.ended or repeat.start_id is None or repeat.start_id != feed.own_start_id:
+            return
+        feed.is_heard = True
+        if repeat.differs:
+            feed.fail(FaultTypes.RUN_DUPLICATE, _DIFFERS)
+        # A start that is read twice is answered as a repeat of itself.
+        elif feed.has_handle and (repeat.first_start_id != feed.start_id or repeat.ended):
+            feed.start_id = repeat.first_start_id
+            self.catch_up(feed, repeat)

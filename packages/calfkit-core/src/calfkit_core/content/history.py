@@ -106,8 +106,8 @@ class History(MutableSequence["ModelMessage"]):
 
     def __setitem__(self, index: int | slice, value: Any) -> None:
         if isinstance(index, slice):
-            self._items[index] = History(value)._items
-            self._lent = True
+            given = History(value)
+            self._items[index], self._lent = given._items, True
         else:
             self._items[index] = self._item(value)
 
@@ -195,14 +195,15 @@ class History(MutableSequence["ModelMessage"]):
 
 def cells_of(history: History) -> list[Cell]:
     """Return the messages as they now stand. An unchanged message gives the same cell again."""
-    if not history._lent:
-        return history._items.copy()  # type: ignore[return-value]
-    return [item if isinstance(item, Cell) else item.settle() for item in history._items]
+    items, is_lent = history._items, history._lent  # noqa: SLF001 (users are shown no cells)
+    if not is_lent:
+        return items.copy()  # type: ignore[return-value]
+    return [item if isinstance(item, Cell) else item.settle() for item in items]
 
 
 def history_of(cells: Iterable[Cell]) -> History:
     history = History()
-    history._items += cells
+    history._items += cells  # noqa: SLF001
     return history
 
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, TypeAlias
 
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 
-from calfkit_core.content.typed.snapshot import Snapshot, digest
+from calfkit_core.content.snapshot import Snapshot, digest
 from calfkit_core.values import Frozen, json_text, json_value
 
 _INVALID_CALL = "calf.invalid_call"

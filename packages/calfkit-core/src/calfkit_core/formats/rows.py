@@ -51,6 +51,12 @@ class Bookmark(Versioned):
     topic_id: str | None = None
 
 
+class Lease(Versioned):
+    """A client's word that it still reads its unnamed inbox. Keyed by the inbox."""
+
+    at: Timestamp
+
+
 class ApprovalRow(Versioned):
     """A call that waits for a person. Keyed by the request's id."""
 

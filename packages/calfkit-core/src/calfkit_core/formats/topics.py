@@ -12,6 +12,8 @@ TABLES = (AGENTS, CAPABILITIES, CANCELLATIONS, APPROVALS)
 SHARED = (*TABLES, DEAD_LETTERS)
 BOOKMARKS = "calf.bookmarks"
 """A table that only the nodes with subscriptions use, and that they can do without."""
+INBOX_LEASES = "calf.inboxes"
+"""A table that only the clients with an unnamed inbox use, and that they can do without."""
 
 EPHEMERAL_INBOX = "calf.inbox."
 JOURNAL = "calf.journal."
@@ -67,17 +69,22 @@ def agent_input(name: str) -> str:
     return NodeTopics.of("agent", name).input
 
 
+def is_calfkits(topic: str) -> bool:
+    """Whether Calfkit chose this name. Any other topic is a user's own."""
+    return topic.startswith("calf.") or is_own(topic)
+
+
 def is_reserved_name(name: str) -> bool:
     """Whether a node of this name could share another's journal or consumer group."""
     return bool(_RESERVED_NAME.search(name))
 
 
 def is_shared(topic: str) -> bool:
-    return topic in SHARED or topic == BOOKMARKS
+    return topic in (*SHARED, BOOKMARKS, INBOX_LEASES)
 
 
 def is_compacted(topic: str) -> bool:
-    return topic in (*TABLES, BOOKMARKS) or topic.startswith(JOURNAL)
+    return topic in (*TABLES, BOOKMARKS, INBOX_LEASES) or topic.startswith(JOURNAL)
 
 
 def is_own(topic: str) -> bool:

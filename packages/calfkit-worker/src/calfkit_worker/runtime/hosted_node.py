@@ -8,6 +8,7 @@ from typing import Any
 from calfkit_client.broker.provisioning import Topics
 from calfkit_client.broker.retry import BrokerRetry
 from calfkit_client.broker.transport import Transport
+from calfkit_core.formats.namespace import Namespace
 from calfkit_worker.config import FanoutConfig
 from calfkit_worker.contract.node import Node
 from calfkit_worker.runtime.quarantine import Quarantine
@@ -22,6 +23,7 @@ from calfkit_worker.user_code import Threads
 class Services:
     """One for each worker."""
 
+    namespace: Namespace
     transport: Transport
     topics: Topics
     retry: BrokerRetry

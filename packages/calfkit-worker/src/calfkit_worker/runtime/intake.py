@@ -123,14 +123,14 @@ def _is_broken_call(record: Record) -> bool:
 
 def _record_id(record: Record) -> str:
     origin = Origin.of(record)
-    return derive_id(origin.topic, origin.partition, origin.offset, origin.timestamp)
+    return origin.derive_id(origin.partition, origin.offset, origin.timestamp)
 
 
 def _reply_id(reply: ReplyMessage, record: Record) -> str:
     """The same for a reply that a restarted worker sent twice."""
     if reply.call_id is None:
         return _record_id(record)
-    return derive_id(Origin.of(record).topic, reply.emitter_node_id or "", reply.call_id)
+    return Origin.of(record).derive_id(reply.emitter_node_id or "", reply.call_id)
 
 
 def _results_address(node: Node) -> Address | None:

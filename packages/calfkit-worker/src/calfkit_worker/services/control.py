@@ -5,14 +5,9 @@ from collections.abc import Collection
 from functools import partial
 from typing import Any
 
-from calfkit_client.broker.provisioning import Topics
 from calfkit_client.broker.retry import BrokerRetry
 from calfkit_client.broker.table import Table
-from calfkit_client.broker.transport import Transport
-from calfkit_client.control.approvals import ApprovalTable
-from calfkit_core.formats import topics as names
-from calfkit_core.formats.rows import Cancellation
-from calfkit_worker.config import ControlPlaneConfig
+from calfkit_client.connection import Connection
 from calfkit_worker.contract.node import Node
 from calfkit_worker.engine.frame import CANCEL_MEMORY
 from calfkit_worker.health import Harm, Problems, cause_of, names_of
@@ -26,20 +21,11 @@ _CANCELS_FRESH_FOR = 0.25
 class RunControl:
     """Cancellations and approvals, which always live on the cluster that the runs do."""
 
-    def __init__(
-        self,
-        transport: Transport,
-        topics: Topics,
-        config: ControlPlaneConfig,
-        retry: BrokerRetry,
-        problems: Problems,
-    ) -> None:
-        self.cancellations: Table[Cancellation] = Table(
-            transport, names.CANCELLATIONS, Cancellation, None, config.catchup_timeout
-        )
-        self.approvals = ApprovalTable(transport, config.catchup_timeout)
-        self._transport = transport
-        self._topics = topics
+    def __init__(self, connection: Connection, retry: BrokerRetry, problems: Problems) -> None:
+        self.cancellations = connection.cancellations
+        self.approvals = connection.approvals
+        self._transport = connection.transport
+        self._topics = connection.topics
         self._retry = retry
         self._cancels_read_at = 0.0
         self._problems = problems
@@ -58,7 +44,6 @@ class RunControl:
 
     async def close(self) -> None:
         await self._tasks.cancel()
-        await asyncio.gather(self.cancellations.close(), self.approvals.close())
 
     async def read_cancels(self, *, always: bool) -> None:
         """Catch up, since a worker that was cut off may hear of a call before its cancel."""

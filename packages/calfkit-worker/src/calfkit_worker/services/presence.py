@@ -6,8 +6,8 @@ from contextlib import asynccontextmanager, suppress
 from itertools import takewhile
 
 from calfkit_client.broker.retry import BrokerRetry
-from calfkit_client.broker.transport import Transport
-from calfkit_client.control.directory import Directory
+from calfkit_client.connection import Connection
+from calfkit_client.tables.directory import Directory
 from calfkit_core.exceptions import CalfkitError, LifecycleConfigError, MissingTopicsError
 from calfkit_core.formats import topics
 from calfkit_core.formats.rows import Heartbeat, ToolBinding
@@ -29,22 +29,20 @@ class Presence:
 
     def __init__(
         self,
-        transport: Transport,
+        connection: Connection,
         config: ControlPlaneConfig,
         retry: BrokerRetry,
         problems: Problems,
         worker: str,
     ) -> None:
-        self._directory = Directory(
-            transport, config.reader_tuning, config.catchup_timeout, config.stale_after
-        )
-        self._transport = transport
+        self._directory = connection.directory
+        self._transport = connection.transport
         self._config = config
         self._retry = retry
         self._problems = problems
         self._worker = worker
         self._replica = new_id()
-        self._started = transport.now()
+        self._started = self._transport.now()
         self._listings: dict[Node, tuple[str, Sequence[ToolBinding] | None]] = {}
         self._changed = asyncio.Event()
         self._tasks = Tasks(problems.on_death(f"The heartbeat of the worker {worker!r}"))
@@ -91,9 +89,6 @@ class Presence:
         self._listings = {node: (group, None) for node, (group, _) in self._listings.items()}
         with suppress(CalfkitError, TimeoutError):  # Then the heartbeats go stale instead.
             await asyncio.wait_for(self._beat(), 2)
-
-    async def close(self) -> None:
-        await self._directory.close()
 
     async def _refuse_rivals(self, directory: Directory, groups: Mapping[Node, str]) -> bool:
         """Return whether the directory could be read."""

@@ -76,12 +76,12 @@ class MemoryTransport:
         *,
         partition: int | None = None,
         headers: Headers = (),
-    ) -> None:
+    ) -> int:
         self._check_size(topic, key, value, *(content for _, content in headers))
         await self.travel()
         if partition is None:
             partition = partition_of(key, len(self.broker.partitions(topic)))
-        self.broker.append(TopicPartition(topic, partition), key, value, headers)
+        return self.broker.append(TopicPartition(topic, partition), key, value, headers)
 
     async def append(
         self, partition: TopicPartition, records: Sequence[tuple[bytes, bytes | None]]

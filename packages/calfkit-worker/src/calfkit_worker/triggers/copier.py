@@ -6,12 +6,16 @@ from calfkit_client.broker.transport import Jump, Record, TopicPartition
 from calfkit_client.control.deadletters import ORIGIN_HEADER, Origin
 from calfkit_core.faults import ErrorReport, FaultTypes
 from calfkit_core.formats import wire
+from calfkit_core.formats.namespace import NAMESPACE_HEADER, Namespace
 from calfkit_core.formats.wire import Address, ReplyMessage
 from calfkit_core.ids import derive_id
 from calfkit_core.limits import MAX_HANDOFFS
+from calfkit_core.logs import get_logger
 from calfkit_worker.contract.node import Node
 from calfkit_worker.runtime.intake import producers_headers
 from calfkit_worker.services.outbox import Outbox
+
+logger = get_logger("worker")
 
 _LOSSES = {
     "expired": (FaultTypes.DELIVERY_FAILED, "were removed unread. Raise the topic's retention"),
@@ -22,15 +26,20 @@ _LOSSES = {
 class Copier:
     """A record may be copied twice. It carries its origin, by which the node drops the second."""
 
-    def __init__(self, node: Node, outbox: Outbox) -> None:
+    def __init__(self, node: Node, outbox: Outbox, namespace: Namespace) -> None:
         self._node = node
         self._outbox = outbox
+        self._namespace = namespace
+        self._has_met_stranger = False
 
     async def copy(self, record: Record) -> None:
         node = self._node
+        if self._is_anothers_call(record):
+            return None
         if not (node.only_observes or node.prompt_from) and (fault := _fault_in(record)):
             return await self._pass_on(fault)
-        headers = [*producers_headers(record), (ORIGIN_HEADER, Origin.at(record).encode())]
+        origin = Origin.at(record).model_copy(update={"namespace": self._namespace.name})
+        headers = [*producers_headers(record), (ORIGIN_HEADER, origin.encode())]
         key = record.key or b"%d.%d" % (record.partition, record.offset)
         try:
             await self._outbox.send_bytes(node.topics.input, key, record.value, None, headers)
@@ -46,6 +55,20 @@ class Copier:
             message = f"Offsets {jump.start} to {jump.offset - 1} in {where} {what}."
             report = ErrorReport(error_type=error_type, message=message)
             await self._outbox.report_loss(self._node.name, report)
+
+    def _is_anothers_call(self, record: Record) -> bool:
+        """A user's topic is common to all namespaces, but a call on it is for its sender's."""
+        sender = (dict(record.headers).get(NAMESPACE_HEADER) or b"").decode(errors="replace")
+        if sender == (self._namespace.name or ""):
+            return False
+        found = wire.salvage(record.value)
+        if not (found and found.kind == "call"):
+            return False
+        if not self._has_met_stranger:
+            self._has_met_stranger = True
+            message = "%r leaves alone the calls on %r from other namespaces, such as %.80r."
+            logger.warning(message, self._node.name, record.topic, sender)
+        return True
 
     async def _copy_large(self, record: Record, key: bytes, refusal: Exception) -> None:
         node, found = self._node, wire.salvage(record.value)

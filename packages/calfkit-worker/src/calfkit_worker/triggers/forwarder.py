@@ -40,7 +40,7 @@ class Forwarder:
         self.group = forwarding_group(hosted.group, self._node.name)
         self.is_hopeless = False
         self._places = Places(self._transport, bookmarks, self._node, self.group)
-        self._copier = Copier(self._node, hosted.services.outbox)
+        self._copier = Copier(self._node, hosted.services.outbox, hosted.services.namespace)
         self._reader = self._transport.reader(self._on_news, on_jump=self._on_news)
         self._membership: Membership | None = None
         self._queues: dict[TopicPartition, asyncio.Queue[Sequence[Record] | Jump]] = {}

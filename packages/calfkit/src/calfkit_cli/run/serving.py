@@ -50,7 +50,8 @@ def serve(job: Job) -> None:
 async def _serve(job: Job, nodes: list[BaseNodeDef]) -> None:
     async with connect(job.host, app_dir=Path(job.app_dir), idempotent=job.idempotent) as client:
         if job.provision:
-            connection_of(client).provisioning = await _provisioning(client, nodes)
+            connection, provisioning = connection_of(client), await _provisioning(client, nodes)
+            connection.settings = replace(connection.settings, provisioning=provisioning)
         with checking_input():
             worker = Worker(client, nodes, job.max_workers, job.group_id)
         names = [node.name for node in nodes]
@@ -85,7 +86,7 @@ def _is_builtin(error: Exception) -> bool:
 
 
 async def _provisioning(client: Client, nodes: list[BaseNodeDef]) -> ProvisioningConfig:
-    if given := connection_of(client).provisioning:
+    if given := connection_of(client).settings.provisioning:
         return replace(given, enabled=True)
     # A bare config means one replica. With none, topics are replicated as the cluster allows.
     await connection_of(client).transport.start()

@@ -44,11 +44,13 @@ def connect(
             options = replace(options, servers=parse_servers(host))
         if idempotent:
             options = replace(options, shared={**options.shared, "enable_idempotence": True})
+        settings = connection_of(model).settings
         return Client(
             KafkaTransport(options),
+            namespace=settings.namespace.name or "",
             inbox_topic=inbox,
-            deps_factory=model._deps_factory,
-            provisioning=connection_of(model).provisioning,
+            deps_factory=settings.deps_factory,
+            provisioning=settings.provisioning,
         )
 
 
@@ -80,7 +82,7 @@ def address_of(client: "Client") -> str:
 def kafka_of(client: "Client") -> "KafkaTransport":
     from calfkit_client.broker.kafka.transport import KafkaTransport
 
-    transport = connection_of(client).transport
+    transport = connection_of(client).broker
     if not isinstance(transport, KafkaTransport):
         raise UsageProblem(f"{_VARIABLE} must name a client made with Client.connect().")
     return transport

@@ -17,8 +17,8 @@ from calfkit_client.broker.kafka.noise import hushed
 from calfkit_client.broker.kafka.options import KafkaOptions, check_options
 from calfkit_client.broker.kafka.profile import PROFILES, profile_for
 from calfkit_client.broker.kafka.reading.reader import KafkaReader
+from calfkit_client.broker.kafka.reading.reader_watch import ReaderWatch
 from calfkit_client.broker.kafka.reading.watch import KafkaWatch
-from calfkit_client.broker.kafka.tansu.reader_watch import ReaderWatch
 from calfkit_client.broker.kafka.writer import KafkaWriter
 from calfkit_client.broker.transport import (
     GroupInfo,
@@ -127,8 +127,8 @@ class KafkaTransport:
         *,
         partition: int | None = None,
         headers: Headers = (),
-    ) -> None:
-        await self._writer.send(topic, key, value, partition, headers)
+    ) -> int:
+        return await self._writer.send(topic, key, value, partition, headers)
 
     async def append(
         self, partition: TopicPartition, records: Sequence[tuple[bytes, bytes | None]]

@@ -2,8 +2,8 @@
 
 from collections.abc import Collection, Iterable
 
+from calfkit_core.content.snapshot import ClassInfo
 from calfkit_core.content.typed.schemas import Blueprint, Shape
-from calfkit_core.content.typed.snapshot import ClassInfo
 
 
 def relatives(sent: ClassInfo, kinds: Iterable[type], blueprint: Blueprint) -> list[Shape]:

@@ -9,8 +9,9 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 from pydantic_core import core_schema, to_json
 
+from calfkit_core.content import snapshot as stored
+from calfkit_core.content.snapshot import CONTENT, TAG, ClassInfo, Slot, Snapshot
 from calfkit_core.content.typed import matching
-from calfkit_core.content.typed import snapshot as stored
 from calfkit_core.content.typed.instances import assembled, overwrite
 from calfkit_core.content.typed.schemas import (
     Blueprint,
@@ -19,7 +20,6 @@ from calfkit_core.content.typed.schemas import (
     validator_name,
     with_children,
 )
-from calfkit_core.content.typed.snapshot import CONTENT, TAG, ClassInfo, Slot, Snapshot
 from calfkit_core.content.typed.tags import COLLECTIONS, MAPPINGS, SECRETS, leaves
 
 _Node = dict[str, Any]

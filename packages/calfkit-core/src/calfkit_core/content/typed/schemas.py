@@ -8,7 +8,7 @@ from typing import Any, TypeAlias, cast
 from pydantic_core import SchemaValidator, core_schema
 
 from calfkit_core.content.parts import adapter_for
-from calfkit_core.content.typed.snapshot import ClassInfo, Slot, digest
+from calfkit_core.content.snapshot import ClassInfo, Slot, digest
 
 Schema: TypeAlias = dict[str, Any]
 

@@ -9,10 +9,10 @@ from typing import Any
 from pydantic import BaseModel, PydanticUserError
 from pydantic_core import to_json
 
+from calfkit_core.content import snapshot as stored
 from calfkit_core.content.parts import ContentPart, DataPart, TextPart, to_parts
-from calfkit_core.content.typed import snapshot as stored
+from calfkit_core.content.snapshot import CONTENT, TAG, Slot, Snapshot, digest
 from calfkit_core.content.typed.schemas import Blueprint, Shape, blueprint_of
-from calfkit_core.content.typed.snapshot import CONTENT, TAG, Slot, Snapshot, digest
 from calfkit_core.content.typed.tags import COLLECTIONS, SECRETS, leaves, tags
 from calfkit_core.limits import MAX_JSON_DEPTH, MAX_SNAPSHOT_CHARS
 from calfkit_core.values import json_value

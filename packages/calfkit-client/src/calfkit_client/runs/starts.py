@@ -1,0 +1,109 @@
+"""The message that starts a run. Whatever a worker could not read back is refused here."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any, TypedDict
+
+from calfkit_client.connection import Connection
+from calfkit_core.budget import Budget
+from calfkit_core.content import transcript
+from calfkit_core.content.history import History, HistoryItem, raw_messages
+from calfkit_core.content.state import State
+from calfkit_core.formats.wire import Address, CallMessage
+from calfkit_core.ids import new_id
+from calfkit_core.limits import check_correlation_id, check_seconds
+from calfkit_core.values import exact_json
+
+
+class RunOptions(TypedDict, total=False):
+    """The keyword arguments of `send`, `start` and `execute`."""
+
+    correlation_id: str | None
+    """Names the run. Making the same start again on this agent joins the first."""
+    message_history: Iterable[HistoryItem] | None
+    deps: Mapping[str, Any] | None
+    """JSON values that every tool and seam in the run can read. The model never sees them."""
+    temp_instructions: str | None
+    author: str | None
+    progress: bool
+    """Also stream `ProgressEvent`s, such as the answer's text as it is written."""
+    deadline: float | None
+    """Seconds after which the run ends as `DEADLINE_EXCEEDED`."""
+    budget: Budget | None
+
+
+def start_of(connection: Connection, prompt: str, options: RunOptions) -> CallMessage:
+    if unknown := options.keys() - RunOptions.__annotations__.keys():
+        known = ", ".join(RunOptions.__annotations__)
+        raise TypeError(f"Unknown argument {min(unknown)!r}. A run takes {known}.")
+    given_id = options.get("correlation_id")
+    correlation_id = new_id() if given_id is None else check_correlation_id(given_id)
+    state, deps = _state(prompt, options), _deps(connection, options.get("deps"))
+    seconds = check_seconds("deadline", options.get("deadline"))
+    return CallMessage(
+        correlation_id=correlation_id,
+        frame_id=connection.namespace.derive_id("run", correlation_id),
+        start_id=new_id(),
+        reply_to=Address(topic=connection.inbox.topic),
+        emitter_node_kind="client",
+        deps=deps,
+        state=state,
+        wants_state=True,
+        digest=_digest(correlation_id, state, deps),
+        inbox=connection.inbox.topic,
+        progress=options.get("progress") or None,
+        deadline=seconds and connection.transport.now() + seconds,
+        budget=options.get("budget"),
+    )
+
+
+def _state(prompt: str, options: RunOptions) -> State:
+    author, instructions = options.get("author"), options.get("temp_instructions")
+    _check_text("A prompt", prompt)
+    for name, text in ("author", author), ("temp_instructions", instructions):
+        if text is not None:
+            _check_text(name, text)
+    history = History(options.get("message_history") or ())
+    history.append(transcript.prompt(prompt, author))
+    return State(message_history=history, temp_instructions=instructions)
+
+
+def _check_text(what: str, text: object) -> None:
+    if not isinstance(text, str):
+        raise TypeError(f"{what} is a string, not {type(text).__name__}.")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(
+            f"{what} has half a character (a lone surrogate) at position {error.start}. Remove "
+            "it, as text.encode(errors='replace').decode() does."
+        ) from None
+
+
+def _deps(connection: Connection, given: object) -> dict[str, Any]:
+    factory, merged = connection.settings.deps_factory, dict[str, Any]()
+    for what, deps in ("What deps_factory gives", factory() if factory else None), ("deps", given):
+        if not isinstance(deps, Mapping | None):
+            raise TypeError(
+                f"{what} must be a dict of JSON values, not {type(deps).__name__}. For a model, "
+                'pass model.model_dump(mode="json").'
+            )
+        merged |= deps or {}
+    checked: dict[str, Any] = exact_json(merged, "deps")
+    return checked
+
+
+def _digest(correlation_id: str, state: State, deps: dict[str, Any]) -> str:
+    """The same for a retry, which has built its messages anew and so stamped them later."""
+    messages = [
+        _timeless(message) | {"parts": list(map(_timeless, message["parts"]))}
+        for message in raw_messages(state.message_history)
+    ]
+    asked = json.dumps([correlation_id, messages, state.temp_instructions, deps], sort_keys=True)
+    return hashlib.blake2b(asked.encode(), digest_size=12).hexdigest()
+
+
+def _timeless(fields: Mapping[str, Any]) -> dict[str, Any]:
+    # A newer pydantic-ai writes more fields, which are empty unless they are used.
+    return {name: held for name, held in fields.items() if name != "timestamp" and held is not None}
