@@ -1,5 +1,7 @@
 """A tool with `requires_approval=True` runs only once a person has allowed that very call."""
 
+import re
+
 import pytest
 from pydantic_ai import ApprovalRequired, FunctionToolset, RunContext, Tool
 
@@ -23,7 +25,7 @@ from calfkit_client.client import connection_of
 from calfkit_client.control.deadletters import read_dead_letters, replay
 from calfkit_core.formats.wire import CallMessage
 from harness import authoring, eventually
-from harness.control import fault_of, outcomes_of, pending, produce
+from harness.control import fault_of, outcomes_of, pending, produce, records_in
 
 SCRIPT = [tool_call("refund", euros=5), "Over."]
 DECLARATIONS = {
@@ -155,6 +157,22 @@ async def test_approval_is_still_owed_and_still_counts_after_restarts(scripted, 
         async with Worker(client, [desk, refund]):
             assert await outcomes_of(handle) == ["success"]
     assert ran == [(5, True)]
+
+
+@pytest.mark.parametrize(("requires_approval", "versions"), [(True, {1, 2}), (False, {1})])
+async def test_older_worker_is_kept_from_what_it_would_misread(
+    scripted, function, requires_approval, versions
+):
+    async def versions_in(topic):
+        values = b"".join(record.value or b"" for record in await records_in(client, topic))
+        return set(map(int, re.findall(rb'"v":(\d)', values)))
+
+    refund = agent_tool(Tool(function, requires_approval=requires_approval))
+    desk = scripted("desk", SCRIPT, tools=[refund], permission=Interactive())
+    async with MemoryMesh(desk, refund) as client:
+        await decided(client, Allow())
+        assert await versions_in("calf.journal.desk") == versions
+        assert await versions_in("calf.capabilities") == {max(versions)}
 
 
 async def test_function_that_raises_approval_required_is_told_what_to_use(scripted, run):

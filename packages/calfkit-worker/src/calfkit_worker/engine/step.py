@@ -250,7 +250,10 @@ class Step:
     def _entry(self) -> Entry:
         frame, step = self._frame, self.step_state
         change: dict[str, Any] = state_change(frame, self._state) if self._state else {}
+        # An older worker would send such a call unmarked, and its tool would fault the run.
+        needs_approval = any(request.needs_approval for request in (self._batch or {}).values())
         return Entry(
+            v=2 if needs_approval else 1,
             frame_id=frame.call.frame_id,
             step=frame.steps,
             source=self._source,

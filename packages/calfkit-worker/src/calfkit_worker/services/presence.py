@@ -129,6 +129,8 @@ class Presence:
     async def _write(self, node: Node) -> None:
         group, tools = self._listings[node]
         heartbeat = Heartbeat(
+            # An older agent would offer such a tool, and could not ask anyone about a call.
+            v=2 if any(tool.needs_approval for tool in tools or ()) else 1,
             name=node.name,
             kind=node.kind,
             description=node.definition.description,

@@ -58,5 +58,5 @@ def _free_name(name: str, taken: set[str]) -> str:
 
 
 def _with_note(form: Any, name: str) -> dict[str, Any]:
-    form = form if isinstance(form, dict) else {}
-    return form | {"description": f"Stands for {name!r}. {form.get('description', '')}".strip()}
+    given = form if isinstance(form, dict) else {}
+    return {**given, "description": f"Stands for {name!r}. {given.get('description', '')}".strip()}

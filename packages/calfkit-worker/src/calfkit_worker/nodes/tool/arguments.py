@@ -29,7 +29,6 @@ class Arguments:
     def validate(self, args: Mapping[str, Any]) -> dict[str, Any]:
         """Return the function's arguments. A field that it would drop, at any depth, is refused."""
         data, validator = to_json(args), self._schema.validator
-        validated: dict[str, Any]
         try:
             validated = validator.validate_json(data, extra="forbid")
         except ValidationError as strictly:
@@ -39,7 +38,7 @@ class Arguments:
                 raise ValueError(explain(error)) from None
             if dropped := next(_dropped(strictly, self._tree(validated)), None):
                 raise ValueError(f"{dropped}: Extra inputs are not permitted") from None
-        return validated
+        return dict(validated)
 
     def check(self, args: Mapping[str, Any]) -> None:
         self.validate(args)
@@ -94,7 +93,8 @@ def _is_spelling_of(written: Any, value: Any) -> bool:
             return True
         if isinstance(value, set | frozenset):
             return set(map(to_json, written)) == set(map(to_json, value))
-        return bool(adapter_for(type(value)).validate_json(to_json(written)) == value)
+        kind: type = type(value)
+        return bool(adapter_for(kind).validate_json(to_json(written)) == value)
     return False
 
 
@@ -116,7 +116,8 @@ def _tree(value: Any) -> Any:
         return {next(iter(json_value({key: None}))): _tree(item) for key, item in value.items()}
     else:
         return list(map(_tree, value)) if isinstance(value, list | tuple) else value
-    names = _schema_names(type(value))
+    kind: type = type(value)
+    names = _schema_names(kind)
     return {names.get(name, name): _tree(item) for name, item in items.items()}
 
 
