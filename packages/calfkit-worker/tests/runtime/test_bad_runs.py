@@ -48,7 +48,7 @@ async def test_a_step_that_cannot_be_written_fails_only_its_own_run(client):
         ctx.state.temp_instructions = "\ud83d"
         return "done"
 
-    async with Worker(client, [node("desk", run)]):
+    async with Worker(client, [node("desk", run)], max_workers=2):
         bystander = await client.agent("desk").start("go", correlation_id="bystander")
         await hold.reached()
         bad = await client.agent("desk").start("bad")
