@@ -53,6 +53,20 @@ async def test_exit_between_calls_is_noticed(own_server, caplog):
     assert "The MCP server of 'box' is down." in caplog.text
 
 
+@pytest.mark.parametrize("own_server", ["stdio-2"], indirect=True)
+async def test_worker_is_live_but_not_ready_while_the_server_is_down(own_server):
+    toolbox = MCPToolboxNode("box", own_server.parameters())
+    async with MemoryMesh() as client, Worker(client, [toolbox]) as worker:
+        assert worker.health().ready
+        own_server.set(exit="Not yet.")
+        own_server.kill()
+        [problem] = await eventually(lambda: worker.health().problems)
+        assert problem.startswith("The MCP server of 'box' is down.")
+        assert (worker.health().live, worker.health().ready) == (True, False)
+        own_server.set()
+        await eventually(lambda: worker.health().ready)
+
+
 @pytest.mark.parametrize("server", ["stdio-1"], indirect=True)
 async def test_model_can_try_again_straight_after_an_exit(server):
     toolbox = MCPToolboxNode("box", server.parameters())

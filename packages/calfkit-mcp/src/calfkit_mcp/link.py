@@ -81,6 +81,10 @@ class Link:
                     session.close()
                 await asyncio.wait([keeping, *self._running])
 
+    @property
+    def outage(self) -> str | None:
+        return None if self._session else f"{self._server} is down. {self._problem}".rstrip()
+
     async def call(self, name: str, arguments: dict[str, Any]) -> CallToolResult:
         """A call is sent at most once, since a tool may have had its effect before it failed."""
         session = None

@@ -90,6 +90,9 @@ class _Toolbox(ToolHost):
         async with Link(self.name, self._parameters, on_tools).connected() as link:
             yield link
 
+    def outage(self, hosted: Link) -> str | None:
+        return hosted.outage
+
     def is_repeat_safe(self, call: CallMessage) -> bool:
         name = call.body.get("name") if isinstance(call.body, dict) else None
         tool = self._tools.get(name) if isinstance(name, str) else None

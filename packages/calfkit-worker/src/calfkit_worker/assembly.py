@@ -121,7 +121,7 @@ async def _connected(
         ]
     keepers[-1].listeners.append(services.presence.on_topic_lost)
     transports = [each.transport for each in connections]
-    problems.sources.append(partial(troubles_of, transports, names_of(nodes)))
+    problems.sources.append(partial(troubles_of, transports, retry, names_of(nodes)))
     try:
         for each, keeper in zip(transports, keepers, strict=True):
             await each.start()

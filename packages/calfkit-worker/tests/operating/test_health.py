@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from calfkit import Worker
+from calfkit import MeshUnavailableError, Worker
 from calfkit.exceptions import MissingTopicsError
 from calfkit_client.broker.transport import TopicSpec
 from harness.virtual_time import in_virtual_time, within
@@ -82,6 +82,18 @@ async def test_worker_stays_live_through_an_outage_and_then_serves(link, connect
             assert says(worker, "'desk'", "does not answer")
         link.restore()
         assert (await answering).output == "Re: Meanwhile"
+        await within(30, lambda: is_well(worker))
+
+
+@in_virtual_time
+async def test_broker_that_answers_but_takes_no_writes_is_named(link, connect, agent):
+    async with connect() as client, Worker(link.client(), [agent()]) as worker:
+        link.journal_error = MeshUnavailableError("There are not enough replicas.")
+        answering = asyncio.create_task(answers(client))
+        await asyncio.sleep(60)
+        assert state(worker) == (True, False) and says(worker, "'desk'", "not enough replicas")
+        link.journal_error = None
+        assert await answering == RIGHT
         await within(30, lambda: is_well(worker))
 
 

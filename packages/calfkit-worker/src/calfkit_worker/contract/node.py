@@ -84,6 +84,10 @@ class Node(ABC):
         announce([])
         yield None
 
+    def outage(self, hosted: Any) -> str | None:
+        """Say why it cannot serve just now, if so. It is given what `hosted` yielded."""
+        return None
+
     def span(self) -> tuple[str, dict[str, str]]:
         """The name and attributes of a step's span."""
         return f"process {self.name}", {}

@@ -44,7 +44,7 @@ class NodeHost:
         self._stopping = False
         self._tasks = Tasks(problems.on_death(f"Serving {hosted.node.name!r}"))
         keeper.listeners.append(self._on_topic_lost)
-        problems.sources.append(self._restoring)
+        problems.sources.append(self._problems)
 
     @property
     def is_hopeless(self) -> bool:
@@ -175,14 +175,18 @@ class NodeHost:
         topic = TopicPartition(self._topics.input, number)
         try:
             return await membership.commit({topic: await membership.committed(topic) or 0})
-        except CalfkitError:
+        except Exception:
             return False  # Meanwhile the partition shows among the problems, as not served.
 
     def _unserved(self) -> list[int]:
         served = {number for number, partition in self._partitions.items() if partition.is_serving}
         return sorted(self._owners.keys() - served)
 
-    def _restoring(self) -> Iterator[Problem]:
+    def _problems(self) -> Iterator[Problem]:
+        if self._stopping:
+            return
+        if outage := self.hosted.node.outage(self.hosted.hosted):
+            yield Harm.NOT_READY, outage
         if numbers := ", ".join(map(str, self._unserved())):
             name = self.hosted.node.name
             yield Harm.NOT_READY, f"{name!r} has yet to restore partition {numbers}."

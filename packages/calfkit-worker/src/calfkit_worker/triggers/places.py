@@ -70,7 +70,8 @@ class Places:
 
     async def commit(self, membership: Membership, partition: TopicPartition) -> bool:
         """Return whether the group has the place that was reached."""
-        place = self.reached[partition]
+        if (place := self.reached.get(partition)) is None:
+            return False  # A rebalance has taken it meanwhile.
         if self._committed.get(partition) != place:
             if not await membership.commit({partition: place.offset}):
                 return False

@@ -2,12 +2,14 @@
 
 import asyncio
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import Protocol
 
-from calfkit_client.broker.transport import Transport
+from calfkit_client.broker.retry import BrokerRetry
+from calfkit_client.broker.transport import Transport, Trouble
 from calfkit_core.exceptions import CalfkitError
 from calfkit_core.polling import poll
-from calfkit_worker.health import Harm, Problem, Problems
+from calfkit_worker.health import Harm, Problem, Problems, cause_of
 from calfkit_worker.runtime.hosted_node import HostedNode
 
 _ASIDE_FOR = 30.0
@@ -28,11 +30,15 @@ class GroupMember(Protocol):
         """Let go of every partition, and leave the group."""
 
 
-def troubles_of(transports: Sequence[Transport], nodes: str) -> Iterator[Problem]:
-    for transport in transports:
-        for trouble in transport.troubles():
-            harm = Harm.NOT_LIVE if trouble.is_stuck else Harm.NOT_READY
-            yield harm, f"The worker of {nodes} is held up. {trouble.text}"
+def troubles_of(
+    transports: Sequence[Transport], retry: BrokerRetry, nodes: str
+) -> Iterator[Problem]:
+    troubles = [trouble for transport in transports for trouble in transport.troubles()]
+    # A broker that answers may still refuse for a time, as one that lacks replicas does.
+    refusals = [Trouble(cause_of(error), False) for error in islice(retry.long_waits.values(), 1)]
+    for trouble in troubles or refusals:
+        harm = Harm.NOT_LIVE if trouble.is_stuck else Harm.NOT_READY
+        yield harm, f"The worker of {nodes} is held up. {trouble.text}"
 
 
 async def check_progress(member: GroupMember, problems: Problems) -> None:
