@@ -164,10 +164,9 @@ async def test_worker_is_live_through_an_outage_and_serves_a_broker_that_came_ba
             await broker.start()
             await desk.make_topics(desk.tickets, desk.answers)
             tickets = await desk.file("after", 20)
-            await eventually(lambda: not worker.health().live or is_well(worker), timeout=120)
-            await desk.check_that_it_answers("called")
             await desk.expect(tickets)
-            assert worker.health().live
+            await desk.check_that_it_answers("called")
+            await eventually(lambda: is_well(worker), timeout=60)
 
 
 async def test_fault_after_its_sender_has_closed_is_a_dead_letter(kafka_broker):

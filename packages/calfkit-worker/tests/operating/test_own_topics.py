@@ -57,6 +57,23 @@ async def test_worker_makes_a_deleted_topic_again_and_serves(
     assert len(asked) == 2 * (12 + 24)
 
 
+@pytest.mark.parametrize("first_to_notice", ["the next look", "the next write"])
+@pytest.mark.parametrize("is_remade", [False, True])
+@in_virtual_time
+async def test_run_whose_journal_is_deleted_ends_in_a_fault(
+    broker, connect, nodes, hold, is_remade, first_to_notice
+):
+    async with connect() as client, Worker(connect(), nodes):
+        handle = await client.agent("desk").start("Refund")
+        await asyncio.sleep(6)
+        (broker.remake if is_remade else broker.delete)("calf.journal.desk")
+        if first_to_notice == "the next write":
+            hold.release()
+        report = await fault_of(handle)
+    assert (report.error_type, report.origin_node_id) == (FaultTypes.DELIVERY_FAILED, "desk")
+    assert "'calf.journal.desk' was deleted" in report.message
+
+
 @pytest.mark.parametrize("topic", ["calf.cancellations", "calf.journal.desk"])
 @in_virtual_time
 async def test_topic_that_the_broker_made_again_by_itself_gets_its_settings_back(

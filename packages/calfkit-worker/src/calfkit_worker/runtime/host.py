@@ -8,6 +8,7 @@ from functools import partial
 
 from calfkit_client.broker.transport import Jump, Membership, Record, TopicPartition
 from calfkit_core.exceptions import CalfkitError, MissingTopicsError
+from calfkit_core.faults import ErrorReport, FaultTypes
 from calfkit_core.polling import poll
 from calfkit_worker import telemetry
 from calfkit_worker.health import Harm, Problem, Problems
@@ -91,7 +92,8 @@ class NodeHost:
         await self._tasks.cancel()
         await self._give_up(list(self._owners))
         with suppress(CalfkitError, TimeoutError):  # The next owner goes by the journal.
-            await asyncio.wait_for(self._commit(), 1)
+            async with asyncio.timeout(1):
+                await self._commit()
         await asyncio.gather(self._reader.close(), self._leave())
 
     async def before_rebalance(self) -> None:
@@ -101,7 +103,8 @@ class NodeHost:
         # A flush that fails or is late only makes the next owner repeat what was in flight.
         flushes = [partition.journal.flush() for partition in self.serving()]
         with suppress(TimeoutError):
-            await asyncio.wait_for(asyncio.gather(*flushes, return_exceptions=True), 2)
+            async with asyncio.timeout(2):
+                await asyncio.gather(*flushes, return_exceptions=True)
 
     async def assigned(self, membership: Membership, partitions: list[TopicPartition]) -> None:
         self._membership = membership
@@ -150,6 +153,8 @@ class NodeHost:
                     self._started.set_exception(error)
                     return
                 self._setbacks.failed(number, error)
+            if self._owners[number].cancelling():
+                return  # The error took the place of the cancel.
             await asyncio.sleep(_RECLAIM_PAUSE)
             await poll(partial(self._is_still_ours, number, membership), every=_RECLAIM_PAUSE)
 
@@ -168,7 +173,21 @@ class NodeHost:
         if lacking := self._keeper.lacking(self._topics, number):
             raise MissingTopicsError(lacking, f"Partition {number} is needed.")
         partition = self._partitions[number] = OwnedPartition(self.hosted, number, self._reader)
-        await partition.serve(first_offset, on_serving)
+        claimed = {topic: self._keeper.identity(topic) for topic in self._topics.names}
+        await partition.serve(
+            first_offset, on_serving, partial(self._on_failure, partition, claimed)
+        )
+
+    async def _on_failure(self, partition: OwnedPartition, claimed: dict[str, object]) -> None:
+        """End the runs of a journal that was deleted. If their input went too, callers resend."""
+        services, topics = self.hosted.services, self._topics
+        await services.retry(self._keeper.check)
+        lost = {topic for topic, log in claimed.items() if self._keeper.identity(topic) != log}
+        if topics.journal in lost and topics.input not in lost:
+            message = f"The topic {topics.journal!r} was deleted while this run was open."
+            report = ErrorReport(error_type=FaultTypes.DELIVERY_FAILED, message=message)
+            for call in partition.unanswered_calls():
+                self._tasks.start(services.outbox.fail(topics.name, topics.input, call, report))
 
     async def _is_still_ours(self, number: int, membership: Membership) -> bool:
         """The group takes a commit only from a partition's owner."""

@@ -1,7 +1,7 @@
 """One partition of a node, from its claim until it is lost or given up."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import suppress
 from enum import StrEnum, auto
 
@@ -81,23 +81,29 @@ class OwnedPartition:
         """List the topics of the calls that have been unanswered since that time."""
         return self.journal.frames.awaited(Wait.CALLEE, before)
 
-    def open_calls(self) -> list[CallMessage]:
+    def unanswered_calls(self) -> Iterator[CallMessage]:
         frames = self.journal.frames
-        return [frame.call for frame in map(frames.get, frames.ids()) if frame]
+        for frame in map(frames.get, frames.ids()):
+            if frame and (frame.unsent or not frame.end):
+                yield frame.call
 
     async def serve(
         self,
         first_offset: Callable[[TopicPartition], Awaitable[int]],
         on_serving: Callable[[], None],
+        on_failure: Callable[[], Awaitable[None]],
     ) -> None:
-        """Serve until cancelled. If this raises, the partition can be claimed afresh."""
+        """Serve until cancelled. If this raises, the partition can be claimed afresh.
+
+        `on_failure` comes once nothing runs any more, while the frames can still be read.
+        """
         try:
             await self._restore(first_offset)
             self._open()
             on_serving()
             raise await self._failure
         finally:
-            await self._close()
+            await self._close(on_failure)
 
     def abandon(self, error: BaseException) -> None:
         """Make `serve` raise this."""
@@ -192,10 +198,13 @@ class OwnedPartition:
             self._hosted.open_frames.add(change)
             telemetry.open_frames.add(change, {"calfkit.node": self._hosted.node.name})
 
-    async def _close(self) -> None:
+    async def _close(self, on_failure: Callable[[], Awaitable[None]]) -> None:
         try:
             if self.is_serving:
                 await self._drain()
+                if self._failure.done() and not self._failure.cancelled():
+                    await self._writer.cancel()
+                    await on_failure()
         finally:
             self.phase = Phase.CLOSED
             self.journal.close()
@@ -217,7 +226,8 @@ class OwnedPartition:
             attempt.cut_short()
         await self._tasks.cancel()
         with suppress(TimeoutError, JournalClosedError):
-            await asyncio.wait_for(self.journal.flush(), _LAST_FLUSH)
+            async with asyncio.timeout(_LAST_FLUSH):  # On 3.11, `wait_for` can swallow a cancel.
+                await self.journal.flush()
 
 
 def _loss_of(topic: TopicPartition, jump: Jump) -> ErrorReport:

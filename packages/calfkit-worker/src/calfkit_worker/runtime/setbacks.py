@@ -4,7 +4,7 @@ import asyncio
 from collections import Counter
 from collections.abc import Callable
 
-from calfkit_core.exceptions import CalfkitError, MissingTopicsError
+from calfkit_core.exceptions import CalfkitError, ForbiddenTopicError, MissingTopicsError
 from calfkit_core.logs import get_logger
 from calfkit_worker.health import Harm, Problems, cause_of
 from calfkit_worker.runtime.hosted_node import HostedNode
@@ -44,6 +44,8 @@ class Setbacks:
         self._problems.report((self, number), Harm.NOT_READY, sentence)
 
     def failed(self, number: int, error: Exception) -> None:
+        if isinstance(error, MissingTopicsError) and not isinstance(error, ForbiddenTopicError):
+            return  # The topic is made again, or else is reported as missing.
         sentence = f"{self._name!r} cannot serve partition {number}. {cause_of(error)}"
         if number not in self._last_trouble and not isinstance(error, MissingTopicsError):
             logger.error("%s It will restore the partition.", sentence, exc_info=error)

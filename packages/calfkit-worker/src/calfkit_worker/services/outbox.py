@@ -1,6 +1,6 @@
 """Everything that a worker sends. What cannot be delivered becomes a fault or a dead letter."""
 
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextlib import suppress
 
 from aiokafka.errors import MessageSizeTooLargeError
@@ -24,6 +24,7 @@ logger = get_logger("worker")
 REFUSED = (MissingTopicsError, TopicConfigError, MessageSizeTooLargeError)
 
 _MAX_NOTICES_IN_FLIGHT = 10_000
+_MAX_NOTICE_BYTES_IN_FLIGHT = 32 * 1024 * 1024
 _GONE_FOR = 5.0
 _SHOWN_KEY_BYTES = 256
 
@@ -45,6 +46,7 @@ class Outbox:
         self._topics = topics
         self._retry = retry
         self._notices = Tasks(lambda error: logger.debug("A step event was dropped: %r", error))
+        self._notice_bytes = 0
         self._gone: dict[str, float] = {}
         self._handoffs: set[tuple[str, str]] = set()
 
@@ -59,10 +61,16 @@ class Outbox:
             if call.handoffs:
                 self._handoffs.add((node, topic))
         except REFUSED as error:
-            report = stamped(_undeliverable(f"The call to {topic!r}", error), node, topic, call)
-            report = with_details(report, {"frame_id": call.frame_id, "target_topic": topic})
-            fault = wire.reply_to(call, report=report, emitter_node_id=node, spent=call.spent)
-            await self.reply(node, call.reply_to, fault)
+            await self.fail(node, topic, call, _undeliverable(f"The call to {topic!r}", error))
+
+    def fail(
+        self, node: str, topic: str, call: CallMessage, report: ErrorReport
+    ) -> Coroutine[None, None, None]:
+        """Answer a call to this topic with a fault. The sending keeps no hold on the call."""
+        report = stamped(report, node, topic, call)
+        report = with_details(report, {"frame_id": call.frame_id, "target_topic": topic})
+        fault = wire.reply_to(call, report=report, emitter_node_id=node, spent=call.spent)
+        return self.reply(node, call.reply_to, fault)
 
     def take_handoffs(self) -> set[tuple[str, str]]:
         """Which nodes have lately passed a run to which topics. No frame waits for such a call."""
@@ -128,16 +136,24 @@ class Outbox:
     def notify(self, topic: str, message: Envelope) -> None:
         """Send a step event if that is easy. It never fails or delays a run."""
         gone = self._gone.get(topic, 0) > self._transport.now()
-        if not gone and len(self._notices) < _MAX_NOTICES_IN_FLIGHT:
-            self._notices.start(self._notify(topic, message))
+        is_full = (
+            len(self._notices) >= _MAX_NOTICES_IN_FLIGHT
+            or self._notice_bytes >= _MAX_NOTICE_BYTES_IN_FLIGHT
+        )
+        if not (gone or is_full):
+            value = message.encode()
+            self._notice_bytes += len(value)
+            self._notices.start(self._notify(topic, message.correlation_id.encode(), value))
 
-    async def _notify(self, topic: str, message: Envelope) -> None:
+    async def _notify(self, topic: str, key: bytes, value: bytes) -> None:
         try:
-            await self._transport.send(topic, message.correlation_id.encode(), message.encode())
+            await self._transport.send(topic, key, value)
         except MissingTopicsError:
             now = self._transport.now()
             self._gone = {name: until for name, until in self._gone.items() if until > now}
             self._gone[topic] = now + _GONE_FOR
+        finally:
+            self._notice_bytes -= len(value)
 
     async def _dead_letter(self, cause: Cause, key: bytes, value: bytes | None) -> None:
         node, report, short_key = cause.node, cause.report, key[:_SHOWN_KEY_BYTES]

@@ -88,7 +88,8 @@ class Presence:
         await self._tasks.cancel()
         self._listings = {node: (group, None) for node, (group, _) in self._listings.items()}
         with suppress(CalfkitError, TimeoutError):  # Then the heartbeats go stale instead.
-            await asyncio.wait_for(self._beat(), 2)
+            async with asyncio.timeout(2):
+                await self._beat()
 
     async def _refuse_rivals(self, directory: Directory, groups: Mapping[Node, str]) -> bool:
         """Return whether the directory could be read."""

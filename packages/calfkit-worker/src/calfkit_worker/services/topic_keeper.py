@@ -1,7 +1,9 @@
 """Makes sure of a worker's topics: before it serves, and again whenever one changes."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from calfkit_client.broker.provisioning import Topics
 from calfkit_client.broker.transport import TopicInfo, Transport
@@ -34,6 +36,7 @@ class TopicKeeper:
         self._wanted = list(dict.fromkeys([*(t for n in nodes for t in n.topic_names()), *shared]))
         self._seen: dict[str, TopicInfo] = {}
         self._to_remake: set[str] = set()
+        self._losses: Counter[str] = Counter()
         self._turn = asyncio.Lock()
         self._begun = 0
         self._finished = 0
@@ -62,12 +65,20 @@ class TopicKeeper:
                 await self._mend()
                 self._finished = self._begun
 
+    def identity(self, topic: str) -> object:
+        """Something that changes when a topic is deleted, even if it is made anew."""
+        info = self._seen.get(topic)
+        return info and (info.id or self._losses[topic])
+
     def lacking(self, own: names.NodeTopics, number: int) -> list[str]:
         """Those of a node's topics that did not have this partition at the last look."""
         return [t for t in own.names if t not in self._seen or self._seen[t].partitions <= number]
 
     async def _mend(self) -> None:
         await self._look()
+        if gone := [t for t in self._to_remake - self._seen.keys() if names.is_own(t)]:
+            with suppress(MissingTopicsError, TopicConfigError):  # Then each is tried alone.
+                await self._topics.create(sorted(gone))
         for topic in self._wanted:
             if topic in self._to_remake or topic not in self._seen:
                 await self._remake(topic)
@@ -84,12 +95,21 @@ class TopicKeeper:
 
     async def _look(self) -> None:
         before, self._seen = self._seen, await self._transport.describe(self._wanted)
-        for topic, info in before.items():
-            if topic not in self._seen or self._seen[topic].id != info.id:
-                logger.warning("Topic %r was deleted, with all that it held.", topic)
-                self._to_remake.add(topic)
-                for listener in list(self.listeners):
-                    listener(topic)
+        lost = [t for t in before if t not in self._seen or self._seen[t].id != before[t].id]
+        if lost:
+            logger.warning("Topics were deleted, with all that they held: %s.", ", ".join(lost))
+        self._to_remake.update(lost)
+        self._losses.update(lost)
+        for topic in lost:
+            self._problems.note(
+                ("lost", topic), Harm.NOT_READY, self._unusable(topic, "It was deleted.")
+            )
+            for listener in list(self.listeners):
+                listener(topic)
+
+    def _unusable(self, topic: str, cause: object) -> str:
+        users = [node for node in self._nodes if topic in node.topic_names()] or self._nodes
+        return f"The worker of {names_of(users)} cannot use {topic!r}. {cause}"
 
     async def _remake(self, topic: str) -> None:
         try:
@@ -100,13 +120,12 @@ class TopicKeeper:
             elif topic not in self._seen:
                 raise MissingTopicsError([topic])
         except (MissingTopicsError, TopicConfigError) as error:
-            users = [node for node in self._nodes if topic in node.topic_names()] or self._nodes
-            sentence = f"A topic of {names_of(users)} cannot be used. {error}"
-            self._problems.report(("topic", topic), Harm.NOT_READY, sentence)
+            self._problems.report(("topic", topic), Harm.NOT_READY, self._unusable(topic, error))
         else:
             self._seen |= await self._transport.describe([topic])
             self._to_remake.discard(topic)
             self._problems.clear(("topic", topic))
+        self._problems.clear(("lost", topic))
 
     async def _even_out(self, own: names.NodeTopics) -> None:
         """A call is journaled, and its replies come back, on the partition that it came in on."""

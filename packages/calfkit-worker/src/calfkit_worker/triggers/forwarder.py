@@ -79,7 +79,8 @@ class Forwarder:
         if membership := self._membership:
             # Unsaved, the last records are forwarded again, and the node drops them.
             with suppress(CalfkitError, TimeoutError):
-                await asyncio.wait_for(self._save(membership), _LAST_SAVE)
+                async with asyncio.timeout(_LAST_SAVE):
+                    await self._save(membership)
         self._places.release()
 
     async def assigned(self, membership: Membership, partitions: list[TopicPartition]) -> None:

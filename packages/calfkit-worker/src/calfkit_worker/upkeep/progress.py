@@ -62,6 +62,7 @@ async def check_progress(member: GroupMember, problems: Problems) -> None:
 
 async def _is_alone(transport: Transport, group: str) -> bool:
     try:
-        return (await asyncio.wait_for(transport.group(group, []), _ANSWER_WITHIN)).members <= 1
+        async with asyncio.timeout(_ANSWER_WITHIN):
+            return (await transport.group(group, [])).members <= 1
     except (CalfkitError, TimeoutError):
         return False  # A process that is stuck may not be able to ask.
