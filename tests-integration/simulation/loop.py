@@ -102,6 +102,8 @@ class VirtualLoop(asyncio.AbstractEventLoop):
         self._ready.append(callback := Callback(function, args, context))
         return callback
 
+    call_soon_threadsafe = call_soon
+
     def call_at(self, when, function, *args, context=None):
         callback = Callback(function, args, context)
         heapq.heappush(self._timers, (when, next(self._serial), callback))

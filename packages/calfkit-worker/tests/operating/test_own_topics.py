@@ -44,9 +44,9 @@ async def test_worker_makes_a_deleted_topic_again_and_serves(
     async with Worker(connect(), nodes) as worker:
         await check_that_it_serves(connect, "old")
         await asyncio.sleep(5)
-        specs = dict(broker.specs)
+        specs = [broker.specs[each] for each in (*SHARED, *DESK, *REFUND)]
         broker.wipe() if topic == "all" else broker.delete(topic)
-        await within(30, lambda: broker.specs == specs)
+        await within(30, lambda: all(spec in broker.specs.values() for spec in specs))
         await check_that_it_serves(connect, "new", 24)
         await within(30, lambda: is_well(worker))
         async with connect() as client:

@@ -8,6 +8,7 @@ from typing import Any
 from calfkit_client.broker.retry import BrokerRetry
 from calfkit_client.broker.table import Table
 from calfkit_client.connection import Connection
+from calfkit_core.formats.rows import ApprovalRow
 from calfkit_worker.contract.node import Node
 from calfkit_worker.engine.frame import CANCEL_MEMORY
 from calfkit_worker.health import Harm, Problems, cause_of, names_of
@@ -30,6 +31,7 @@ class RunControl:
         self._cancels_read_at = 0.0
         self._problems = problems
         self._names = ""
+        self._others_requests: set[str] = set()
         self._tasks = Tasks(self._report)
 
     async def open(self, nodes: Collection[Node]) -> None:
@@ -37,6 +39,8 @@ class RunControl:
         tables: list[Table[Any]] = [self.cancellations]
         if any(node.converses for node in nodes):
             tables.append(self.approvals)
+        own = {node.topics.returns for node in nodes}
+        self.approvals.listeners.append(partial(self._keep_only_own, own))
         await all_of([table.sync() for table in tables])
         for table in tables:
             table.wipe_listeners.append(partial(self._write_back_soon, table))
@@ -68,6 +72,14 @@ class RunControl:
     def withdraw_soon(self, approval_id: str) -> None:
         self._tasks.start(self.withdraw(approval_id))
 
+    def _keep_only_own(self, own: set[str], key: str, row: object) -> None:
+        """Of a request that another worker's node waits for, keep the id and not the arguments."""
+        if isinstance(row, ApprovalRow) and row.waiter.topic not in own:
+            del self.approvals.rows[key]
+            self._others_requests.add(key)
+        else:
+            self._others_requests.discard(key)
+
     def _report(self, error: BaseException) -> None:
         sentence = f"The worker of {self._names} cannot write to a table. {cause_of(error)}"
         self._problems.report(self, Harm.NONE, sentence)
@@ -94,6 +106,7 @@ class RunControl:
             for run, row in list(self.cancellations.rows.items()):
                 if row.at + CANCEL_MEMORY < self._transport.now():
                     self.forget_cancel(run)
-            earlier, orphans = orphans, self.approvals.decision_keys.keys() - self.approvals.rows
+            unasked = self.approvals.decision_keys.keys() - self.approvals.rows
+            earlier, orphans = orphans, unasked - self._others_requests
             for approval_id in sorted(earlier & orphans):
                 self._tasks.start(self._forget_decisions(approval_id))

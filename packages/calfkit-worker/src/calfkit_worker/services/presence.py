@@ -17,6 +17,7 @@ from calfkit_core.logs import get_logger
 from calfkit_worker.config import ControlPlaneConfig
 from calfkit_worker.contract.node import Node
 from calfkit_worker.health import Harm, Problems, cause_of, names_of
+from calfkit_worker.services.outbox import remaking
 from calfkit_worker.tasks import Tasks, all_of
 
 logger = get_logger("worker")
@@ -37,6 +38,7 @@ class Presence:
     ) -> None:
         self._directory = connection.directory
         self._transport = connection.transport
+        self._topics = connection.topics
         self._config = config
         self._retry = retry
         self._problems = problems
@@ -143,7 +145,8 @@ class Presence:
             stale_after=self._config.stale_after or 3 * self._config.heartbeat_interval,
         )
         table = self._directory.table_for(node.kind)
-        await table.put(self._key(node), None if tools is None else heartbeat)
+        row = None if tools is None else heartbeat
+        await remaking(self._topics, table.topic, lambda: table.put(self._key(node), row))
 
     def _key(self, node: Node) -> str:
         return f"{node.kind}/{node.name}/{self._replica}"
