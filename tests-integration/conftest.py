@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from harness.kafka import KafkaBroker, KafkaCluster, SecureKafkaBroker
+from harness.kafka import KafkaBroker, SecureKafkaBroker
 from harness.processes import Processes
 from harness.tansu import TansuBroker
 from harness.transports import Transports
@@ -62,7 +62,6 @@ def broker_fixture(kind, scope):
 tansu_broker = broker_fixture(TansuBroker, "session")
 kafka_broker = broker_fixture(KafkaBroker, "session")
 secure_broker = broker_fixture(SecureKafkaBroker, "module")
-kafka_cluster = broker_fixture(KafkaCluster, "module")
 
 
 @pytest.fixture

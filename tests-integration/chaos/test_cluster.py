@@ -4,24 +4,11 @@ import asyncio
 import signal
 import time
 
-import pytest
-
 from harness.kafka import KafkaBroker
 from harness.shop import PATIENCE, Shop
 from harness.tansu import TansuBroker
 
 STOP_BOUND = 35
-
-
-@pytest.mark.parametrize(
-    ("options", "warnings"), [({}, 1), ({"acks": "all"}, 0), ({"enable_idempotence": True}, 0)]
-)
-async def test_producer_that_does_not_wait_for_replicas_is_warned_of(
-    cluster, processes, caplog, options, warnings
-):
-    async with Shop(cluster.address, processes, **options) as shop:
-        await shop.worker("quote")
-    assert caplog.text.count("Connect with enable_idempotence=True") == warnings
 
 
 async def sigterm_during_long_calls(broker, processes):

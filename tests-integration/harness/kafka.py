@@ -5,14 +5,20 @@ import signal
 import ssl
 import subprocess
 import time
+from contextlib import suppress
+from statistics import mode
 
 from aiokafka.client import AIOKafkaClient
+from aiokafka.errors import KafkaError
 from aiokafka.protocol.admin import CreateAclsRequest
 
 from harness.isolation import clean_environment
 from harness.jars import kafka_classpath
 from harness.names import free_port
+from harness.other_systems import admin_of
 from harness.processes import Process
+from harness.proxy import Proxy, Route
+from harness.waiting import eventually
 
 _CLUSTER_ID = "Y2FsZmtpdC10ZXN0cy0wMQ"
 _READY = "Kafka Server started"
@@ -95,6 +101,14 @@ class KafkaBroker:
     def pid(self):
         return self._process.pid
 
+    def add_proxy(self, name):
+        """Before it starts, give it a listener whose clients are all sent through a proxy."""
+        proxy = Proxy(free_port(), free_port())
+        self.settings["listeners"] += f",{name}://127.0.0.1:{proxy.target}"
+        self.settings["advertised.listeners"] += f",{name}://127.0.0.1:{proxy.port}"
+        self.settings["listener.security.protocol.map"] += f",{name}:PLAINTEXT"
+        return proxy
+
     async def start(self):
         self.launch()
         await asyncio.to_thread(self.wait_until_ready)
@@ -147,15 +161,13 @@ class KafkaBroker:
 
 
 class KafkaCluster:
-    """Three `brokers` with three replicas of everything, so any one of them may be down."""
+    """Three `brokers`, of which any one may be down. `routes` are ways in that a test can break."""
 
     name = "kafka"
 
-    def __init__(self, folder, settings=None):
+    def __init__(self, folder, settings=None, *, routes=0):
         replicated = {
-            "default.replication.factor": 3,
             "offsets.topic.replication.factor": 3,
-            "min.insync.replicas": 2,
             "replica.lag.time.max.ms": 5000,
             **(settings or {}),
         }
@@ -164,6 +176,26 @@ class KafkaCluster:
         voters = ",".join(f"{n}@{b.controller}" for n, b in enumerate(self.brokers, 1))
         for number, broker in enumerate(self.brokers, 1):
             broker.settings |= {"node.id": number, "controller.quorum.voters": voters}
+        self.routes = [Route(b.add_proxy(f"ROUTE{n}") for b in self.brokers) for n in range(routes)]
+
+    async def layout(self):
+        """Each topic's partitions, as a plain admin client describes them."""
+
+        async def ask_any_broker():
+            with suppress(KafkaError):
+                async with admin_of(self) as admin:
+                    return await admin.describe_topics()
+
+        return {topic["topic"]: topic["partitions"] for topic in await eventually(ask_any_broker)}
+
+    async def leader_of(self, topic):
+        """The broker that leads most of a topic."""
+        return self.brokers[mode(part["leader"] for part in (await self.layout())[topic]) - 1]
+
+    async def is_in_sync(self):
+        await asyncio.sleep(0.5)
+        topics = (await self.layout()).values()
+        return all(len(part["isr"]) == len(part["replicas"]) for parts in topics for part in parts)
 
     def __enter__(self):
         try:

@@ -10,6 +10,7 @@ from aiokafka.protocol.produce import ProduceRequest
 from aiokafka.record.default_records import DefaultRecordBatchBuilder
 from aiokafka.record.util import calc_crc32c
 
+from calfkit_client.broker.kafka.protocol import SettingsRequest
 from harness.names import unique
 
 _CRC, _AFTER_CRC = 17, 21
@@ -34,6 +35,13 @@ async def remove_records(broker, partition, before):
 async def add_partitions(broker, topics, total):
     async with admin_of(broker) as admin:
         await admin.create_partitions({topic: NewPartitions(total) for topic in topics})
+
+
+async def configure(broker, topic, settings):
+    """Change these settings of a topic, and keep the others."""
+    async with _client_of(broker) as client:
+        response = await client.send(client.get_random_node(), SettingsRequest(topic, settings))
+    assert response.results[0][0] == 0, response
 
 
 async def produce(broker, topic, *values, **options):
@@ -61,11 +69,17 @@ async def produce_undecodable(broker, topic, count):
         builder.append(offset, None, b"key", b"value", [("name", b"")])
     batch = bytearray(builder.build()).replace(b"name", b"\xff" * 4)
     struct.pack_into(">I", batch, _CRC, calc_crc32c(bytes(batch[_AFTER_CRC:])))
+    async with _client_of(broker) as client:
+        request = ProduceRequest(None, -1, 10_000, [(topic, [(0, bytes(batch))])])
+        [(_, [(_, error_code, *_)])] = (await client.send(client.get_random_node(), request)).topics
+    assert error_code == 0
+
+
+@asynccontextmanager
+async def _client_of(broker):
     client = AIOKafkaClient(bootstrap_servers=broker.address)
     try:
         await client.bootstrap()
-        request = ProduceRequest(None, -1, 10_000, [(topic, [(0, bytes(batch))])])
-        [(_, [(_, error_code, *_)])] = (await client.send(client.get_random_node(), request)).topics
-        assert error_code == 0
+        yield client
     finally:
         await client.close()

@@ -14,7 +14,7 @@ from aiokafka.protocol.offset import OffsetRequest
 
 from calfkit_client.broker.kafka.closing import close_later
 from calfkit_client.broker.kafka.errors import translated
-from calfkit_client.broker.kafka.line import NO_ANSWER, Line, Link
+from calfkit_client.broker.kafka.line import NO_ANSWER, Line, Link, unmuddled
 from calfkit_client.broker.kafka.options import KafkaOptions
 from calfkit_client.broker.kafka.protocol import Metadata, TopicLayout, TopicsRequest
 from calfkit_client.broker.kafka.troubles import Troubles
@@ -94,10 +94,8 @@ class Cluster:
             await asyncio.sleep(0.05)
         return {topic: self.layouts[topic] for topic in wanted if topic in self.layouts}
 
-    async def ask(self, request: Any, broker: int | None = None) -> Any:
-        if broker is None:
-            return await self._line.ask(partial(self._ask_any, request))
-        return await self._line.ask_once(lambda client: client.send(broker, request))
+    async def ask(self, request: Any) -> Any:
+        return await self._line.ask(partial(self._ask_any, request))
 
     async def ask_leader(self, partition: TopicPartition, request: Any) -> Any:
         """Return the answer about one partition, whose second field is Kafka's error code."""
@@ -107,7 +105,7 @@ class Cluster:
             while True:
                 if layout and number in layout.leaders:
                     with suppress(*NO_ANSWER):
-                        [(_, [answer])] = (await self.ask(request, layout.leaders[number])).topics
+                        [(_, [answer])] = (await self._ask(layout.leaders[number], request)).topics
                         if (error := errors.for_code(answer[1])) is errors.NoError:
                             return answer
                         if not (error.retriable or error is errors.UnknownError):
@@ -157,6 +155,11 @@ class Cluster:
             client.force_metadata_update()
         self.brokers = seen.brokers
         return seen
+
+    async def _ask(self, broker: int, request: Any) -> Any:
+        # One broker's failure is no reason to give up the connections to the others.
+        async with self.link.deadline():
+            return await unmuddled((await self._line.connect()).send(broker, request))
 
     async def _ask_any(self, request: Any, client: AIOKafkaClient) -> Any:
         """Ask one broker after another until any answers, without waiting out a silent one."""

@@ -29,6 +29,14 @@ NO_ANSWER = (
 )
 
 
+async def unmuddled(request: Awaitable[_T]) -> _T:
+    """aiokafka raises `KeyError` when two requests time out on one connection."""
+    try:
+        return await request
+    except KeyError as error:
+        raise errors.RequestTimedOutError() from error
+
+
 class Link:
     """What the clients of one transport share: where to connect, and when to do so again."""
 
@@ -92,10 +100,7 @@ class Line(Generic[ClientT]):
         try:
             async with self._link.deadline():
                 client = await self.connect()
-                try:
-                    return await request(client)
-                except KeyError as error:  # Two requests timed out on one connection.
-                    raise errors.RequestTimedOutError() from error
+                return await unmuddled(request(client))
         except NO_ANSWER:
             self.drop(client)
             raise

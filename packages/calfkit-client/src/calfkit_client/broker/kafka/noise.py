@@ -24,7 +24,11 @@ _ROUTINE = {
     'Unable connect to "%s:%s": %s',
     # A reader says this whenever it changes its fetch wait.
     "Updating subscribed topics to: %s",
+    # Readers and tables report these themselves, with advice.
+    "Not authorized to read from topic %s.",
+    "Topic %s not found in cluster metadata",
 }
+_TABLE_REPLACED = ("KafkaTable reader for topic=%s DIED", "barrier() could not")
 
 _ours = ContextVar("calfkit_kafka", default=False)
 _last_logged: dict[tuple[str, int], float] = {}
@@ -43,7 +47,7 @@ def hushed() -> Iterator[None]:
 def _needs_attention(record: logging.LogRecord) -> bool:
     if not _ours.get():
         return True
-    if str(record.msg) in _ROUTINE:
+    if str(record.msg) in _ROUTINE or str(record.msg).startswith(_TABLE_REPLACED):
         return False
     if record.levelno < logging.WARNING:
         return True
@@ -72,6 +76,7 @@ def _is_not_a_late_commit(record: logging.LogRecord) -> bool:
 
 
 logging.getLogger("asyncio").addFilter(_is_not_a_late_commit)
+logging.getLogger("ktables.kafka_table").addFilter(_needs_attention)
 for _module in (
     "",
     ".cluster",

@@ -51,11 +51,16 @@ class KafkaWriter:
     async def send(
         self, topic: str, key: bytes, value: bytes | None, partition: int | None, headers: Headers
     ) -> int:
+        number = partition
+
         async def write(producer: AIOKafkaProducer) -> int:
+            nonlocal number
             # While one record waits to hear of a new topic, the key's next must not overtake it.
             async with self._turns.setdefault((topic, key), asyncio.Lock()):
                 count = await self._count(producer, topic, partition)
-            number = partition_of(key, count) if partition is None else partition
+            # A second try goes where the first did, even if the topic has grown meanwhile.
+            if number is None or number >= count:
+                number = partition_of(key, count)
             sent = await producer.send(topic, value, key, number, headers=list(headers))
             return await self._acknowledged(producer, TopicPartition(topic, number), sent)
 

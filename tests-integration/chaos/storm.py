@@ -3,24 +3,29 @@
 import asyncio
 import signal
 import time
-from contextlib import suppress
-
-from aiokafka.admin import AIOKafkaAdminClient
-from aiokafka.errors import KafkaError
+from contextlib import ExitStack, suppress
+from itertools import cycle
 
 from calfkit.exceptions import MeshUnavailableError
 from calfkit_client.broker.transport import TopicPartition, read_range
 from calfkit_client.client import connection_of
+from harness.other_systems import add_partitions, admin_of, configure
 from harness.shop import PATIENCE, named
 from harness.waiting import eventually
 
 TURNS = ["quote", "quote"], ["charge"], ["quote"]
 ROLES = {"agent": ("agent",), "tools": ("quote", "charge")}
+TABLES = "calf.cancellations", "calf.agents", "calf.approvals", "calf.capabilities"
+# The cleaner then works on the journals throughout, instead of after a quarter of an hour.
+EAGER_COMPACTION = {"segment.ms": "3000", "min.compaction.lag.ms": "1000"}
+OUTAGE = 25.0
+"""Longer than a request's timeout, and than a session's."""
 
 
 class Storm:
     """Keeps two replicas of the agent and two of the tools on a cluster, and harms them.
 
+    The two replicas of a kind reach the brokers by different routes, and the caller by the first.
     A fault is a method. It is given a kind of worker, and a task that ends with the batch.
     """
 
@@ -32,25 +37,47 @@ class Storm:
         self._random = random
         self._runs = []
         self._struck_at = None
+        self._routes = {}
+        self._tables = cycle(TABLES)
+
+    async def begin(self):
+        await self.replenish()
+        for topic in await self._cluster.layout():
+            if topic.startswith("calf.journal.") and topic.endswith(self.shop.suffix):
+                await configure(self._cluster, topic, EAGER_COMPACTION)
 
     async def replenish(self):
         for kind, replicas in self.replicas.items():
             assert all(replica.returncode is None for replica in replicas), "A worker has died."
-            replicas += [self.shop.spawn(*ROLES[kind]) for _ in range(2 - len(replicas))]
+            taken = [self._routes[replica.pid] for replica in replicas]
+            for route in [route for route in self._cluster.routes if route not in taken]:
+                replicas.append(self.shop.spawn(*ROLES[kind], address=route.address))
+                self._routes[replicas[-1].pid] = route
         for replica in self.replicas["agent"] + self.replicas["tools"]:
             await replica.wait_for("ready\n", timeout=PATIENCE)
 
-    async def batch(self, fault, kind, size):
-        """Return the seconds from the fault until the last run of its batch had ended."""
+    async def batch(self, faults, kind, size):
+        """Return the seconds from the faults until the last run of their batch had ended."""
         await self.replenish()
         self._runs = named(f"run{len(self.shop.handles)}-", size)
         self._struck_at = None
         batch = asyncio.create_task(self._serve(self._runs))
         try:
-            await getattr(self, fault)(kind, batch)
+            await asyncio.gather(*(getattr(self, fault)(kind, batch) for fault in faults))
             return await batch - self._struck_at
         finally:
             batch.cancel()
+
+    async def until_all_serve(self):
+        """Start runs until each replica has taken a step of one."""
+        since = time.time()
+        pids = {replica.pid for replicas in self.replicas.values() for replica in replicas}
+
+        async def all_have_served():
+            await self._serve(named(f"check{len(self.shop.handles)}-", 8))
+            return pids <= {call.pid for call in self.shop.calls() if call.at > since}
+
+        await eventually(all_have_served, PATIENCE)
 
     async def nothing(self, kind, batch):
         await self._strike(kind)
@@ -69,16 +96,41 @@ class Storm:
         """It wakes just as another replica, after the session has run out, takes up its work."""
         victim = await self._strike(kind)
         victim.signal(signal.SIGSTOP)
-        # A run's quotes and its charge may belong to different replicas.
-        its_work = {(c.role, c.run) for c in self.shop.calls(runs=self._runs, pid=victim.pid)}
-        heirs = [replica.pid for replica in self.replicas[kind] if replica is not victim]
-
-        def taken_over():
-            since = [c for c in self.shop.calls(runs=self._runs) if c.at > self._struck_at]
-            return any(c.pid in heirs and (c.role, c.run) in its_work for c in since)
-
-        await eventually(lambda: batch.done() or taken_over(), PATIENCE)
+        await self._until_taken_over(victim, kind, batch)
         victim.signal(signal.SIGCONT)
+
+    async def silence(self, kind, batch):
+        """Every open connection, of every worker and of the caller, is forgotten."""
+        await self._strike(kind)
+        for route in self._cluster.routes:
+            assert route.forget()
+
+    async def cut_replicas(self, kind, batch):
+        """One replica of each kind runs on alone. What it sent arrives after it is replaced."""
+        route = self._cluster.routes[1]
+        victim = await self._strike(kind, route)
+        with route.cut():
+            await self._until_taken_over(victim, kind, batch)
+
+    async def cut_everyone(self, kind, batch):
+        await self._strike(kind)
+        with ExitStack() as cuts:
+            for route in self._cluster.routes:
+                cuts.enter_context(route.cut())
+            await asyncio.sleep(OUTAGE)
+
+    async def add_partitions(self, kind, batch):
+        """Only the inputs grow. The workers have to bring their other topics along."""
+        await self._strike(kind)
+        for topic, partitions in (await self._cluster.layout()).items():
+            if topic in self._inputs(kind):
+                await add_partitions(self._cluster, [topic], len(partitions) + 1)
+
+    async def wipe_table(self, kind, batch):
+        await self._strike(kind)
+        async with admin_of(self._cluster) as admin:
+            [(_, error_code)] = (await admin.delete_topics([next(self._tables)])).topic_error_codes
+        assert error_code == 0
 
     async def join_and_leave(self, kind, batch):
         self.shop.hold("agent", self._runs[::2])  # So that runs are open when it joins.
@@ -89,21 +141,21 @@ class Storm:
         await extra.wait_for("ready\n", timeout=PATIENCE)
         assert await extra.stop(PATIENCE) == 0
 
-    async def kill_broker(self, kind, batch):
+    async def kill_leader(self, kind, batch):
+        broker = await self._cluster.leader_of(self._inputs(kind)[0])
         await self._strike(kind)
-        await self._without_a_broker(batch)
+        broker.kill()
+        await asyncio.wait([batch])
+        await broker.start()
+        await eventually(self._cluster.is_in_sync, PATIENCE)
 
-    async def kill_broker_and_worker(self, kind, batch):
-        await self.sigkill(kind, batch)
-        await self._without_a_broker(batch)
-
-    async def freeze_broker(self, kind, batch):
+    async def freeze_leader(self, kind, batch):
+        broker = await self._cluster.leader_of(self._inputs(kind)[0])
         await self._strike(kind)
-        broker = self._random.choice(self._cluster.brokers)
         broker.pause()
         await asyncio.wait([batch])
         broker.resume()
-        await eventually(self._is_in_sync, PATIENCE)
+        await eventually(self._cluster.is_in_sync, PATIENCE)
 
     async def restore_after_compaction(self, size):
         """Kill every replica of the agent once the cleaner has passed over its open frames.
@@ -115,13 +167,14 @@ class Storm:
         shop.hold("charge", runs)
         await shop.order(runs, *TURNS)
         await shop.until_called("charge", runs)
-        journal = [TopicPartition(f"calf.journal.{shop.agent}", n) for n in range(4)]
-        transport = connection_of(shop.client).transport
+        transport, topic = connection_of(shop.client).transport, f"calf.journal.{shop.agent}"
+        size = (await transport.describe([topic]))[topic].partitions
+        journal = [TopicPartition(topic, number) for number in range(size)]
         ends = [(await transport.offsets(partition)).stop for partition in journal]
 
         async def share_removed():
             # A segment is closed, and so can be cleaned, only when a later record comes.
-            await self._serve(named(f"filler{len(shop.handles)}-", 8))
+            await self._serve(named(f"filler{len(shop.handles)}-", 2 * size))
             kept = 0
             for partition, end in zip(journal, ends, strict=True):
                 records, span = [], await transport.offsets(partition)
@@ -153,7 +206,7 @@ class Storm:
             await self.shop.order([run], *TURNS)
             return True
 
-    async def _strike(self, kind):
+    async def _strike(self, kind, route=None):
         """Return a replica that is in the middle of a call, once the first charges have begun."""
 
         def busy():
@@ -162,27 +215,25 @@ class Storm:
                 return None
             over = {(call.run, call.place) for call in ended}
             pids = {call.pid for call in began if (call.run, call.place) not in over}
-            return [replica for replica in self.replicas[kind] if replica.pid in pids]
+            on_route = [r for r in self.replicas[kind] if route in (None, self._routes[r.pid])]
+            return [replica for replica in on_route if replica.pid in pids]
 
         victim = self._random.choice(await eventually(busy, PATIENCE))
         self._struck_at = time.time()
         return victim
 
-    async def _without_a_broker(self, batch):
-        broker = self._random.choice(self._cluster.brokers)
-        broker.kill()
-        await asyncio.wait([batch])
-        await broker.start()
-        await eventually(self._is_in_sync, PATIENCE)
+    async def _until_taken_over(self, victim, kind, batch):
+        # A run's quotes and its charge may belong to different replicas.
+        its_work = {(c.role, c.run) for c in self.shop.calls(runs=self._runs, pid=victim.pid)}
+        heirs = [replica.pid for replica in self.replicas[kind] if replica is not victim]
 
-    async def _is_in_sync(self):
-        admin = AIOKafkaAdminClient(bootstrap_servers=self._cluster.address)
-        try:
-            await asyncio.sleep(0.5)
-            await admin.start()
-            topics = await admin.describe_topics()
-        except KafkaError:
-            return False
-        finally:
-            await admin.close()
-        return all(len(part["isr"]) == 3 for topic in topics for part in topic["partitions"])
+        def taken_over():
+            since = [c for c in self.shop.calls(runs=self._runs) if c.at > self._struck_at]
+            return any(c.pid in heirs and (c.role, c.run) in its_work for c in since)
+
+        await eventually(lambda: batch.done() or taken_over(), PATIENCE)
+
+    def _inputs(self, kind):
+        if kind == "agent":
+            return [f"agent.{self.shop.agent}.private.input"]
+        return [f"tool.{role}_{self.shop.suffix}.input" for role in ROLES[kind]]
