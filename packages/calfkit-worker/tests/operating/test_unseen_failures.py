@@ -5,8 +5,19 @@ from itertools import pairwise
 
 import pytest
 
-from calfkit import FaultTypes, LifecycleConfigError, Worker, agent_tool, consumer
-from harness.control import records_in
+from calfkit import (
+    FaultTypes,
+    Handoff,
+    LifecycleConfigError,
+    Messaging,
+    StatelessAgent,
+    Worker,
+    agent_tool,
+    consumer,
+)
+from calfkit.testing import ScriptedModel
+from calfkit_client.control.deadletters import replay
+from harness.control import consult, hand_off, records_in
 from harness.virtual_time import in_virtual_time, within
 
 
@@ -90,6 +101,36 @@ async def test_call_to_a_tool_that_nobody_serves_is_named_and_goes_on_waiting(
         async with Worker(connect(), [refund]):
             assert (await handle.result()).output == "Re: Refund"
         await within(30, lambda: not worker.health().problems)
+
+
+@pytest.mark.parametrize(("peers", "turn"), [(Messaging, consult), (Handoff, hand_off)])
+@in_virtual_time
+async def test_call_to_a_peer_that_has_just_left_is_named(
+    connect, agent, hold, caplog, peers, turn
+):
+    model = ScriptedModel([hold.then(turn("expert")), "Done."])
+    desk = StatelessAgent("desk", model_client=model, peers=[peers("expert")])
+    async with connect() as client, Worker(connect(), [desk]):
+        async with Worker(connect(), [agent("expert")]):
+            await client.agent("desk").start("Ask")
+            await hold.reached()
+        hold.release()
+        await within(30, lambda: "agent 'expert', which no worker serves" in caplog.text)
+
+
+@in_virtual_time
+async def test_replayed_record_still_has_its_headers(
+    connect, link, agent, file, asked, dead_letters
+):
+    async def prompt_from(record):
+        return record.headers["customer"].decode()
+
+    async with Worker(connect(), [agent(subscribe_topics="tickets")]):
+        file("Hi", headers=[("customer", b"ada")])
+        [letter] = await within(30, dead_letters)
+    async with Worker(connect(), [agent(subscribe_topics="tickets", prompt_from=prompt_from)]):
+        await replay(link, letter)
+        await within(30, lambda: asked == ["ada"])
 
 
 @pytest.mark.parametrize("kind", ["agent", "tool"])

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from pydantic import ValidationError
 
-from calfkit_client.broker.transport import Record, TopicPartition, Transport, read_range
+from calfkit_client.broker.transport import Headers, Record, TopicPartition, Transport, read_range
 from calfkit_core.content.parts import explain
 from calfkit_core.faults import ErrorReport
 from calfkit_core.formats.namespace import Namespace
@@ -77,6 +77,10 @@ class DeadLetter:
         return self.cause.replay_to is not None and self.cause.origin is not None
 
 
+def producers_headers(record: Record) -> Headers:
+    return [(name, value) for name, value in record.headers if not name.startswith("calf.")]
+
+
 async def read_dead_letters(transport: Transport) -> list[DeadLetter]:
     letters: list[DeadLetter] = []
 
@@ -99,7 +103,7 @@ async def replay(transport: Transport, letter: DeadLetter) -> None:
     cause, record = letter.cause, letter.record
     if cause.replay_to is None or cause.origin is None:
         raise ValueError(f"Dead letter {record.offset} holds no call, so it cannot be replayed.")
-    headers = [(REPLAY_HEADER, new_id().encode())]
+    headers = [*producers_headers(record), (REPLAY_HEADER, new_id().encode())]
     if cause.origin.topic != cause.replay_to:
         headers.append((ORIGIN_HEADER, cause.origin.encode()))
     await transport.send(cause.replay_to, record.key or b"", record.value, headers=headers)

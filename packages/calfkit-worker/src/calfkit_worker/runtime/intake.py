@@ -6,8 +6,13 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from calfkit_client import tracing
-from calfkit_client.broker.transport import Headers, Record
-from calfkit_client.control.deadletters import ORIGIN_HEADER, REPLAY_HEADER, Origin
+from calfkit_client.broker.transport import Record
+from calfkit_client.control.deadletters import (
+    ORIGIN_HEADER,
+    REPLAY_HEADER,
+    Origin,
+    producers_headers,
+)
 from calfkit_core.content.parts import text_of, value_of
 from calfkit_core.faults import ErrorReport, FaultTypes, report_exception
 from calfkit_core.formats import wire
@@ -52,10 +57,6 @@ class Delivery:
         headers = {name: value or b"" for name, value in producers_headers(self.record)}
         where = origin.topic, origin.partition, origin.offset, origin.timestamp
         return TriggerRecord(*where, key, self.record.value or b"", headers)
-
-
-def producers_headers(record: Record) -> Headers:
-    return [(name, value) for name, value in record.headers if not name.startswith("calf.")]
 
 
 def read(node: Node, topic: SourceTopic, record: Record) -> Delivery:

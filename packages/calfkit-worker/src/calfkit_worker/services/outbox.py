@@ -8,7 +8,7 @@ from aiokafka.errors import MessageSizeTooLargeError
 from calfkit_client.broker.provisioning import Topics
 from calfkit_client.broker.retry import BrokerRetry
 from calfkit_client.broker.transport import Headers, Record, Transport
-from calfkit_client.control.deadletters import DEAD_HEADER, Cause, Origin
+from calfkit_client.control.deadletters import DEAD_HEADER, Cause, Origin, producers_headers
 from calfkit_core.exceptions import ForbiddenTopicError, MissingTopicsError, TopicConfigError
 from calfkit_core.faults import ErrorReport, FaultTypes, stripped, with_details
 from calfkit_core.formats import topics as names
@@ -108,7 +108,7 @@ class Outbox:
         self, node: str, report: ErrorReport, record: Record, replay_to: str | None
     ) -> None:
         cause = Cause(node=node, report=report, origin=Origin.of(record), replay_to=replay_to)
-        await self._dead_letter(cause, record.key or b"", record.value)
+        await self._dead_letter(cause, record.key or b"", record.value, producers_headers(record))
 
     async def report_loss(self, node: str, report: ErrorReport) -> None:
         """Leave a dead letter for records that cannot be had."""
@@ -155,7 +155,9 @@ class Outbox:
         finally:
             self._notice_bytes -= len(value)
 
-    async def _dead_letter(self, cause: Cause, key: bytes, value: bytes | None) -> None:
+    async def _dead_letter(
+        self, cause: Cause, key: bytes, value: bytes | None, headers: Headers = ()
+    ) -> None:
         node, report, short_key = cause.node, cause.report, key[:_SHOWN_KEY_BYTES]
         # The key of a call or a reply is its run's id.
         shown = short_key.decode(errors="replace"), report.error_type, report.message
@@ -164,15 +166,15 @@ class Outbox:
         origin = cause.origin and cause.origin.model_copy(update={"key": None})
         bare = brief.model_copy(update={"replay_to": None, "origin": origin})
 
-        async def send(header: Cause, key: bytes, value: bytes | None) -> None:
-            headers = [(DEAD_HEADER, header.encode())]
+        async def send(cause: Cause, key: bytes, value: bytes | None, headers: Headers) -> None:
+            headers = [*headers, (DEAD_HEADER, cause.encode())]
             await self.send_bytes(names.DEAD_LETTERS, key, value, 0, headers)
             telemetry.dead_letters.add(1, {"calfkit.node": node, "error.type": report.error_type})
 
-        for header in cause, brief:
+        for each in cause, brief:
             with suppress(MessageSizeTooLargeError):
-                return await send(header, key, value)
-        return await send(bare, short_key, b"")
+                return await send(each, key, value, headers)
+        return await send(bare, short_key, b"", ())
 
 
 def _ever_smaller(node: str, reply: ReplyMessage) -> Iterator[ReplyMessage]:

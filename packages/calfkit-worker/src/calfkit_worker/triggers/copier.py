@@ -3,7 +3,7 @@
 from aiokafka.errors import MessageSizeTooLargeError
 
 from calfkit_client.broker.transport import Jump, Record, TopicPartition
-from calfkit_client.control.deadletters import ORIGIN_HEADER, Origin
+from calfkit_client.control.deadletters import ORIGIN_HEADER, Origin, producers_headers
 from calfkit_core.faults import ErrorReport, FaultTypes
 from calfkit_core.formats import wire
 from calfkit_core.formats.namespace import NAMESPACE_HEADER, Namespace
@@ -12,7 +12,6 @@ from calfkit_core.ids import derive_id
 from calfkit_core.limits import MAX_HANDOFFS
 from calfkit_core.logs import get_logger
 from calfkit_worker.contract.node import Node
-from calfkit_worker.runtime.intake import producers_headers
 from calfkit_worker.services.outbox import Outbox
 
 logger = get_logger("worker")
