@@ -167,6 +167,7 @@ class KafkaCluster:
 
     def __init__(self, folder, settings=None, *, routes=0):
         replicated = {
+            "auto.create.topics.enable": "true",  # As Kafka has it by default.
             "offsets.topic.replication.factor": 3,
             "replica.lag.time.max.ms": 5000,
             **(settings or {}),

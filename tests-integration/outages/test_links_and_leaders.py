@@ -141,6 +141,29 @@ async def test_topics_get_three_replicas_even_while_a_broker_is_down(cluster, op
         await eventually(cluster.is_in_sync, PATIENCE)
 
 
+async def test_topics_that_a_broker_made_anew_get_their_replicas_and_settings(
+    cluster, processes, opened
+):
+    operator = await opened.connect(cluster.address)
+    async with Shop(cluster.address, processes) as shop:
+        await shop.worker("agent", "quote")
+        topics = ["calf.cancellations", f"agent.{shop.agent}.private.input"]
+        before = await operator.describe(topics)
+        settings = [await operator.configs(topic) for topic in topics]
+        for topic in topics:
+            await operator.delete(topic)
+
+        async def is_as_before():
+            found = await operator.describe(topics)
+            if found != before or any(found[topic].id == before[topic].id for topic in topics):
+                return False
+            return [await operator.configs(topic) for topic in topics] == settings
+
+        await eventually(is_as_before, 60)
+        await shop.order(named("run", 8), ["quote"])
+        assert not await shop.finish()
+
+
 async def test_leader_that_dies_before_its_followers_copy_loses_no_accepted_run(cluster, processes):
     async with Shop(cluster.address, processes) as shop:
         first = await shop.worker("agent", "quote")

@@ -111,12 +111,7 @@ class Topics:
         found = await self._transport.describe([*wanted, *journals.values()])
         for topic in filter(found.__contains__, wanted):
             size = found.get(journals.get(topic, topic), found[topic]).partitions
-            if found[topic].partitions < size or await self._lacks_compaction(topic):
-                await self._transport.amend(self.spec(topic, size))
-
-    async def _lacks_compaction(self, topic: str) -> bool:
-        configs = await self._transport.configs(topic) if names.is_compacted(topic) else None
-        return configs is not None and "compact" not in (configs.get("cleanup.policy") or "")
+            await self._transport.amend(self.spec(topic, size))
 
     async def expect(self, topics: Sequence[str]) -> None:
         """Make sure of topics that are created only by provisioning, or by the broker itself."""

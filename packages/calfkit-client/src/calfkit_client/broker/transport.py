@@ -218,7 +218,10 @@ class Transport(Protocol):
     async def create(self, topics: Sequence[TopicSpec], timeout_ms: int) -> ProvisionReport: ...
 
     async def amend(self, topic: TopicSpec) -> None:
-        """Give a topic this many partitions at least, and if its policy differs, these settings."""
+        """Give a topic this many partitions at least.
+
+        With `configs`, also mend one that has another policy, or that was made with no settings.
+        """
 
     async def auto_create(self, topics: Sequence[str]) -> None:
         """Ask for topics as any Kafka client does, so that a broker set to create them will."""

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from calfkit_client.broker.provisioning import Topics
-from calfkit_client.broker.transport import TopicInfo, Transport
+from calfkit_client.broker.transport import TopicInfo, TopicSpec, Transport
 from calfkit_core.exceptions import MissingTopicsError, TopicConfigError
 from calfkit_core.formats import topics as names
 from calfkit_core.logs import get_logger
@@ -133,7 +133,7 @@ class TopicKeeper:
         size = max(sizes.values(), default=0)
         for small in [topic for topic in sizes if sizes[topic] < size]:
             try:
-                await self._transport.amend(self._topics.spec(small, size))
+                await self._transport.amend(TopicSpec(small, size, None, {}))
             except (MissingTopicsError, TopicConfigError) as error:
                 large = max(sizes, key=sizes.__getitem__)
                 raise TopicConfigError(

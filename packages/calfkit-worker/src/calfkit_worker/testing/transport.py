@@ -125,7 +125,8 @@ class MemoryTransport:
 
     async def amend(self, topic: TopicSpec) -> None:
         size = len(self.broker.partitions(topic.name))
-        self.broker.specs[topic.name] = replace(topic, partitions=size)
+        if topic.configs:
+            self.broker.specs[topic.name] = replace(topic, partitions=size)
         if size < topic.partitions:
             self.broker.add_partitions(topic.name, topic.partitions)
 

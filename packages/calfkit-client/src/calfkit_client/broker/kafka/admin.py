@@ -9,11 +9,12 @@ import aiokafka
 from aiokafka import errors
 from aiokafka.admin import AIOKafkaAdminClient, NewPartitions, NewTopic
 from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
+from aiokafka.protocol.admin import AlterPartitionReassignmentsRequest
 
 from calfkit_client.broker.kafka.cluster import LOOKS, Cluster
 from calfkit_client.broker.kafka.errors import translated
 from calfkit_client.broker.kafka.line import Line
-from calfkit_client.broker.kafka.protocol import SettingsRequest
+from calfkit_client.broker.kafka.protocol import SettingsRequest, TopicLayout
 from calfkit_client.broker.transport import GroupInfo, ProvisionReport, TopicPartition, TopicSpec
 from calfkit_core.exceptions import (
     CalfkitError,
@@ -27,6 +28,8 @@ from calfkit_core.logs import get_logger
 logger = get_logger("kafka")
 
 _REPLICAS = 3
+_POLICY = "cleanup.policy"
+_SET_ON_THE_TOPIC = 1
 _IN_SYNC = "min.insync.replicas"
 _UNAUTHORIZED = (errors.TopicAuthorizationFailedError, errors.ClusterAuthorizationFailedError)
 _BAD_SETTINGS = (
@@ -61,15 +64,8 @@ class KafkaAdmin:
         await self._line.close()
 
     async def configs(self, topic: str) -> Mapping[str, str] | None:
-        # Asking for particular keys makes Tansu drop the connection, so ask for all.
-        resource = ConfigResource(ConfigResourceType.TOPIC, topic)
-        for _ in range(2 * LOOKS):
-            [response] = await self._ask(lambda admin: admin.describe_configs([resource]), topic)
-            code, _, _, _, entries = response.resources[0]
-            if code != errors.UnknownTopicOrPartitionError.errno:
-                break
-            await asyncio.sleep(0.1)  # Not every broker has heard of a new topic yet.
-        return None if code else {entry[0]: entry[1] for entry in entries}
+        entries = await self._config_entries(topic)
+        return None if entries is None else {entry[0]: entry[1] for entry in entries}
 
     async def create(self, topics: Sequence[TopicSpec], timeout_ms: int) -> ProvisionReport:
         report = ProvisionReport()
@@ -100,15 +96,22 @@ class KafkaAdmin:
         return report
 
     async def amend(self, spec: TopicSpec) -> None:
-        with translated(self._options, spec.name):
-            found = (await self._cluster.describe([spec.name], expected=True)).get(spec.name)
-        if found is None:
-            raise MissingTopicsError([spec.name])
-        policy, configs = spec.configs.get("cleanup.policy"), await self.configs(spec.name)
-        if policy and configs is not None and (configs.get("cleanup.policy") or "delete") != policy:
-            await self._change_settings(_wish(spec, found.info.replicas))
-        if found.info.partitions < spec.partitions:
+        if (await self._layout(spec.name)).info.partitions < spec.partitions:
             await self._add_partitions(spec)
+        if not spec.configs or (entries := await self._config_entries(spec.name)) is None:
+            return
+        policy = next((entry[1] for entry in entries if entry[0] == _POLICY), None) or "delete"
+        is_wrong = policy != spec.configs.get(_POLICY, policy)
+        # A consumer that asks for a deleted topic brings it back so, if the broker lets it.
+        is_bare = not any(entry[3] == _SET_ON_THE_TOPIC for entry in entries)
+        if is_wrong or (is_bare and not self._is_minimal):
+            replicas = await self._replicate(spec)
+            try:
+                await self._change_settings(_wish(spec, replicas))
+            except ForbiddenTopicError as error:
+                if is_wrong:
+                    raise
+                logger.warning("%r has only the broker's default settings. %s", spec.name, error)
 
     async def auto_create(self, topics: Sequence[str]) -> None:
         await self._ask(lambda admin: admin.describe_topics(list(topics)))
@@ -159,6 +162,23 @@ class KafkaAdmin:
         with translated(self._options, topic):
             return await self._line.ask(insist)
 
+    async def _layout(self, topic: str) -> TopicLayout:
+        with translated(self._options, topic):
+            if found := await self._cluster.describe([topic], expected=True):
+                return found[topic]
+        raise MissingTopicsError([topic])
+
+    async def _config_entries(self, topic: str) -> list[tuple[Any, ...]] | None:
+        # Asking for particular keys makes Tansu drop the connection, so ask for all.
+        resource = ConfigResource(ConfigResourceType.TOPIC, topic)
+        for _ in range(2 * LOOKS):
+            [response] = await self._ask(lambda admin: admin.describe_configs([resource]), topic)
+            code, _, _, _, entries = response.resources[0]
+            if code != errors.UnknownTopicOrPartitionError.errno:
+                break
+            await asyncio.sleep(0.1)  # Not every broker has heard of a new topic yet.
+        return None if code else entries
+
     async def _create(self, topics: list[TopicSpec], timeout_ms: int) -> Any:
         new = [NewTopic(t.name, t.partitions, t.replicas, None, dict(t.configs)) for t in topics]
         return (await self._ask(lambda admin: admin.create_topics(new, timeout_ms))).topic_errors
@@ -173,6 +193,30 @@ class KafkaAdmin:
         if is_about_replicas and not asked.replicas and fewer >= len(self._cluster.brokers):
             return _wish(asked, fewer)
         return None
+
+    async def _replicate(self, spec: TopicSpec) -> int:
+        """Give a topic that has one replica more of them, and return how many it has."""
+        layout, brokers = await self._layout(spec.name), sorted(self._cluster.brokers)
+        wanted = min(spec.replicas or _REPLICAS, len(brokers))
+        if layout.info.replicas > 1 or wanted == 1 or not layout.is_whole:
+            return layout.info.replicas
+        moves = [
+            (number, (2 * brokers)[brokers.index(leader) :][:wanted], {})
+            for number, leader in layout.leaders.items()
+        ]
+        timeout_ms = int(1000 * self._options.request_timeout)
+        request = AlterPartitionReassignmentsRequest(timeout_ms, [(spec.name, moves, {})], {})
+        with translated(self._options, spec.name):
+            response = await self._cluster.ask(request)
+        answers = [answer for _, answers, _ in response.responses for answer in answers]
+        if code := response.error_code or max((answer[1] for answer in answers), default=0):
+            logger.warning(
+                "%r came back with one replica, and could not be given more (%s). Reassign it, "
+                "and turn off the brokers' auto.create.topics.enable.",
+                *(spec.name, errors.for_code(code).__name__),
+            )
+            return 1
+        return wanted
 
     async def _change_settings(self, wanted: TopicSpec) -> None:
         wish: TopicSpec | None = wanted

@@ -19,7 +19,7 @@ from calfkit_client.broker.kafka.options import KafkaOptions
 from calfkit_client.broker.kafka.protocol import Metadata, TopicLayout, TopicsRequest
 from calfkit_client.broker.kafka.troubles import Troubles
 from calfkit_client.broker.transport import TopicPartition
-from calfkit_core.exceptions import CalfkitError, MissingTopicsError
+from calfkit_core.exceptions import MissingTopicsError
 from calfkit_core.logs import get_logger
 
 logger = get_logger("kafka")
@@ -190,8 +190,8 @@ class Cluster:
             try:
                 with translated(self.link.options):
                     found = await self.describe(topics)
-            except CalfkitError as error:
-                self.troubles.note_cluster(str(error), is_whole=False)
+            except Exception as error:
+                self.troubles.note_cluster(str(error) or repr(error), is_whole=False)
             else:
                 self.troubles.note_cluster(None, is_whole=all(t.is_whole for t in found.values()))
 

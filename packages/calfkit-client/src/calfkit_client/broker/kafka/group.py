@@ -38,6 +38,7 @@ class _Member(aiokafka.ConsumerRebalanceListener):  # type: ignore[misc]
     ) -> None:
         self.consumer = aiokafka.AIOKafkaConsumer(**settings)
         self.has_joined = False
+        self.is_leaving = False
         self.is_over = False
         self.joining_since: float | None = time.monotonic()
         self.committing = asyncio.Lock()
@@ -65,7 +66,7 @@ class _Member(aiokafka.ConsumerRebalanceListener):  # type: ignore[misc]
     async def on_partitions_assigned(self, assigned: Collection[aiokafka.TopicPartition]) -> None:
         self.consumer.pause(*assigned)
         self.has_joined, self.joining_since = True, None
-        if not self.is_over:
+        if not (self.is_leaving or self.is_over):
             await self._on_assigned(sorted(TopicPartition(*p) for p in assigned))
 
 
@@ -124,6 +125,7 @@ class KafkaMembership:
     async def commit(self, offsets: Mapping[TopicPartition, int]) -> bool:
         if (member := self._member) is None:
             return False
+        topics = sorted({partition.topic for partition in offsets})
         try:
             async with asyncio.timeout(min(5, self._options.patience)), member.committing:
                 # One that is sent behind a request to join is refused as out of date. aiokafka
@@ -135,12 +137,12 @@ class KafkaMembership:
                         {aiokafka.TopicPartition(*p): offset for p, offset in offsets.items()}
                     )
         except errors.TopicAuthorizationFailedError:
-            topics = sorted({partition.topic for partition in offsets})
             self._note((self, *topics), f"This user may not read {topics}. Grant it Read.")
             return False
         except (errors.KafkaError, TimeoutError) as error:
             logger.debug("Group %r took no commit: %r", self._group, error)
             return False
+        self._cluster.troubles.clear((self, *topics))
         return True
 
     async def _stay(self) -> None:
@@ -197,6 +199,7 @@ class KafkaMembership:
                     if not member.joining_since:
                         raise TimeoutError("its coordinator does not answer") from None
             await asyncio.sleep(_CHECK_INTERVAL)
+        member.is_leaving = True
         await self._listener.before_rebalance()
 
     async def _assigned(self, partitions: list[TopicPartition]) -> None:

@@ -5,7 +5,7 @@ import difflib
 import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer
@@ -87,6 +87,10 @@ class KafkaOptions:
     @property
     def request_timeout(self) -> float:
         return float({**_TIMEOUTS, **self.shared}["request_timeout_ms"]) / 1000
+
+    @cached_property
+    def reads_committed(self) -> bool:
+        return bool(self.consumer()["isolation_level"] == "read_committed")
 
     @property
     def patience(self) -> float:

@@ -168,7 +168,7 @@ class KafkaTransport:
         await self._admin.delete(topic)
 
     async def offsets(self, partition: TopicPartition) -> range:
-        committed = self._cluster.link.options.consumer()["isolation_level"] == "read_committed"
+        committed = self._cluster.link.options.reads_committed
         first = await self._cluster.offset(partition, FIRST, committed=committed)
         end = await self._cluster.offset(partition, LAST, committed=committed)
         if self._profile.end_offset_lags and end > first:

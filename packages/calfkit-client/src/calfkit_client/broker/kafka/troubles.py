@@ -35,6 +35,8 @@ class Troubles:
         self._notes.pop(key, None)
 
     def note_cluster(self, outage: str | None, *, is_whole: bool) -> None:
+        if self._outage and not outage:
+            self._notes.clear()  # Any that outlasts the outage will be met again.
         self._outage = outage
         self._whole_since = (self._whole_since or time.monotonic()) if is_whole else None
 

@@ -107,6 +107,9 @@ class KafkaWriter:
             is_silence = isinstance(error.__cause__, NO_ANSWER)
             troubles.note(key, f"Cannot write to {topic!r}. {error}", is_silence=is_silence)
             raise
+        except MissingTopicsError:
+            troubles.clear(key)
+            raise
         troubles.clear(key)
         return written
 

@@ -317,7 +317,7 @@ class KafkaReader:
         for partition, place in self._active().items():
             offset, damage = place.offset, None
             with suppress(errors.KafkaError, CalfkitError):  # The consumer will meet it again.
-                damage = await find_damage(self._cluster, partition, offset, self._settings)
+                damage = await find_damage(self._cluster, partition, offset)
             if damage and self._is_current(partition, place) and place.offset == offset:
                 is_found = True
                 self._deliver(partition, place, damage.before)

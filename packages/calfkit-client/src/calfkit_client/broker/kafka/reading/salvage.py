@@ -1,7 +1,7 @@
 """Finds the batch that a consumer could not decode. Its error names no partition and no offset."""
 
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import aiokafka
 from aiokafka.consumer.fetcher import PartitionRecords
@@ -21,12 +21,9 @@ class Damage(NamedTuple):
     error: Exception
 
 
-async def find_damage(
-    cluster: Cluster, partition: TopicPartition, offset: int, settings: dict[str, Any]
-) -> Damage | None:
-    """Fetch once more as a consumer with these settings did, and decode as far as it goes."""
-    committed = settings["isolation_level"] == "read_committed"
-    size = settings["max_partition_fetch_bytes"]
+async def find_damage(cluster: Cluster, partition: TopicPartition, offset: int) -> Damage | None:
+    """Fetch once more as the consumer did, and decode as far as it goes."""
+    committed, size = cluster.link.options.reads_committed, cluster.link.options.max_message_bytes
     wanted = [(partition.topic, [(partition.partition, offset, size)])]
     answer = await cluster.ask_leader(partition, FetchRequest(_WAIT_MS, 1, size, committed, wanted))
     data, aborted = answer[-1] or b"", next((f for f in answer if isinstance(f, list)), None)

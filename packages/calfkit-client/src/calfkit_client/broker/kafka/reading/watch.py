@@ -24,8 +24,9 @@ _PROOF_INTERVAL = 10.0
 
 
 async def end_of_table(cluster: Cluster, topic: str) -> int:
+    committed = cluster.link.options.reads_committed
     try:
-        return await cluster.offset(TopicPartition(topic, 0), LAST, committed=False)
+        return await cluster.offset(TopicPartition(topic, 0), LAST, committed=committed)
     except ForbiddenTopicError:
         raise
     except MissingTopicsError:
@@ -124,7 +125,8 @@ class KafkaWatch:
                 if time.monotonic() - proved_at > _PROOF_INTERVAL:
                     proved_at = time.monotonic()
                     with suppress(CalfkitError):
-                        self._wanted = await end_of_table(self._cluster, self._topic)
+                        latest = await end_of_table(self._cluster, self._topic)
+                        self._wanted = max(self._wanted, latest)
                 await self._mend(wanted if wipes == self._wipes else 0)
                 troubles.clear(self)
             except Exception as error:
@@ -189,8 +191,11 @@ class KafkaWatch:
         link = self._cluster.link
         common = link.aimed(link.options.admin())
         servers = ",".join(common.pop("bootstrap_servers"))
+        own = link.options.fetch_sizes() | {
+            "isolation_level": link.options.consumer()["isolation_level"]
+        }
         table: KafkaTable[bytes] = KafkaTable(
-            connection=KafkaConnectionConfig(servers, common, {}, link.options.fetch_sizes()),
+            connection=KafkaConnectionConfig(servers, common, consumer_opts=own),
             topic=self._topic,
             value_decoder=bytes,
             catchup_timeout=2 * self._timeout,  # Ours ends first, and ends it.
