@@ -38,6 +38,7 @@ class Storm:
         self._runs = []
         self._struck_at = None
         self._routes = {}
+        self._dead_brokers = []
         self._tables = cycle(TABLES)
 
     async def begin(self):
@@ -58,6 +59,9 @@ class Storm:
 
     async def batch(self, faults, kind, size):
         """Return the seconds from the faults until the last run of their batch had ended."""
+        while self._dead_brokers:
+            await self._dead_brokers.pop().start()
+            await eventually(self._cluster.is_in_sync, PATIENCE)
         await self.replenish()
         self._runs = named(f"run{len(self.shop.handles)}-", size)
         self._struck_at = None
@@ -142,12 +146,11 @@ class Storm:
         assert await extra.stop(PATIENCE) == 0
 
     async def kill_leader(self, kind, batch):
+        """It stays down until the next batch."""
         broker = await self._cluster.leader_of(self._inputs(kind)[0])
         await self._strike(kind)
         broker.kill()
-        await asyncio.wait([batch])
-        await broker.start()
-        await eventually(self._cluster.is_in_sync, PATIENCE)
+        self._dead_brokers.append(broker)
 
     async def freeze_leader(self, kind, batch):
         broker = await self._cluster.leader_of(self._inputs(kind)[0])

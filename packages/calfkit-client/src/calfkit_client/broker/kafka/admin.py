@@ -200,7 +200,7 @@ class KafkaAdmin:
         wanted = min(spec.replicas or _REPLICAS, len(brokers))
         if layout.info.replicas > 1 or wanted == 1 or not layout.is_whole:
             return layout.info.replicas
-        moves = [
+        moves: list[Any] = [
             (number, (2 * brokers)[brokers.index(leader) :][:wanted], {})
             for number, leader in layout.leaders.items()
         ]
