@@ -11,13 +11,23 @@ from pathlib import Path
 import pytest
 from faststream.security import SASLScram256, SASLScram512
 
-from calfkit import Client, FaultTypes, StatelessAgent, Worker, agent_tool
-from calfkit.exceptions import MeshUnavailableError, MissingTopicsError
+from calfkit import (
+    Allow,
+    Client,
+    FaultTypes,
+    Interactive,
+    StatelessAgent,
+    ToolContext,
+    Worker,
+    agent_tool,
+)
+from calfkit.exceptions import ApprovalNotPendingError, MeshUnavailableError, MissingTopicsError
 from calfkit.provisioning import provision_topics, topics_for_nodes
 from calfkit.testing import ScriptedModel, tool_call
 from calfkit_client.client import connection_of
 from calfkit_client.control.deadletters import read_dead_letters
 from harness import eventually, unique
+from harness.control import fault_of, output_of, pending
 
 pytestmark = pytest.mark.xdist_group("kafka")
 
@@ -148,3 +158,59 @@ async def test_least_grants_serve_runs_and_a_missing_one_is_named(secure_broker,
     async with Worker(desk, [agent]), Worker(tools, [tool]):
         assert (await clerk.execute("Add.", timeout=60)).output == "3"
     assert caplog.text == ""
+
+
+def make_shop(space, keys):
+    @agent_tool
+    def refund(ctx: ToolContext) -> str:
+        keys.append(ctx.idempotency_key)
+        return space
+
+    def model(request):
+        last = request.messages[-1]
+        return last.content if last.role == "tool" else tool_call("refund")
+
+    options = {"tools": [refund], "permission": Interactive()}
+    desk = StatelessAgent("desk", model_client=ScriptedModel(model), **options)
+    desk.before_node(lambda ctx: keys.append(ctx.idempotency_key))
+    return desk, refund
+
+
+async def test_one_prefix_confines_a_namespace_that_shares_nothing(secure_broker, log_in, caplog):
+    keys = {"staging": [], "production": []}
+    for space in keys:
+        grants = [("All", kind, f"{space}.*") for kind in ("topic", "group")]
+        await secure_broker.allow(space, grants)
+    staging = log_in("staging", namespace="staging")
+    production = log_in("production", namespace="production", inbox_topic="web")
+
+    async def is_granted():
+        with suppress(MissingTopicsError):  # The broker takes a moment to apply a grant.
+            return await production.attach("run")
+
+    await eventually(is_granted)
+    async with (
+        Worker(staging, make_shop("staging", keys["staging"])),
+        Worker(production, make_shop("production", keys["production"])),
+    ):
+        paid, stopped = [
+            [await c.agent("desk").start("Pay.", correlation_id=run) for c in (staging, production)]
+            for run in ("paid", "stopped")
+        ]
+        [foreign] = await pending(staging, run="paid")
+        with pytest.raises(ApprovalNotPendingError):
+            await production.approvals.resolve(foreign.id, Allow())
+        await staging.cancel("stopped")
+        assert (await fault_of(stopped[0])).error_type == FaultTypes.RUN_CANCELLED
+        for approval in await pending(production, 2):
+            await production.approvals.resolve(approval.id, Allow())
+        assert [await output_of(each) for each in (paid[1], stopped[1])] == ["production"] * 2
+        await staging.approvals.resolve(foreign.id, Allow())
+        assert await output_of(paid[0]) == "staging"
+    assert [len(set(seen)) for seen in keys.values()] == [3, 4]
+    assert set(keys["staging"]).isdisjoint(keys["production"])
+    assert caplog.text == ""
+
+    misconfigured = log_in("staging", namespace="production")
+    with pytest.raises(MissingTopicsError, match=r"production\.calf\."):
+        await misconfigured.agent("desk").start("Pay.")

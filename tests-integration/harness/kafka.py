@@ -35,6 +35,7 @@ _JVM = [
 ]
 _RESOURCES = {"topic": 2, "group": 3}
 _OPERATIONS = {
+    "All": 2,
     "Read": 3,
     "Write": 4,
     "Create": 5,
@@ -221,7 +222,7 @@ class SecureKafkaBroker(KafkaBroker):
     """
 
     username = "calf"
-    guests = ("guest", "agent", "tool", "caller")
+    guests = ("guest", "agent", "tool", "caller", "staging", "production")
     password = "correct-horse"
 
     def __init__(self, folder, settings=None):

@@ -95,6 +95,26 @@ async def test_run_under_way_reports_to_an_inbox_that_was_deleted(inbox, lose):
         assert await output_of(await client.attach(handle.correlation_id)) == "First."
 
 
+async def test_result_that_is_removed_unread_is_a_fault_and_no_second_run():
+    hold = Hold()
+    agent = desk([hold.then("Done.")])
+    async with MemoryMesh(agent) as client:
+        handle = await client.agent("desk").start("Go")
+        await hold.reached()
+        broker, inbox = broker_of(client), (client.inbox_topic, 0)
+        log = broker.logs[inbox]
+
+        def expire_the_reply():
+            if log.records and b'"kind":"reply"' in log.records[-1].value:
+                broker.expire(inbox)
+
+        log.on_append.append(expire_the_reply)
+        hold.release()
+        report = await fault_of(handle)
+    assert (report.error_type, len(agent.requests)) == (FaultTypes.DELIVERY_FAILED, 1)
+    assert "retention" in report.message
+
+
 async def test_run_on_a_broker_that_comes_back_empty_is_a_fault_and_the_client_goes_on():
     async with MemoryMesh() as client:
         handle = await client.agent("desk").start("Go")

@@ -99,7 +99,7 @@ async def read_dead_letters(transport: Transport) -> list[DeadLetter]:
 
 
 async def replay(transport: Transport, letter: DeadLetter) -> None:
-    """Give the record to its node again, as a new frame with a new idempotency key."""
+    """Give the record to its node again, as a new frame with the same idempotency keys."""
     cause, record = letter.cause, letter.record
     if cause.replay_to is None or cause.origin is None:
         raise ValueError(f"Dead letter {record.offset} holds no call, so it cannot be replayed.")

@@ -78,6 +78,9 @@ class CallMessage(Envelope):
 
     kind: Literal["call"] = "call"
     frame_id: str
+    replay_of: str | None = Field(
+        default=None, description="In a dead letter's replay, the frame id that it had at first."
+    )
     reply_to: Address | None = None
     emitter_node_id: str | None = None
     emitter_node_kind: str | None = None
@@ -99,6 +102,10 @@ class CallMessage(Envelope):
     budget: Budget | None = None
     spent: Spend | None = Field(default=None, description="Spent of `budget` before a handoff.")
     trace: dict[str, str] | None = None
+
+    @property
+    def idempotency_key(self) -> str:
+        return self.replay_of or self.frame_id
 
     @property
     def is_root(self) -> bool:

@@ -164,8 +164,8 @@ class SeamContext:
 
     @property
     def idempotency_key(self) -> str:
-        """The same on every delivery of the call that opened this frame."""
-        return self._step.call.frame_id
+        """The same on every delivery and replay of the call that opened this frame."""
+        return self._step.call.idempotency_key
 
 
 _FIXED = SeamContext.__annotations__.keys() - {"state", "failing_call", "exception"}

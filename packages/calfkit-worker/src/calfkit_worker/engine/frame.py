@@ -38,6 +38,7 @@ class Frame:
     spent: Spend = _NO_SPEND
 
     batch: dict[str, Request] = field(default_factory=dict)
+    batch_step: int = 0
     sent: dict[str, Terms] = field(default_factory=dict)
     parked: dict[str, Parked] = field(default_factory=dict)
     answers: dict[str, Answer] = field(default_factory=dict)
@@ -72,6 +73,7 @@ class Frame:
         self.spent = entry.spent or self.spent
         if entry.batch is not None:
             self.batch, self.answers, self.has_run = entry.batch, {}, True
+            self.batch_step = entry.step
         self.answers |= entry.answers or {}
         self.cancelled_at = entry.cancelled_at or self.cancelled_at
         self.end = entry.end or self.end
@@ -98,6 +100,11 @@ class Frame:
     def callee_id(self, node: str, step: int, place: int | str) -> str:
         """A correlation id that is used again after the dedup window gets calls of its own."""
         return derive_id(node, self.call.frame_id, self.call.start_id or "", step, place)
+
+    def first_callee_id(self, node: str, step: int, place: int | str) -> str | None:
+        """In a dead letter's replay, the id that this callee had before."""
+        first = self.call.replay_of
+        return first and derive_id(node, first, self.call.start_id or "", step, place)
 
     def approvals(self) -> dict[str, str]:
         """Map the id of each approval that it waits for to the id of the parked call."""

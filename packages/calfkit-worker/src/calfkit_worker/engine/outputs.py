@@ -88,10 +88,12 @@ def _call(
     if request.tool and request.tool_call:
         body = request.tool_call.model_copy(update={"name": request.tool})
     withholds_text = not request.tool and (call.withholds_text or node.withholds_text())
+    place = list(frame.batch).index(call_id)
     return request.topic or "", CallMessage(
         correlation_id=call.correlation_id,
         start_id=None if request.tool else call.start_id,
         frame_id=call_id,
+        replay_of=frame.first_callee_id(node.topics.input, frame.batch_step, place),
         reply_to=address,
         emitter_node_id=node.name,
         emitter_node_kind=node.kind,
@@ -116,6 +118,7 @@ def _handoff(node: Node, frame: Frame, entry: Entry) -> CallMessage:
     call = frame.call
     changes = {
         "frame_id": frame.callee_id(node.topics.input, entry.step, "handoff"),
+        "replay_of": frame.first_callee_id(node.topics.input, entry.step, "handoff"),
         "emitter_node_id": node.name,
         "emitter_node_kind": node.kind,
         "handoffs": (call.handoffs or 0) + 1,

@@ -93,8 +93,7 @@ def read(node: Node, topic: SourceTopic, record: Record) -> Delivery:
         delivery.problem = _undecodable(reason + "." + advice)
 
     if (replay := headers.get(REPLAY_HEADER)) and isinstance(delivery.message, CallMessage):
-        fresh = {"frame_id": derive_id(delivery.message.frame_id, replay.hex()), "deadline": None}
-        delivery.message = delivery.message.model_copy(update=fresh)
+        delivery.message = _replayed(delivery.message, replay)
     return delivery
 
 
@@ -110,6 +109,13 @@ async def prompt_of(node: Node, delivery: Delivery) -> Any:
         message = f"prompt_from raised {type(error).__name__}: {cause.message}"
         undecodable = FaultTypes.DELIVERY_UNDECODABLE
         return ErrorReport(error_type=undecodable, message=message, causes=[cause])
+
+
+def _replayed(call: CallMessage, replay: bytes) -> CallMessage:
+    """A frame of its own, or it would be dropped as a repeat."""
+    frame_id = derive_id(call.frame_id, replay.hex())
+    changes = {"frame_id": frame_id, "replay_of": call.idempotency_key, "deadline": None}
+    return call.model_copy(update=changes)
 
 
 def _undecodable(reason: str) -> ErrorReport:
