@@ -105,7 +105,7 @@ async def test_one_prefix_covers_all_but_the_users_own_topics(deploy):
 
 async def test_record_on_a_users_topic_starts_a_run_in_each_namespace(deploy):
     spaces = await deploy(subscribe_topics="orders", prompt_from=lambda record: "Pay.")
-    await produce(spaces[0].client, "orders", b"{}")
+    await produce(spaces[0].client, "orders", b'{"kind": "call", "correlation_id": "555-0100"}')
     await eventually(lambda: all(len(set(space.keys)) == 2 for space in spaces))
     assert are_apart(spaces)
 

@@ -146,6 +146,11 @@ class Client:
         await self.aclose()
 
 
+def pattern_of(client: Client) -> Connection:
+    """Return a connection whose broker and settings are to be copied, and not used."""
+    return client._connections.latest  # noqa: SLF001
+
+
 def connection_of(client: Client) -> Connection:
-    """Return what is behind a client, for Calfkit's other packages."""
+    """Return what is behind a client in this event loop, for Calfkit's other packages."""
     return client._connections.current()  # noqa: SLF001

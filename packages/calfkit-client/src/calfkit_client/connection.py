@@ -28,6 +28,10 @@ logger = get_logger("client")
 _TIME_TO_TIDY = 3.0
 
 
+def new_inbox() -> str:
+    return EPHEMERAL_INBOX + new_id()
+
+
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     """All that makes a connection, but for its broker."""
@@ -36,7 +40,7 @@ class Settings:
     provisioning: ProvisioningConfig | None = None
     deps_factory: Callable[[], Mapping[str, Any]] | None = None
     named_inbox: str | None = None
-    own_inbox: str = field(default_factory=lambda: EPHEMERAL_INBOX + new_id())
+    own_inbox: str = field(default_factory=new_inbox)
     directory_tuning: KTableReaderTuning | None = None
     stale_after: float | None = None
     catchup_timeout: float = 30
@@ -76,7 +80,7 @@ class Connection:
 
     @property
     def has_used_inbox(self) -> bool:
-        return self._upkeep is not None
+        return self._upkeep is not None or self.inbox.is_open
 
     async def open_inbox(self) -> None:
         """Return once whatever is written to the inbox from now on will be read."""

@@ -1,31 +1,39 @@
 """A client may be used in one event loop after another, or in several threads' loops at once."""
 
 import asyncio
+import os
 import threading
 from contextlib import suppress
+from dataclasses import replace
 
 from calfkit_client.broker.transport import Transport
-from calfkit_client.connection import Connection, Settings
+from calfkit_client.connection import Connection, Settings, new_inbox
 
 
 class Connections:
     """Gives each event loop a connection of its own, which ends with it. They share the inbox."""
 
     def __init__(self, broker: Transport, settings: Settings) -> None:
+        self._closed = False
+        self._begin(broker, settings)
+
+    def _begin(self, broker: Transport, settings: Settings) -> None:
+        self._process = os.getpid()
         self._latest = Connection(broker, settings)
         self._is_latest_free = True
         self._open: dict[asyncio.AbstractEventLoop, tuple[Connection, asyncio.Task[None]]] = {}
         self._has_used_inbox = False
-        self._closed = False
         self._lock = threading.Lock()
 
     @property
     def latest(self) -> Connection:
         """A connection to read the settings of, with or without a loop."""
+        self._notice_fork()
         return self._latest
 
     def current(self) -> Connection:
         """Return the running loop's connection. Once they are closed, one that says so."""
+        self._notice_fork()
         try:
             loop = asyncio.get_running_loop()
         except RuntimeError:
@@ -43,6 +51,7 @@ class Connections:
 
     async def close(self) -> None:
         loop = asyncio.get_running_loop()
+        self._notice_fork()
         with self._lock:
             if self._closed:
                 return
@@ -61,6 +70,12 @@ class Connections:
         if loop in keepers:
             await asyncio.wait([keepers[loop]])
 
+    def _notice_fork(self) -> None:
+        """Forked processes must not share an inbox that the first of them to close deletes."""
+        if self._process != os.getpid() and not self._closed:
+            settings = replace(self._latest.settings, own_inbox=new_inbox())
+            self._begin(self._latest.broker.fork(), settings)
+
     def _take(self) -> Connection:
         if not self._is_latest_free:
             self._latest = Connection(self._latest.broker.fork(), self._latest.settings)
@@ -74,7 +89,8 @@ class Connections:
     async def _close_with(self, loop: asyncio.AbstractEventLoop, connection: Connection) -> None:
         try:
             await loop.create_future()  # `asyncio.run` cancels every task as it ends.
-        finally:
+        except asyncio.CancelledError:
             with self._lock:
                 self._forget(loop)
             await connection.close()
+            raise

@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any, Self
 
-from calfkit_client.client import Client, connection_of
+from calfkit_client.client import Client, pattern_of
 from calfkit_client.connection import Connection
 from calfkit_core.exceptions import LifecycleConfigError
 from calfkit_core.ids import new_id
@@ -63,7 +63,7 @@ class Worker(Lifecycle):
         start_at = str(consumer.pop("auto_offset_reset", "latest")).strip().lower()
         if start_at not in ("earliest", "latest"):
             raise ValueError(f"auto_offset_reset is 'earliest' or 'latest', not {start_at!r}.")
-        model = connection_of(client)
+        model = pattern_of(client)
         settings = replace(
             model.settings,
             directory_tuning=control_plane.reader_tuning,

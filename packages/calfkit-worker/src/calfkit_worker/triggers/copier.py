@@ -61,7 +61,7 @@ class Copier:
         if sender == (self._namespace.name or ""):
             return False
         found = wire.salvage(record.value)
-        if not (found and found.kind == "call"):
+        if not (found and found.kind == "call" and found.frame_id):
             return False
         if not self._has_met_stranger:
             self._has_met_stranger = True
