@@ -86,7 +86,11 @@ triage = StatelessAgent(
     pricing=Pricing(3, 15),
 )
 billing = StatelessAgent(
-    "billing", model_client=ScriptedModel(billing_script), tools=[lookup], permission=AllowAll()
+    "billing",
+    model_client=ScriptedModel(billing_script),
+    tools=[lookup],
+    permission=AllowAll(),
+    pricing=Pricing(3, 15),
 )
 orator = StatelessAgent("orator", model_client=FunctionModel(stream_function=halting_speech))
 nodes = [triage, billing, orator, *tools]

@@ -1,6 +1,8 @@
 import json
+import re
 import threading
 from contextlib import AsyncExitStack
+from pathlib import Path
 
 import pytest
 
@@ -62,6 +64,62 @@ async def test_ls_counts_replicas_and_unfinished_records(operator, serve):
     for handle in handles:
         await handle.result(timeout=60)
     await eventually(lambda: listed(operator, "ls", name=name, lag=0), 90)
+
+
+async def test_ls_lists_the_nodes_that_are_called_but_not_served(operator, broker):
+    namespace = operator.env["CALFKIT_NAMESPACE"] = unique("shop")
+    renamed = agent_tool(lambda: "paid", name="pay")
+    clerk = StatelessAgent(
+        "clerk", model_client=ScriptedModel(lambda _: tool_call("pay")), tools=[renamed]
+    )
+    stopped, retired = (
+        StatelessAgent(name, model_client=ScriptedModel(lambda _: "."))
+        for name in ("stopped", "retired")
+    )
+    async with Client.connect(broker.address, namespace=namespace) as client:
+        async with Worker(client, [stopped, retired], group_id="of-its-own"):
+            for name in "stopped", "retired":
+                await client.agent(name).execute("Hello", timeout=60)
+        async with Worker(client, [clerk]):
+            for name in "stopped", "clerk", "clerk":
+                await client.agent(name).send("Hello")
+            await eventually(lambda: listed(operator, "ls", name="pay", lag=2), 90)
+            table = (await operator.ck("ls")).stdout.splitlines()[1:]
+    assert table[0].split()[:3] == ["clerk", "agent", "1"]
+    assert [row.split()[:7] for row in table[1:]] == [
+        ["stopped", "agent", "0", "1", "No", "worker", "serves"],
+        ["pay", "tool", "0", "2", "No", "worker", "serves"],
+    ]
+
+
+@pytest.mark.xdist_group("kafka")
+async def test_prune_deletes_the_inbox_of_a_killed_client_and_no_other(
+    tmp_path, kafka_broker, processes
+):
+    operator = Shell(tmp_path, kafka_broker.address)
+    namespace = operator.env["CALFKIT_NAMESPACE"] = unique("shop")
+    script = """
+        import asyncio
+        from calfkit import Client
+
+        async def main():
+            client = Client.connect()
+            await client.attach("run")
+            print(client.inbox_topic, "ready")
+            await asyncio.Event().wait()
+
+        asyncio.run(main())
+    """
+    killed = await processes.start(script, env=operator.env)
+    killed.kill()
+    abandoned = killed.output.split()[0]
+    async with Client.connect(kafka_broker.address, namespace=namespace) as alive:
+        await alive.attach("run")
+        assert (await operator.ck("topics", "prune")).stdout == "0 topics deleted.\n"
+        done = await operator.ck("topics", "prune", "--silent-for", "0.001")
+        assert done.stdout == f"Deleted {abandoned}\n1 topic deleted.\n"
+        found = await connection_of(alive).broker.describe([abandoned, alive.inbox_topic])
+        assert list(found) == [alive.inbox_topic]
 
 
 async def test_approval_is_listed_whole_and_settled_once(operator, serve):
@@ -160,3 +218,34 @@ async def test_secured_cluster_is_reached_through_the_named_client(
     assert node["name"] == "tenant" and node["lag"] is not None
     line = shell.refuses("ls", env={"PASSWORD": "wrong-horse"})
     assert "authentication failed" in line and "horse" not in line
+
+
+@pytest.mark.xdist_group("kafka")
+async def test_manuals_grants_confine_ck_to_a_namespace(tmp_path, secure_broker, processes):
+    page = (Path(__file__).parents[2] / "docs/deployment.md").read_text()
+    for operations, groups, name in re.findall(r"\| Staging \| (.+) \| (The groups )?`(.+)`", page):
+        kind = "group" if groups else "topic"
+        await secure_broker.allow("guest", [(op, kind, name) for op in operations.split(", ")])
+    shell = Shell(tmp_path, secure_broker.address)
+    shell.env["CALFKIT_CLIENT"] = "app:client"
+    shell.write(
+        "app.py",
+        f"""
+        import ssl
+        from faststream.security import SASLScram512
+        from calfkit import Agent, Client
+        from calfkit.testing import ScriptedModel
+
+        tls = ssl.create_default_context(cafile="{secure_broker.certificate}")
+        client = Client.connect(security=SASLScram512("guest", "{secure_broker.password}", tls))
+        desk = Agent("desk", model_client=ScriptedModel("Hello."))
+        """,
+    )
+    worker = shell.spawn(processes, "--namespace", "staging", "run", "app:desk")
+    await worker.wait_for(f"Serving desk on {shell.address} in the namespace staging.")
+    assert shell.run("call", "desk", "Hi", "--namespace", "staging").stdout == "Hello.\n"
+    [node] = shell.json("ls", "--namespace", "staging")
+    assert node["name"] == "desk" and node["lag"] is not None
+    assert shell.run("topics", "prune", "--namespace", "staging").stdout == "0 topics deleted.\n"
+    assert "production.calf.agents" in shell.refuses("ls", "--namespace", "production")
+    assert await worker.stop() == 0 and len(worker.output.splitlines()) == 1

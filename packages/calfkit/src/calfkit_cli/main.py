@@ -11,6 +11,7 @@ import typer
 from calfkit_cli.dev.commands import dev
 from calfkit_cli.operate.commands import approvals, deadletters, topics
 from calfkit_cli.output.problems import UsageProblem, reported
+from calfkit_cli.settings.destination import export_namespace, set_up
 from calfkit_cli.settings.environment import load_env
 from calfkit_cli.settings.options import (
     AgentName,
@@ -19,6 +20,7 @@ from calfkit_cli.settings.options import (
     Host,
     Json,
     MaxWorkers,
+    NamespaceName,
     RunId,
     Targets,
     group,
@@ -57,11 +59,15 @@ def _show_version(wanted: bool) -> None:
 
 @app.callback()
 def _top(
+    ctx: typer.Context,
+    host: Host = None,
+    namespace: NamespaceName = None,
     version: Annotated[
         bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
     ] = False,
 ) -> None:
-    pass
+    if host is not None and ctx.invoked_subcommand == "demo":
+        raise UsageProblem("The demo starts a broker of its own. Leave --host out.")
 
 
 @app.command()
@@ -75,8 +81,10 @@ def demo(
             metavar="PROVIDER:NAME", help="A real model, from openai, anthropic or ollama."
         ),
     ] = None,
+    namespace: NamespaceName = None,
 ) -> None:
     """Watch a run survive a crash. It needs no key, network or broker."""
+    export_namespace(namespace)
     if model is not None:
         load_env()
     from calfkit_cli.demo.story import demo
@@ -88,6 +96,7 @@ def demo(
 def run(
     targets: Targets,
     host: Host = None,
+    namespace: NamespaceName = None,
     provision: Annotated[
         bool, typer.Option("--provision", help="Create your own topics when they are missing.")
     ] = False,
@@ -101,7 +110,7 @@ def run(
         str | None, typer.Option(metavar="GROUP", help="One consumer group for all the nodes.")
     ] = None,
     enable_idempotence: Annotated[
-        bool, typer.Option("--enable-idempotence", help="Use idempotent producers, with acks=all.")
+        bool, typer.Option("--enable-idempotence", help="Use idempotent producers.")
     ] = False,
     health_port: Annotated[
         int | None,
@@ -120,6 +129,7 @@ def run(
     job = Job(
         targets=targets,
         host=host,
+        namespace=namespace,
         app_dir=str(app_dir),
         env_file=str(env_file) if env_file else None,
         provision=provision,
@@ -140,12 +150,12 @@ def run(
 
 
 @app.command()
-def chat(name: AgentName = None, host: Host = None) -> None:
+def chat(name: AgentName = None, host: Host = None, namespace: NamespaceName = None) -> None:
     """Talk to an agent. Ctrl-C cancels a run, and /exit or Ctrl-D leaves."""
-    load_env()
+    destination = set_up(host, namespace)
     from calfkit_cli.chat.conversation import chat
 
-    chat(name, host)
+    chat(name, destination)
 
 
 @app.command()
@@ -153,25 +163,26 @@ def call(
     name: Annotated[str, typer.Argument(metavar="NAME", help="The agent.")],
     prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="What to ask, or - for stdin.")],
     host: Host = None,
+    namespace: NamespaceName = None,
     timeout: Annotated[
         float | None,
         typer.Option(metavar="SECONDS", help="Stop waiting after this long. The run goes on."),
     ] = None,
 ) -> None:
     """Ask an agent once, and print its answer."""
-    load_env()
+    destination = set_up(host, namespace)
     from calfkit_cli.chat.call import call
 
-    call(name, prompt, host, timeout)
+    call(name, prompt, destination, timeout)
 
 
 @app.command()
-def ls(host: Host = None, as_json: Json = False) -> None:
-    """List the live nodes, with their replicas and lag."""
-    load_env()
-    from calfkit_cli.operate.live_nodes import list_nodes
+def ls(host: Host = None, namespace: NamespaceName = None, as_json: Json = False) -> None:
+    """List the nodes that are served or called, with their replicas and lag."""
+    destination = set_up(host, namespace)
+    from calfkit_cli.operate.nodes import list_nodes
 
-    list_nodes(host, as_json)
+    list_nodes(destination, as_json)
 
 
 @app.command()
@@ -184,22 +195,23 @@ def trace(
         ),
     ] = None,
     host: Host = None,
+    namespace: NamespaceName = None,
     as_json: Json = False,
 ) -> None:
     """Draw a run as a tree, with its timings, usage and fault."""
-    load_env()
+    destination = set_up(host, namespace)
     from calfkit_cli.operate.trace import trace
 
-    trace(run_id, inbox, host, as_json)
+    trace(run_id, inbox, destination, as_json)
 
 
 @app.command()
-def cancel(run_id: RunId, host: Host = None) -> None:
+def cancel(run_id: RunId, host: Host = None, namespace: NamespaceName = None) -> None:
     """Stop a run, wherever it has got to."""
-    load_env()
+    destination = set_up(host, namespace)
     from calfkit_cli.operate.run_control import cancel
 
-    cancel(run_id, host)
+    cancel(run_id, destination)
 
 
 app.add_typer(dev, name="dev")

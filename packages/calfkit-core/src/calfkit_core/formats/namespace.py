@@ -25,9 +25,9 @@ class Namespace:
     name: str | None = None
 
     @classmethod
-    def parse(cls, given: str | None) -> "Namespace":
+    def parse(cls, given: str | None, option: str = "namespace=") -> "Namespace":
         """Read `given`, or else `CALFKIT_NAMESPACE`. A blank one means no namespace."""
-        source = VARIABLE if given is None else "namespace="
+        source = VARIABLE if given is None else option
         text = os.environ.get(VARIABLE, "") if given is None else given
         if not isinstance(text, str):
             raise TypeError(f"A namespace is a string, not {type(text).__name__}.")

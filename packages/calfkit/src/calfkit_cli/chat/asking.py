@@ -9,7 +9,7 @@ from operator import not_
 from calfkit_cli.output.problems import Problem, checking_input
 from calfkit_cli.output.steps import fault_lines, request_text
 from calfkit_cli.output.terminal import note
-from calfkit_cli.settings.connection import command_line
+from calfkit_cli.settings.destination import Destination
 from calfkit_client.client import Client, connection_of
 from calfkit_client.control.approvals import PendingApproval
 from calfkit_core.exceptions import CalfkitError
@@ -66,11 +66,11 @@ async def _pending(client: Client) -> list[PendingApproval] | None:
     return None
 
 
-def note_approval(approval: PendingApproval, host: str | None) -> None:
-    allow = command_line(host, "approvals", "allow", approval.id)
+def note_approval(approval: PendingApproval, destination: Destination) -> None:
+    allow = destination.command("approvals", "allow", approval.id)
     note(f"{approval.agent} waits for approval of {request_text(approval)}. To give it: {allow}")
 
 
-def note_failure(report: ErrorReport, run_id: str, host: str | None) -> None:
+def note_failure(report: ErrorReport, run_id: str, destination: Destination) -> None:
     note("The run failed: " + "\n".join(fault_lines(report)))
-    note(f"See its steps with: {command_line(host, 'trace', run_id)}")
+    note(f"See its steps with: {destination.command('trace', run_id)}")

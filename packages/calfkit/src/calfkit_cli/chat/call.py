@@ -7,30 +7,31 @@ from calfkit_cli.chat.asking import approvals_of, note_approval, note_failure, r
 from calfkit_cli.output.problems import Problem, UsageProblem, checking_input
 from calfkit_cli.output.terminal import note
 from calfkit_cli.output.text import inert
-from calfkit_cli.settings.connection import INBOX, command_line, connect, log_briefly
+from calfkit_cli.settings.connection import INBOX, connect, log_briefly
+from calfkit_cli.settings.destination import Destination
 from calfkit_client.client import Client, connection_of
 from calfkit_core.exceptions import ClientTimeoutError, NodeFaultError
 from calfkit_core.ids import new_id
 from calfkit_core.limits import check_seconds
 
 
-def call(name: str, prompt: str, host: str | None, timeout: float | None) -> None:
+def call(name: str, prompt: str, destination: Destination, timeout: float | None) -> None:
     log_briefly()
     with checking_input():
         check_seconds("--timeout", timeout)
-    client = connect(host, inbox=INBOX)
+    client = connect(destination, inbox=INBOX)
     if prompt == "-":
         prompt = _read_stdin(connection_of(client).transport.max_message_bytes)
     if not prompt.strip():
         raise UsageProblem("The prompt is empty. Give one, or - to read it from stdin.")
     run_id = new_id()
     try:
-        print(inert(asyncio.run(_call(client, name.strip(), prompt, run_id, host, timeout))))
+        print(inert(asyncio.run(_call(client, name.strip(), prompt, run_id, destination, timeout))))
     except NodeFaultError as error:
-        note_failure(error.report, run_id, host)
+        note_failure(error.report, run_id, destination)
         sys.exit(1)
     except ClientTimeoutError:
-        trace, cancel = (command_line(host, verb, run_id) for verb in ("trace", "cancel"))
+        trace, cancel = (destination.command(verb, run_id) for verb in ("trace", "cancel"))
         message = f"No answer in {timeout:g} s. The run goes on. See it with `{trace}`"
         raise Problem(f"{message}, or stop it with `{cancel}`.") from None
 
@@ -45,11 +46,16 @@ def _read_stdin(limit: int) -> str:
 
 
 async def _call(
-    client: Client, name: str, prompt: str, run_id: str, host: str | None, timeout: float | None
+    client: Client,
+    name: str,
+    prompt: str,
+    run_id: str,
+    destination: Destination,
+    timeout: float | None,
 ) -> str:
     async def tell_of_approvals() -> None:
         async for approval in approvals_of(client, run_id):
-            note_approval(approval, host)
+            note_approval(approval, destination)
 
     async with client:
         await require_online(client, name)

@@ -20,7 +20,8 @@ from calfkit_cli.output.problems import Problem, UsageProblem, explain
 from calfkit_cli.output.steps import request_text
 from calfkit_cli.output.terminal import note, say
 from calfkit_cli.output.text import one_line
-from calfkit_cli.settings.connection import INBOX, command_line, connect, log_briefly
+from calfkit_cli.settings.connection import INBOX, connect, log_briefly
+from calfkit_cli.settings.destination import Destination
 from calfkit_client.client import Client, connection_of
 from calfkit_client.control.approvals import PendingApproval
 from calfkit_core.content.history import History
@@ -31,9 +32,9 @@ from calfkit_core.ids import new_id
 _FAREWELLS = ("/exit", "/quit")
 
 
-def chat(name: str | None, host: str | None) -> None:
+def chat(name: str | None, destination: Destination) -> None:
     log_briefly()
-    if not asyncio.run(_Chat(connect(host, inbox=INBOX), host).run(name)):
+    if not asyncio.run(_Chat(connect(destination, inbox=INBOX), destination).run(name)):
         sys.exit(1)
 
 
@@ -44,9 +45,9 @@ def _unless_farewell(line: str) -> str:
 
 
 class _Chat:
-    def __init__(self, client: Client, host: str | None) -> None:
+    def __init__(self, client: Client, destination: Destination) -> None:
         self._client = client
-        self._host = host
+        self._destination = destination
         self._input = Keyboard() if sys.stdin.isatty() and sys.stdout.isatty() else Pipe()
         self._agent = ""
         self._history = History()
@@ -72,14 +73,14 @@ class _Chat:
                     if not await self._exchange(await self._next_message()) and not interactive:
                         return False
         if interactive and self._last_run:
-            note(f"See the last run with: {command_line(self._host, 'trace', self._last_run)}")
+            note(f"See the last run with: {self._destination.command('trace', self._last_run)}")
         return True
 
     async def _choose(self) -> str:
         agents = await self._client.mesh.get_agents()
         names = sorted(agents)
         if not names:
-            start = command_line(self._host, "dev", "run", "-d", "app.py:nodes")
+            start = self._destination.command("dev", "run", "-d", "app.py:nodes")
             raise Problem(f"No agent is online. Start one with: {start}")
         if len(names) == 1:
             return names[0]
@@ -131,7 +132,7 @@ class _Chat:
                 following.result()
             return answered
         except NodeFaultError as error:
-            note_failure(error.report, run_id, self._host)
+            note_failure(error.report, run_id, self._destination)
         except (CalfkitError, MessageSizeTooLargeError) as error:
             note(f"ck: {explain(error)}")
         return False
@@ -163,7 +164,7 @@ class _Chat:
                 if isinstance(self._input, Keyboard):
                     await self._settle(self._input, approval)
                 else:  # The next line of a pipe is a message, and must never pass for consent.
-                    note_approval(approval, self._host)
+                    note_approval(approval, self._destination)
 
     async def _settle(self, keyboard: Keyboard, approval: PendingApproval) -> None:
         keyboard.forget_keys()  # A "yes" that was typed before the question does not answer it.
@@ -187,7 +188,7 @@ class _Chat:
             note("  That was settled elsewhere, or it timed out.")
         except CalfkitError as error:
             note(f"ck: {explain(error)}")
-            note_approval(approval, self._host)
+            note_approval(approval, self._destination)
 
     async def _ask(self, keyboard: Keyboard) -> Allow | Deny | None:
         """Return `None` for Ctrl-C or a farewell, which cancel the run."""

@@ -10,13 +10,14 @@ from contextlib import ExitStack, closing
 from typing import IO
 
 from calfkit_cli.dev.broker import start_broker
-from calfkit_cli.output.problems import Problem, UsageProblem
+from calfkit_cli.output.problems import Problem, UsageProblem, checking_input
 from calfkit_cli.output.steps import OUTCOME_STYLES, call_text, fault_text, result_text
 from calfkit_cli.output.terminal import say
 from calfkit_cli.output.text import counted
 from calfkit_cli.processes import python_command, spawn_owned
 from calfkit_client.client import Client
 from calfkit_core.content.parts import text_of
+from calfkit_core.formats.namespace import Namespace
 from calfkit_core.formats.run_events import (
     AgentMessageEvent,
     RunCompleted,
@@ -32,6 +33,8 @@ _PROMPT = "My kettle, order A-1042, arrived broken. Please refund it."
 
 def demo(prompt: str | None, model: str | None) -> None:
     choice = _checked_model(prompt, model)
+    with checking_input():
+        namespace = Namespace.parse(None).name
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     say(("Calfkit demo: an agent is killed in the middle of a refund.", "bold"))
     if choice:
@@ -40,7 +43,8 @@ def demo(prompt: str | None, model: str | None) -> None:
         say("The model is scripted, so no key or network is needed. The rest is real.\n")
     try:
         with start_broker() as broker, ExitStack() as cleanup:
-            _line("broker", f"{broker.address}, in process {broker.process.pid}")
+            inside = f", with the namespace {namespace}" if namespace else ""
+            _line("broker", f"{broker.address}, in process {broker.process.pid}{inside}")
             asyncio.run(_Demo(broker.address, choice, cleanup).run(prompt or _PROMPT))
     except* Problem as group:
         raise group.exceptions[0] from None

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from calfkit_cli.settings.environment import load_env
+from calfkit_cli.settings.destination import Destination, set_up
 from calfkit_cli.settings.options import (
     AgentName,
     AppDir,
@@ -13,6 +13,7 @@ from calfkit_cli.settings.options import (
     Host,
     Json,
     MaxWorkers,
+    NamespaceName,
     Targets,
     group,
 )
@@ -30,11 +31,16 @@ _Names = Annotated[
 ]
 
 
-def _mesh_at(host: str | None, env_file: Path | None = None, app_dir: Path = Path()) -> "DevMesh":
-    load_env(env_file)
+def _mesh_at(
+    host: str | None,
+    namespace: str | None = "",
+    env_file: Path | None = None,
+    app_dir: Path = Path(),
+) -> "DevMesh":
+    destination = set_up(host, namespace, env_file)
     from calfkit_cli.dev.mesh import DevMesh
 
-    return DevMesh(host, app_dir)
+    return DevMesh(destination, app_dir)
 
 
 @dev.command()
@@ -44,6 +50,7 @@ def run(
         bool, typer.Option("--detach", "-d", help="Return once they are serving.")
     ] = False,
     host: Host = None,
+    namespace: NamespaceName = None,
     max_workers: MaxWorkers = 32,
     app_dir: AppDir = Path(),
     env_file: EnvFile = None,
@@ -58,22 +65,22 @@ def run(
         provision=True,
         max_workers=max_workers,
     )
-    _mesh_at(host, env_file, app_dir).run(job, detach=detach)
+    _mesh_at(host, namespace, env_file, app_dir).run(job, detach=detach)
 
 
 @dev.command()
-def chat(name: AgentName = None, host: Host = None) -> None:
+def chat(name: AgentName = None, host: Host = None, namespace: NamespaceName = None) -> None:
     """Talk to an agent, as `ck chat` does."""
-    _mesh_at(host).ensure_broker()
+    _mesh_at(host, namespace).ensure_broker()
     from calfkit_cli.chat.conversation import chat
 
-    chat(name, host)
+    chat(name, Destination(host, namespace))
 
 
 @dev.command()
-def status(host: Host = None, as_json: Json = False) -> None:
+def status(host: Host = None, namespace: NamespaceName = None, as_json: Json = False) -> None:
     """Show the broker, and the workers that `ck dev run` started."""
-    _mesh_at(host).show_status(as_json)
+    _mesh_at(host, namespace).show_status(as_json)
 
 
 @dev.command()
@@ -83,22 +90,23 @@ def logs(
         bool, typer.Option("--follow", "-f", help="Go on printing until Ctrl-C.")
     ] = False,
     host: Host = None,
+    namespace: NamespaceName = None,
 ) -> None:
     """Print what detached workers have written."""
-    _mesh_at(host).show_logs(names or [], follow)
+    _mesh_at(host, namespace).show_logs(names or [], follow)
 
 
 @dev.command()
-def stop(names: _Names = None, host: Host = None) -> None:
+def stop(names: _Names = None, host: Host = None, namespace: NamespaceName = None) -> None:
     """Stop workers, and leave the broker running."""
-    _mesh_at(host).stop_workers(names or [])
+    _mesh_at(host, namespace).stop_workers(names or [])
 
 
 @dev.command()
 def down(host: Host = None) -> None:
-    """Stop every worker, and the broker if `ck dev` started it."""
+    """Stop the workers of every namespace, and the broker if `ck dev` started it."""
     local = _mesh_at(host)
-    local.stop_workers([])
+    local.stop_every_worker()
     local.stop_broker()
 
 

@@ -19,7 +19,8 @@ from calfkit_cli.processes import ProcessIdentity, python_command, spawn_detache
 from calfkit_cli.run.job import Job
 from calfkit_cli.run.reloading import PAUSE, RELOAD, supervise
 from calfkit_cli.settings import environment
-from calfkit_cli.settings.connection import command_line, servers_of
+from calfkit_cli.settings.connection import locate
+from calfkit_cli.settings.destination import Destination
 from calfkit_core.polling import poll_blocking
 
 _LOOPBACK = ("localhost", "127.0.0.1")
@@ -27,9 +28,11 @@ _STOP_SECONDS = 35  # A worker gives its steps 25.
 
 
 class DevMesh:
-    def __init__(self, host: str | None, app_dir: Path) -> None:
-        self._host = host
-        self._servers = servers_of(host, app_dir)
+    def __init__(self, destination: Destination, app_dir: Path) -> None:
+        self._ck = destination.command
+        self._ck_for_broker = Destination(destination.host).command
+        self._location = locate(destination, app_dir)
+        self._servers, self._namespace = self._location
         self._address = ",".join(self._servers)
         name, _, port = self._servers[0].rpartition(":")
         self._local_port = int(port) if name in _LOOPBACK else None
@@ -51,7 +54,8 @@ class DevMesh:
             self._state.save_broker(broker.process)
             for worker in paused:
                 worker.process.signal(RELOAD)
-        note(f"Started a broker at {broker.address}. Stop it with: {self._ck('dev', 'down')}")
+        down = self._ck_for_broker("dev", "down")
+        note(f"Started a broker at {broker.address}. Stop it with: {down}")
         return True
 
     def stop_broker(self) -> None:
@@ -81,14 +85,15 @@ class DevMesh:
         elif broker["running"]:
             say(f"A server that ck dev did not start answers at {self._address}.")
         else:
-            start = self._ck("dev", "mesh", "start")
+            start = self._ck_for_broker("dev", "mesh", "start")
             say(f"No broker is running at {self._address}. Start one with: {start}")
         return bool(broker["running"])
 
     def run(self, job: Job, *, detach: bool) -> None:
         self.ensure_broker()
+        job = replace(job, host=self._address, namespace=self._namespace or "")
         folder = self._state.folder_for(job)
-        job = replace(job, host=self._address, status_file=str(folder / "status.json"))
+        job = replace(job, status_file=str(folder / "status.json"))
         with self._state.locked():
             worker = next((w for w in self._state.running_workers() if w.folder == folder), None)
             if worker and not (detach and worker.job == job):
@@ -106,13 +111,14 @@ class DevMesh:
             supervise(job)
 
     def stop_workers(self, names: list[str]) -> None:
-        chosen = self._named(self._state.running_workers(), names)
-        with ThreadPoolExecutor() as pool:
-            list(pool.map(lambda worker: worker.process.stop(_STOP_SECONDS), chosen))
-        for worker in chosen:
-            say(f"Stopped {worker.label}.")
-        if not chosen:
-            say(f"No worker that ck dev started is running on {self._address}.")
+        self._stop(
+            self._named(self._in_namespace(self._state.running_workers()), names),
+            str(self._location),
+        )
+        self._note_other_namespaces()
+
+    def stop_every_worker(self) -> None:
+        self._stop(self._state.running_workers(), self._address)
 
     def show_status(self, as_json: bool) -> None:
         workers = [
@@ -123,7 +129,7 @@ class DevMesh:
                 "nodes": status.nodes,
                 "folder": worker.job.app_dir,
             }
-            for worker in self._state.running_workers()
+            for worker in self._in_namespace(self._state.running_workers())
         ]
         if as_json:
             return show_json({"broker": self._broker_status(), "workers": workers})
@@ -133,16 +139,17 @@ class DevMesh:
             for w in workers
         ]
         show_table(rows, empty=f"No workers. Start one with: {self._ck('dev', 'run', 'TARGET')}")
+        self._note_other_namespaces()
         if any(worker["state"] == "failed" for worker in workers):
             note(f"To see why a worker failed: {self._ck('dev', 'logs')}")
         return None
 
     def show_logs(self, names: list[str], follow: bool) -> None:
-        logged = [worker for worker in self._state.workers() if worker.log.exists()]
+        logged = self._in_namespace([w for w in self._state.workers() if w.log.exists()])
         running = [worker for worker in logged if worker.process.is_running()]
         chosen = self._named(logged, names) if names else running or logged
         if not chosen:
-            raise Problem(f"No worker on {self._address} has a log. Start one with ck dev run -d.")
+            raise Problem(f"No worker on {self._location} has a log. Start one with ck dev run -d.")
         with ExitStack() as stack:
             files = [stack.enter_context(w.log.open(errors="replace", newline="")) for w in chosen]
             while True:
@@ -153,6 +160,14 @@ class DevMesh:
                 if not follow:
                     return
                 time.sleep(0.2)
+
+    def _stop(self, chosen: list[DevWorker], where: str) -> None:
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(lambda worker: worker.process.stop(_STOP_SECONDS), chosen))
+        for worker in chosen:
+            say(f"Stopped {worker.label}.")
+        if not chosen:
+            say(f"No worker that ck dev started is running on {where}.")
 
     def _pause_workers(self) -> list[DevWorker]:
         """A worker must not bring one broker's offsets and groups to the next, which is empty."""
@@ -181,7 +196,7 @@ class DevMesh:
         except KeyboardInterrupt:
             worker.process.signal(signal.SIGTERM)
             raise
-        say(f"Serving {', '.join(worker.status.nodes)} on {self._address}.")
+        say(f"Serving {', '.join(worker.status.nodes)} on {self._location}.")
         note(f"Next: {self._ck('dev', 'chat')}, or {self._ck('dev', 'logs')}")
 
     def _named(self, workers: list[DevWorker], names: list[str]) -> list[DevWorker]:
@@ -205,8 +220,14 @@ class DevMesh:
                 return True
         return False
 
-    def _ck(self, *words: str) -> str:
-        return command_line(self._host, *words)
+    def _in_namespace(self, workers: list[DevWorker]) -> list[DevWorker]:
+        return [worker for worker in workers if (worker.job.namespace or None) == self._namespace]
+
+    def _note_other_namespaces(self) -> None:
+        others = {worker.job.namespace or None for worker in self._state.running_workers()}
+        for name in sorted(name or "" for name in others - {self._namespace}):
+            status = self._ck_for_broker("dev", "status", "--namespace", name)
+            note(f"Other workers serve {'another' if name else 'no'} namespace. See: {status}")
 
 
 def _detach(job: Job, log: Path) -> int:

@@ -65,7 +65,7 @@ class DevState:
         write_json(self.folder / "broker.json", asdict(process))
 
     def folder_for(self, job: Job) -> Path:
-        key = repr((job.app_dir, sorted(job.targets))).encode()
+        key = repr((job.app_dir, sorted(job.targets), job.namespace or None)).encode()
         return self.folder / f"worker-{hashlib.sha256(key).hexdigest()[:12]}"
 
     def workers(self) -> list[DevWorker]:

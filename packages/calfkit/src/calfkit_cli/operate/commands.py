@@ -5,10 +5,10 @@ from typing import Annotated
 
 import typer
 
-from calfkit_cli.settings.environment import load_env
-from calfkit_cli.settings.options import AppDir, EnvFile, Host, Json, group
+from calfkit_cli.settings.destination import set_up
+from calfkit_cli.settings.options import AppDir, EnvFile, Host, Json, NamespaceName, group
 
-topics = group("List the topics that nodes need, or create them.", lists_by_default=True)
+topics = group("List, create and prune topics.", lists_by_default=True)
 approvals = group("List and settle the calls that wait for a person.", lists_by_default=True)
 deadletters = group("List and replay the records that no node handled.", lists_by_default=True)
 
@@ -22,44 +22,67 @@ _ApprovalId = Annotated[str, typer.Argument(metavar="ID", help="An id from `ck a
 @topics.command("list")
 def list_topics(
     targets: _Targets = None,
+    namespace: NamespaceName = None,
     app_dir: AppDir = Path(),
     env_file: EnvFile = None,
     as_json: Json = False,
 ) -> None:
     """List topics with the settings that they need. It contacts no broker."""
-    load_env(env_file)
+    destination = set_up(None, namespace, env_file)
     from calfkit_cli.operate.topics import list_topics
 
-    list_topics(targets or [], app_dir, as_json)
+    list_topics(targets or [], app_dir, destination, as_json)
 
 
 @topics.command()
 def provision(
-    targets: _Targets = None, host: Host = None, app_dir: AppDir = Path(), env_file: EnvFile = None
+    targets: _Targets = None,
+    host: Host = None,
+    namespace: NamespaceName = None,
+    app_dir: AppDir = Path(),
+    env_file: EnvFile = None,
 ) -> None:
     """Create those of the topics that are missing."""
-    load_env(env_file)
+    destination = set_up(host, namespace, env_file)
     from calfkit_cli.operate.topics import provision
 
-    provision(targets or [], app_dir, host)
+    provision(targets or [], app_dir, destination)
+
+
+@topics.command()
+def prune(
+    silent_for: Annotated[
+        float | None,
+        typer.Option(metavar="SECONDS", help="How long a client must be silent. Default: 600."),
+    ] = None,
+    host: Host = None,
+    namespace: NamespaceName = None,
+) -> None:
+    """Delete the inboxes that killed clients have left behind."""
+    destination = set_up(host, namespace)
+    from calfkit_cli.operate.topics import prune
+
+    prune(silent_for, destination)
 
 
 @approvals.command("list")
-def list_approvals(host: Host = None, as_json: Json = False) -> None:
+def list_approvals(
+    host: Host = None, namespace: NamespaceName = None, as_json: Json = False
+) -> None:
     """List the calls that wait, oldest first."""
-    load_env()
+    destination = set_up(host, namespace)
     from calfkit_cli.operate.run_control import list_approvals
 
-    list_approvals(host, as_json)
+    list_approvals(destination, as_json)
 
 
 @approvals.command()
-def allow(approval_id: _ApprovalId, host: Host = None) -> None:
+def allow(approval_id: _ApprovalId, host: Host = None, namespace: NamespaceName = None) -> None:
     """Let a call run."""
-    load_env()
+    destination = set_up(host, namespace)
     from calfkit_cli.operate.run_control import allow
 
-    allow(approval_id, host)
+    allow(approval_id, destination)
 
 
 @approvals.command()
@@ -69,30 +92,34 @@ def deny(
         str | None, typer.Option(metavar="TEXT", help="What the model is told.")
     ] = None,
     host: Host = None,
+    namespace: NamespaceName = None,
 ) -> None:
     """Refuse a call."""
-    load_env()
+    destination = set_up(host, namespace)
     from calfkit_cli.operate.run_control import deny
 
-    deny(approval_id, reason, host)
+    deny(approval_id, reason, destination)
 
 
 @deadletters.command("list")
-def list_dead_letters(host: Host = None, as_json: Json = False) -> None:
+def list_dead_letters(
+    host: Host = None, namespace: NamespaceName = None, as_json: Json = False
+) -> None:
     """List dead letters, oldest first."""
-    load_env()
+    destination = set_up(host, namespace)
     from calfkit_cli.operate.deadletters import list_dead_letters
 
-    list_dead_letters(host, as_json)
+    list_dead_letters(destination, as_json)
 
 
 @deadletters.command()
 def replay(
     ids: Annotated[list[int], typer.Argument(metavar="ID...", help="Ids from `ck deadletters`.")],
     host: Host = None,
+    namespace: NamespaceName = None,
 ) -> None:
     """Give records to their nodes again."""
-    load_env()
+    destination = set_up(host, namespace)
     from calfkit_cli.operate.deadletters import replay_dead_letters
 
-    replay_dead_letters(ids, host)
+    replay_dead_letters(ids, destination)

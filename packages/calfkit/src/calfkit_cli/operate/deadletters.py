@@ -8,12 +8,15 @@ from calfkit_cli.output.steps import PREVIEW_CHARS, fault_text
 from calfkit_cli.output.terminal import say, show_json, show_table
 from calfkit_cli.output.text import one_line
 from calfkit_cli.settings.connection import on_mesh
+from calfkit_cli.settings.destination import Destination
 from calfkit_client.client import Client, connection_of
 from calfkit_client.control.deadletters import DeadLetter, read_dead_letters, replay
 
 
-def list_dead_letters(host: str | None, as_json: bool) -> None:
-    letters = on_mesh(host, lambda client: read_dead_letters(connection_of(client).transport))
+def list_dead_letters(destination: Destination, as_json: bool) -> None:
+    letters = on_mesh(
+        destination, lambda client: read_dead_letters(connection_of(client).transport)
+    )
     if as_json:
         return show_json(list(map(_letter_as_json, letters)))
     rows = [
@@ -29,7 +32,7 @@ def list_dead_letters(host: str | None, as_json: bool) -> None:
     return show_table(rows, empty="There are no dead letters.")
 
 
-def replay_dead_letters(ids: list[int], host: str | None) -> None:
+def replay_dead_letters(ids: list[int], destination: Destination) -> None:
     async def work(client: Client) -> None:
         letters = {
             d.record.offset: d for d in await read_dead_letters(connection_of(client).transport)
@@ -46,7 +49,7 @@ def replay_dead_letters(ids: list[int], host: str | None) -> None:
             await replay(connection_of(client).transport, letters[number])
             say(f"Replayed {number} to {letters[number].cause.node}.")
 
-    on_mesh(host, work)
+    on_mesh(destination, work)
 
 
 def _letter_as_json(letter: DeadLetter) -> dict[str, Any]:

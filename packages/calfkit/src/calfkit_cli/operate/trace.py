@@ -19,10 +19,11 @@ from calfkit_cli.output.steps import (
 from calfkit_cli.output.terminal import say, show_json
 from calfkit_cli.output.text import counted, one_line
 from calfkit_cli.settings.connection import INBOX, on_mesh
-from calfkit_client.broker.transport import Record, TopicPartition, partition_of, read_range
+from calfkit_cli.settings.destination import Destination
 from calfkit_client.client import Client, connection_of
+from calfkit_client.inbox.feed import Arrival
 from calfkit_core.content.parts import text_of
-from calfkit_core.formats import wire
+from calfkit_core.exceptions import ForbiddenTopicError, MissingTopicsError
 from calfkit_core.formats.wire import EventMessage, ReplyMessage, WireMessage
 from calfkit_core.limits import check_correlation_id, check_topic
 
@@ -40,10 +41,10 @@ class _Run:
         return "unfinished" if not self.reply else "failed" if self.reply.report else "completed"
 
 
-def trace(run_id: str, inbox: str | None, host: str | None, as_json: bool) -> None:
+def trace(run_id: str, inbox: str | None, destination: Destination, as_json: bool) -> None:
     with checking_input():
         run_id, topic = check_correlation_id(run_id.strip()), check_topic((inbox or INBOX).strip())
-    messages = on_mesh(host, lambda client: _read(client, topic, run_id))
+    messages = on_mesh(destination, lambda client: _read(client, topic, run_id))
     if not messages:
         raise Problem(
             f"{topic!r} holds no step of run {run_id!r}. Check the id, and give its client's "
@@ -56,20 +57,17 @@ def trace(run_id: str, inbox: str | None, host: str | None, as_json: bool) -> No
         _draw(run)
 
 
-async def _read(client: Client, topic: str, run_id: str) -> list[tuple[float, WireMessage]]:
-    transport, key = connection_of(client).transport, run_id.encode()
-    messages: list[tuple[float, WireMessage]] = []
-
-    def keep(record: Record) -> None:
-        if record.key == key:
-            with suppress(ValueError):
-                messages.append((record.timestamp / 1000, wire.decode(record.value)))
-
-    await transport.start()
-    if found := (await transport.describe([topic])).get(topic):
-        partition = TopicPartition(topic, partition_of(key, found.partitions))
-        await read_range(transport, partition, await transport.offsets(partition), keep)
-    return messages
+async def _read(client: Client, inbox: str, run_id: str) -> list[tuple[float, WireMessage]]:
+    connection = connection_of(client)
+    with checking_input():
+        topic = connection.namespace.inbox(inbox)
+    try:
+        records = await connection.inbox.stored(topic, run_id)
+    except ForbiddenTopicError:
+        raise
+    except MissingTopicsError:
+        return []
+    return [(r.timestamp / 1000, arrival.message) for r in records if (arrival := Arrival.of(r))]
 
 
 def _assemble(run_id: str, messages: list[tuple[float, WireMessage]]) -> _Run:

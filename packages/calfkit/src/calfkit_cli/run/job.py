@@ -11,6 +11,7 @@ from typing import Any, Literal, Self
 class Job:
     targets: list[str]
     host: str | None = None
+    namespace: str | None = None
     app_dir: str
     env_file: str | None
     provision: bool

@@ -5,7 +5,6 @@ import logging
 import select
 import sys
 from contextlib import ExitStack
-from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 
@@ -19,13 +18,10 @@ from calfkit_cli.output.problems import (
 from calfkit_cli.output.terminal import LOG_LAYOUT, log_to_stderr
 from calfkit_cli.run.job import Job, Status
 from calfkit_cli.run.probes import Pulse, answering_probes
-from calfkit_cli.settings.connection import address_of, connect
-from calfkit_cli.settings.environment import load_env
+from calfkit_cli.settings.connection import connect, location_of
+from calfkit_cli.settings.destination import set_up
 from calfkit_cli.settings.targets import load_nodes
-from calfkit_client.broker.provisioning import ProvisioningConfig
-from calfkit_client.client import Client, connection_of
-from calfkit_client.provisioner import topics_for_nodes
-from calfkit_core.formats.topics import AGENTS
+from calfkit_client.client import Client
 from calfkit_worker.nodes.definition import BaseNodeDef
 from calfkit_worker.worker import Worker
 
@@ -39,19 +35,19 @@ _LIKELY_IMPORTS = (
 
 
 def serve(job: Job) -> None:
-    load_env(Path(job.env_file) if job.env_file else None)
+    destination = set_up(job.host, job.namespace, Path(job.env_file) if job.env_file else None)
     nodes = load_nodes(job.targets, Path(job.app_dir))
     if not logging.root.handlers:  # The application may have set logging up as it was imported.
         log_to_stderr(LOG_LAYOUT)
     logger.setLevel(logging.INFO)
-    asyncio.run(_serve(job, nodes))
+    client = connect(
+        destination, app_dir=Path(job.app_dir), idempotent=job.idempotent, provision=job.provision
+    )
+    asyncio.run(_serve(job, client, nodes))
 
 
-async def _serve(job: Job, nodes: list[BaseNodeDef]) -> None:
-    async with connect(job.host, app_dir=Path(job.app_dir), idempotent=job.idempotent) as client:
-        if job.provision:
-            connection, provisioning = connection_of(client), await _provisioning(client, nodes)
-            connection.settings = replace(connection.settings, provisioning=provisioning)
+async def _serve(job: Job, client: Client, nodes: list[BaseNodeDef]) -> None:
+    async with client:
         with checking_input():
             worker = Worker(client, nodes, job.max_workers, job.group_id)
         names = [node.name for node in nodes]
@@ -60,7 +56,7 @@ async def _serve(job: Job, nodes: list[BaseNodeDef]) -> None:
         async def announce() -> None:
             await worker.wait_until_serving()
             pulse.note()  # Whoever reads the next line may probe at once.
-            logger.info("Serving %s on %s.", ", ".join(names), address_of(client))
+            logger.info("Serving %s on %s.", ", ".join(names), location_of(client))
             if job.status_file:
                 Status("serving", names).write(Path(job.status_file))
 
@@ -83,16 +79,6 @@ async def _run(worker: Worker) -> None:
 
 def _is_builtin(error: Exception) -> bool:
     return type(error).__module__ == "builtins"
-
-
-async def _provisioning(client: Client, nodes: list[BaseNodeDef]) -> ProvisioningConfig:
-    if given := connection_of(client).settings.provisioning:
-        return replace(given, enabled=True)
-    # A bare config means one replica. With none, topics are replicated as the cluster allows.
-    await connection_of(client).transport.start()
-    await connection_of(client).topics.require(topics_for_nodes(nodes))
-    found = await connection_of(client).transport.describe([AGENTS])
-    return ProvisioningConfig(enabled=True, replication_factor=found[AGENTS].replicas)
 
 
 def _is_released(gate: int) -> bool:

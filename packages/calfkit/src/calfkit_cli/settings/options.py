@@ -6,13 +6,32 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
+
+def _or_given_first(ctx: typer.Context, param: typer.CallbackParam, value: str | None) -> Any:
+    """Take a flag from before the command's name too, as in `ck --namespace staging ls`."""
+    first = ctx.find_root().params.get(param.name or "")
+    if None not in (first, value) and first != value:
+        raise typer.BadParameter(f"It is given twice, as {first!r} and {value!r}. Keep one.")
+    return first if value is None else value
+
+
 Host = Annotated[
     str | None,
     typer.Option(
         "--host",
         "-H",
         metavar="HOST:PORT",
+        callback=_or_given_first,
         help="The broker. Default: CALFKIT_MESH_URL, then localhost:9092.",
+    ),
+]
+NamespaceName = Annotated[
+    str | None,
+    typer.Option(
+        "--namespace",
+        metavar="NAME",
+        callback=_or_given_first,
+        help="One of the meshes on the broker. Default: CALFKIT_NAMESPACE, then none.",
     ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]

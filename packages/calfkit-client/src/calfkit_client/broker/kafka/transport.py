@@ -149,7 +149,10 @@ class KafkaTransport:
         return await self._admin.groups()
 
     async def group(self, name: str, partitions: Sequence[TopicPartition] | None) -> GroupInfo:
-        """With `None` it gives all the group's offsets, which the bundled broker cannot."""
+        """With `None` it gives all the group's offsets."""
+        if partitions is None and self._profile.is_minimal:  # It must be asked for each.
+            found = await self.describe(await self.topics())
+            partitions = [TopicPartition(t, n) for t in found for n in range(found[t].partitions)]
         return await self._admin.group(name, partitions)
 
     async def configs(self, topic: str) -> Mapping[str, str] | None:
