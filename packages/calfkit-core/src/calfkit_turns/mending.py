@@ -1,14 +1,16 @@
 """Makes a model's response one that can be stored, and read back."""
 
 import json
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any
 
 from pydantic_ai.messages import BaseToolCallPart, ModelResponse
 
+from calfkit_core.events import BackendEvent, Message, TextChunk, ToolCallSpec
+from calfkit_core.limits import MAX_JSON_DEPTH
 from calfkit_core.values import json_value, whole_text
 
-_TOO_DEEP = "(arguments that are nested too deep to keep)"
+_TOO_DEEP = "(nested too deep to keep)"
 
 
 def mended(response: ModelResponse) -> ModelResponse:
@@ -31,14 +33,28 @@ def _part(part: Any) -> Any:
     return replace(part, **changes)
 
 
-def _texts(value: Any) -> Any:
+def mended_event(event: BackendEvent) -> BackendEvent:
+    """A chunk of text is left as it is, since the next may bring a character's other half."""
+    return event if isinstance(event, TextChunk) else _fields(event)
+
+
+def _fields(whole: Any) -> Any:
+    return replace(whole, **{f.name: _texts(getattr(whole, f.name)) for f in fields(whole)})
+
+
+def _texts(value: Any, levels: int = MAX_JSON_DEPTH) -> Any:
     match value:
         case str():
             return whole_text(value)
-        case list():
-            return list(map(_texts, value))
+        case list() | tuple() | dict() if not levels:
+            return _TOO_DEEP
+        case list() | tuple():
+            items = [_texts(item, levels - 1) for item in value]
+            return items if isinstance(value, list) else tuple(items)
         case dict():
-            return {key: _texts(item) for key, item in value.items()}
+            return {_texts(key): _texts(item, levels - 1) for key, item in value.items()}
+        case Message() | ToolCallSpec():
+            return _fields(value)
     return value
 
 

@@ -19,9 +19,10 @@ from calfkit_core.faults import ErrorReport
 from calfkit_core.formats.run_events import ToolCallEvent, ToolResultEvent
 from calfkit_core.ids import derive_id
 from calfkit_core.permissions import approvals_through
-from calfkit_core.values import json_text, whole_text
+from calfkit_core.values import json_text
 from calfkit_turns.cost import Bill, itemised
 from calfkit_turns.endings import Ending, ending_of
+from calfkit_turns.mending import mended_event
 from calfkit_turns.stop_reasons import Stop
 from calfkit_worker.contract.context import SeamContext, StepState, step_of
 from calfkit_worker.contract.node import Announce, Definition
@@ -146,7 +147,8 @@ class _BackendNode(AgentNode):
         names: dict[str, str] = {}
         end = problem = None
         with itemised() as bills:
-            async for event in backend.invoke(request):
+            async for given in backend.invoke(request):
+                event = mended_event(given)
                 if isinstance(event, events.TurnEnd):
                     bill = next((b for b in bills if b.usage == event.usage), Bill(event.usage))
                     end = event = replace(event, usage=self._meter.charge(step, bill))
@@ -154,7 +156,7 @@ class _BackendNode(AgentNode):
                     problem = event
                 progress.send(event)
                 _note_step(step, event, names)
-        return whole_text(self._answer(end, problem, step.withholds_text))
+        return self._answer(end, problem, step.withholds_text)
 
     def _answer(
         self, end: events.TurnEnd | None, problem: events.ErrorEvent | None, withholds_text: bool

@@ -84,8 +84,8 @@ class FunctionForm(Form):
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = Tool(function).function_schema
         self._contexts = RunContexts(function) if self._function.takes_ctx else None
-        self.name = function.__name__
         self.schema = dict(self._function.json_schema)
+        self.name = self.schema.get("title", function.__name__)
         self.description = self._function.description or self.schema.pop("description", None)
 
     def validate(self, written: Any) -> Any:

@@ -63,7 +63,7 @@ class OutputSpec:
         descriptions = [getattr(marker, "description", None), None if more else first.description]
         parameters["output_object"] = OutputObjectDefinition(
             json_schema=one_of(found.forms) if more else first.schema,
-            name=(marker and marker.name) or (FINAL_RESULT if more else first.name),
+            name=(marker and marker.name) or (None if more else first.name),
             description=". ".join(filter(None, descriptions)) or None,
             strict=getattr(marker, "strict", None),
         )

@@ -1,0 +1,107 @@
+"""What a gate, a validator or a seam may yet hide reaches no caller."""
+
+import pytest
+from pydantic import BaseModel
+from pydantic_ai import TextOutput
+
+from calfkit import BackendAgent, GateResult, Handoff, Messaging, ProgressEvent, QualityGate
+from calfkit.events import Message, TextChunk, TurnEnd, Usage
+from calfkit.testing import MemoryMesh, tool_call
+from harness.control import all_of, consult, hand_off
+
+PIN = "PIN-1234"
+
+
+class Note(BaseModel):
+    text: str
+
+
+class Telling:
+    async def start(self): ...
+
+    async def close(self): ...
+
+    async def invoke(self, request):
+        yield TextChunk(PIN)
+        yield TurnEnd(PIN, "end_turn", Message("assistant", PIN), Usage(1, 1, 2))
+
+
+def hide(ctx, output):
+    return "[hidden]"
+
+
+NO_PIN = QualityGate("pin", lambda ctx, output: GateResult(PIN not in str(output)))
+
+
+@pytest.fixture(params=["seam", "gate", "validator", "function", "structured", "backend"])
+def guarded(request, agent):
+    """Makes `desk`, whose model says the PIN and whose output is without it."""
+
+    def make(**options):
+        match request.param:
+            case "seam":
+                return agent([[PIN, tool_call("unknown")], PIN], after_node=hide, **options)
+            case "gate":
+                return agent([PIN, "[hidden]"], gates=[NO_PIN], **options)
+            case "function":
+                return agent([PIN], final_output_type=TextOutput(hide), **options)
+            case "structured":
+                script = [tool_call("final_result", text=[PIN]), [Note(text=PIN), tool_call("x")]]
+                script.append(Note(text="[hidden]"))
+                return agent(script, final_output_type=Note, gates=[NO_PIN], **options)
+            case "backend":
+                return BackendAgent("desk", backend=Telling(), after_node=hide, **options)
+        desk = agent([PIN], **options)
+        desk.output_validator(hide)
+        return desk
+
+    return make
+
+
+async def streamed(*nodes):
+    """Every event of a run, as its caller and a listener to the firehose get it."""
+    async with MemoryMesh(*nodes) as client:
+        handle = await client.agent(nodes[0].name).start("Go", progress=True)
+        return await all_of(handle.stream())
+
+
+def telling(events):
+    return [event for event in events if PIN in event.model_dump_json()]
+
+
+async def test_caller_streams_only_what_was_released(guarded):
+    events = await streamed(guarded())
+    assert not telling(events)
+    assert "[hidden]" in str(events[-1].output)
+    ends = [e.event for e in events if isinstance(e, ProgressEvent) and type(e.event) is TurnEnd]
+    assert ends[0].usage.total_tokens
+
+
+async def test_agent_may_choose_to_stream_it_marked_as_held(guarded):
+    progress = [e for e in await streamed(guarded(stream_held_text=True)) if e.kind == "progress"]
+    assert {event.held for event in telling(progress)} == {True}
+
+
+@pytest.mark.parametrize(("verb", "peer"), [(consult, Messaging), (hand_off, Handoff)])
+async def test_peer_withholds_its_own_text(agent, guarded, verb, peer):
+    front = agent([verb("desk"), "Over."], "front", peers=[peer("desk")], stream_held_text=True)
+    events = await streamed(front, guarded())
+    assert events[-1].kind == "run_completed"
+    assert not telling(events)
+
+
+@pytest.mark.parametrize("shows", [False, True])
+async def test_words_of_those_that_it_consults_are_withheld_too(agent, shows):
+    options = {"after_node": hide, "stream_held_text": shows}
+    front = agent([consult("middle"), "Over."], "front", peers=[Messaging("middle")], **options)
+    middle = agent([[PIN, hand_off("desk")]], "middle", peers=[Handoff("desk")])
+    events = await streamed(front, middle, agent([PIN]))
+    assert {e.emitter for e in telling(events)} == ({"front", "middle", "desk"} if shows else set())
+    assert front.requests[1].messages[-1].content == PIN
+
+
+async def test_agent_that_takes_the_run_over_speaks_live(agent):
+    front = agent([[PIN, hand_off("desk")]], "front", peers=[Handoff("desk")], after_node=hide)
+    events = await streamed(front, agent(["Hello."]))
+    assert not telling(events)
+    assert TextChunk("Hello.") in [e.event for e in events if e.kind == "progress" and not e.held]
