@@ -1,5 +1,7 @@
 """Consulting another agent, and handing off to one."""
 
+import asyncio
+
 import pytest
 from pydantic import BaseModel
 
@@ -257,3 +259,40 @@ async def test_a_cycle_that_branches_and_ignores_failure_stays_in_its_budget(scr
         await run(ping, pong, budget=Budget(max_turns=20))
     assert raised.value.report.error_type == FaultTypes.BUDGET_EXCEEDED
     assert len(ping.asked) + len(pong.asked) <= 20
+
+
+async def most_at_once(scripted, run, handles, names):
+    """Each consult lets the event loop go round, which is all that others need to begin."""
+    inside, most = set(), 0
+
+    async def answer(request):
+        nonlocal most
+        inside.add(id(request))
+        most = max(most, len(inside))
+        for _ in range(200):
+            await asyncio.sleep(0)
+        inside.remove(id(request))
+        return "Fine."
+
+    front = scripted("front", [[*map(consult, names)], "Done."], peers=handles)
+    await run(front, *(scripted(name, answer) for name in set(names)))
+    return most
+
+
+@pytest.mark.parametrize("handle", [{"names": ["reader"]}, {"discover": True}])
+async def test_parallel_consults_of_one_peer_overlap_in_every_turn(scripted, run, add, handle):
+    everyone = asyncio.Barrier(8)
+
+    async def answer(request):
+        await everyone.wait()
+        return "Fine." if request.messages[-1].role == "tool" else tool_call("add", a=1, b=2)
+
+    script = [[consult("reader") for _ in range(8)], "Done."]
+    front = scripted("front", script, peers=[Messaging(**handle, parallel=True)])
+    assert (await run(front, scripted("reader", answer, tools=[add]), add)).output == "Done."
+
+
+async def test_consults_of_one_peer_take_turns_unless_its_own_handle_is_parallel(scripted, run):
+    handles = [Messaging("reader"), Messaging("other", parallel=True)]
+    assert await most_at_once(scripted, run, handles, ["reader"] * 8) == 1
+    assert await most_at_once(scripted, run, handles, ["other"] * 8) > 1

@@ -1,6 +1,6 @@
 """The same conversations through a plain pydantic-ai agent and through Calfkit.
 
-`docs/from-pydantic-ai.md` lists where the two differ, and the last test here shows each of those.
+`docs/from-pydantic-ai.md` lists where the two differ. The last test shows those about answers.
 """
 
 import enum
@@ -27,6 +27,7 @@ from pydantic_ai import (
 from pydantic_ai.capabilities import ProcessHistory
 from pydantic_ai.messages import ModelResponse, TextPart, ToolCallPart
 from pydantic_ai.models.function import FunctionModel
+from pydantic_core import to_jsonable_python
 from typing_extensions import TypedDict
 
 from calfkit import Agent, FaultTypes, NodeFaultError, agent_tool
@@ -331,7 +332,7 @@ async def through_calfkit(case):
     async with MemoryMesh(agent, *tools) as client:
         gateway = client.agent("desk", output_type=case.read_as or case.output_type)
         try:
-            outcome.output = (await gateway.execute("Go.", deps=vars(DEPS))).output
+            outcome.output = (await gateway.execute("Go.", deps=to_jsonable_python(DEPS))).output
         except NodeFaultError as error:
             assert error.report.error_type == FaultTypes.AGENT_SELF_RETRY_EXHAUSTED
             outcome.output = GAVE_UP

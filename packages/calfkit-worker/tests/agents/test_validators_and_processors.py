@@ -13,6 +13,7 @@ from pydantic_ai import (
     TextOutput,
     ToolOutput,
 )
+from pydantic_ai.output import Choice, Choices
 
 from calfkit import FaultTypes, GateResult, Messaging, NodeFaultError, Pricing, QualityGate
 from calfkit.testing import MemoryMesh, tool_call
@@ -109,6 +110,7 @@ async def test_script_gives_an_object_in_any_mode(scripted, run, shape):
     [
         [str, DeferredToolRequests],
         BinaryImage,
+        Choices({"go": Choice(value=lambda: 1)}),
         [str, TextOutput(str.split)],
         TextOutput(lambda: None),
     ],

@@ -92,6 +92,7 @@ class CallMessage(Envelope):
     deps: dict[str, Any] = Field(default_factory=dict)
     state: State | None = None
     wants_state: bool | None = None
+    parallel: bool | None = Field(default=None, description="It may overlap others of its run.")
     digest: str | None = Field(default=None, description="Of what a client's start asks for.")
     approved: bool | None = Field(default=None, description="A person allowed this very call.")
 

@@ -81,6 +81,7 @@ class Request(Frozen):
     body: Any = None
     tag: str | None = None
     timeout: float | None = None
+    parallel: bool | None = None
 
     state: State | None = None
     shares_state: bool | None = None

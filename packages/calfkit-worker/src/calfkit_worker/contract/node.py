@@ -102,7 +102,8 @@ class Node(ABC):
 
     def overlaps(self, call: CallMessage) -> bool:
         """Whether this call's steps may run beside other steps of its run at this node."""
-        return self.parallel or self.is_leaf  # A leaf's calls take turns by their key.
+        # A leaf's calls take turns by their key.
+        return self.parallel or self.is_leaf or bool(call.parallel)
 
     def key_of(self, call: CallMessage) -> str | None:
         """Calls with one key are served one after another, each until its frame closes.

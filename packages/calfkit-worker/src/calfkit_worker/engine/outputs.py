@@ -104,6 +104,7 @@ def _call(
         deps=call.deps,
         state=frame.state() if request.shares_state else request.state,
         wants_state=request.takes_state,
+        parallel=request.parallel,
         inbox=None if request.tool else call.inbox,
         progress=None if request.tool else call.progress,
         withholds_text=withholds_text or None,

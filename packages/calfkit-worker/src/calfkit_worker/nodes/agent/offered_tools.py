@@ -1,6 +1,6 @@
 """A tool as one turn offers it to the model, and the check on a call to it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,6 +47,7 @@ class OfferedTool:
     is_checked: bool = False
     """A policy or a person will go by a call's arguments."""
     peers: Sequence[str] = ()
+    parallel_peers: Container[str] = ()
     names: ArgumentNames | None = None
 
     def problem_with(self, args: Mapping[str, Any]) -> str | None:
@@ -65,8 +66,13 @@ class OfferedTool:
         """Address a call that has no problem."""
         tag = call.tool_call_id
         if (binding := self.binding) is None:
-            topic = agent_input(call.args["name"])
-            return Request(topic=topic, body=call.args["message"], tool_call=call, tag=tag)
+            return Request(
+                topic=agent_input(call.args["name"]),
+                body=call.args["message"],
+                parallel=call.args["name"] in self.parallel_peers or None,
+                tool_call=call,
+                tag=tag,
+            )
         if self.is_checked:
             read = self.arguments.read(call.args)
             as_written = to_json(read) == to_json(call.args)
@@ -99,7 +105,7 @@ def offer_tool(
     return OfferedTool(definition, checks, binding, is_checked, names=names)
 
 
-def offer_peers(tool: str, peers: Mapping[str, Heartbeat]) -> OfferedTool:
+def offer_peers(tool: str, peers: Mapping[str, Heartbeat], parallel: Container[str]) -> OfferedTool:
     lines = [
         f"- {name}: {' '.join((heartbeat.description or 'no description').split())}"
         for name, heartbeat in peers.items()
@@ -108,4 +114,6 @@ def offer_peers(tool: str, peers: Mapping[str, Heartbeat]) -> OfferedTool:
     definition = ToolDefinition(
         name=tool, description=description, parameters_json_schema=_PEER_ARGUMENTS
     )
-    return OfferedTool(definition, SchemaCheck(_PEER_ARGUMENTS), peers=list(peers))
+    return OfferedTool(
+        definition, SchemaCheck(_PEER_ARGUMENTS), peers=list(peers), parallel_peers=parallel
+    )

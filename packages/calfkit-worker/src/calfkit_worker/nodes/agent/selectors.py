@@ -27,8 +27,26 @@ class Tools(_Named):
     """Deployed tool nodes, by name, or with `discover=True` every one that is online."""
 
 
+@dataclass(frozen=True, init=False)
 class Messaging(_Named):
-    """Agents that may be consulted. The answer comes back, and this agent keeps the run."""
+    """Agents that may be consulted. The answer comes back, and this agent keeps the run.
+
+    A peer takes one run's turns one at a time. With `parallel=True`, its consults overlap.
+    """
+
+    parallel: bool
+
+    def __init__(
+        self,
+        *positional: str,
+        names: Sequence[str] | None = None,
+        discover: bool = False,
+        parallel: bool = False,
+    ) -> None:
+        super().__init__(*positional, names=names, discover=discover)
+        if not isinstance(parallel, bool):
+            raise TypeError(f"parallel= is True or False, not {parallel!r:.40}.")
+        object.__setattr__(self, "parallel", parallel)
 
 
 class Handoff(_Named):

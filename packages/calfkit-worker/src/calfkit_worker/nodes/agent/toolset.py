@@ -108,7 +108,9 @@ class Toolset:
         if self._peers:
             live = {n: a for n, a in (await services.live("agent")).items() if n != self._agent}
             for tool, handles in self._peers.items():
-                offers[tool] = offer_peers(tool, select(handles, live, missing))
+                parallel = [h for h in handles if isinstance(h, Messaging) and h.parallel]
+                peers = select(handles, live, missing)
+                offers[tool] = offer_peers(tool, peers, select(parallel, live, []))
         self._warn_of_new(dict.fromkeys(missing, "is not online") | problems)
         return offers
 
