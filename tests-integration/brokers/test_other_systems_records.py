@@ -2,9 +2,11 @@
 
 import pytest
 
-from calfkit_client.broker.transport import TopicPartition, read_range
+from calfkit import Client, Worker
+from calfkit_client.broker.transport import KTableReaderTuning, TopicPartition, read_range
 from calfkit_core.exceptions import TopicConfigError
-from harness import eventually
+from harness import eventually, unique
+from harness.authoring import agent
 from harness.other_systems import produce, produce_undecodable, transaction
 from harness.transports import new_topic, values
 
@@ -65,3 +67,43 @@ async def test_batch_that_cannot_be_decoded_costs_no_other_record(
     assert f"offsets 1 to 3 in partition 0 of '{log.topic}'" in caplog.text
     with pytest.raises(TopicConfigError, match="cannot be decoded at offset 1"):
         await read_range(transport, log, range(5), print)
+
+
+@pytest.mark.parametrize("is_open", [False, True])
+async def test_table_is_read_past_a_batch_that_cannot_be_decoded(
+    opened, transport, kafka_broker, log, is_open
+):
+    rows = {}
+
+    async def open_table():
+        watch = await transport.watch(log.topic, rows.__setitem__, KTableReaderTuning(), 30)
+        opened.push_async_callback(watch.close)
+        return watch
+
+    await transport.send(log.topic, b"before", b"1")
+    watch = await open_table() if is_open else None
+    await produce_undecodable(kafka_broker, log.topic, 1)
+    await transport.send(log.topic, b"after", b"2")
+    await (watch or await open_table()).sync()
+    assert rows == {"before": b"1", "after": b"2"}
+
+
+async def test_agent_runs_once_for_each_committed_record_and_is_left_with_no_lag(
+    transport, kafka_broker, log
+):
+    trigger = {"subscribe_topics": log.topic, "prompt_from": lambda record: record.value.decode()}
+    desk, model = agent("Filed.", "Filed.", name=unique("desk"), **trigger)
+    async with Client.connect(kafka_broker.address) as client, Worker(client, [desk]):
+        await produce(kafka_broker, log.topic, b"snappy " * 50, compression_type="snappy")
+        async with transaction(kafka_broker, log.topic, b"aborted", commit=False):
+            pass
+        async with transaction(kafka_broker, log.topic, b"committed", commit=True):
+            pass
+
+        async def has_no_lag():
+            return (await transport.group(f"{desk.name}.forward", [log])).offsets == {log: 5}
+
+        await eventually(has_no_lag)
+        await eventually(lambda: len(model.requests) >= 2)
+    prompts = sorted(request.messages[-1].content.split()[0] for request in model.requests)
+    assert prompts == ["committed", "snappy"]

@@ -24,10 +24,12 @@ from calfkit import (
 from calfkit.exceptions import ApprovalNotPendingError, MeshUnavailableError, MissingTopicsError
 from calfkit.provisioning import provision_topics, topics_for_nodes
 from calfkit.testing import ScriptedModel, tool_call
+from calfkit_client.broker.transport import TopicPartition
 from calfkit_client.client import connection_of
 from calfkit_client.control.deadletters import read_dead_letters
 from harness import eventually, unique
 from harness.control import fault_of, output_of, pending
+from harness.transports import new_topic, values
 
 pytestmark = pytest.mark.xdist_group("kafka")
 
@@ -214,3 +216,24 @@ async def test_one_prefix_confines_a_namespace_that_shares_nothing(secure_broker
     misconfigured = log_in("staging", namespace="production")
     with pytest.raises(MissingTopicsError, match=r"production\.calf\."):
         await misconfigured.agent("desk").start("Pay.")
+
+
+async def test_topic_that_may_not_be_read_holds_up_no_other_and_is_read_once_it_may(
+    secure_broker, opened
+):
+    operator = await opened.connect(secure_broker.admin_address)
+    barred, free = [TopicPartition(await new_topic(operator), 0) for _ in range(2)]
+    grants = ("Describe", "topic", barred.topic), ("Read", "topic", free.topic)
+    await secure_broker.allow("guest", grants)
+    security = SASLScram512(
+        "guest", secure_broker.password, ssl_context=secure_broker.ssl_context()
+    )
+    guest = await opened.connect(secure_broker.address, security=security)
+    await operator.send(barred.topic, b"key", b"barred")
+    _, seen = opened.read(guest, barred, free)
+
+    await eventually(lambda: any(barred.topic in trouble.text for trouble in guest.troubles()))
+    await operator.send(free.topic, b"key", b"free")
+    await eventually(lambda: values(seen) == [b"free"])
+    await secure_broker.allow("guest", [("Read", "topic", barred.topic)])
+    await eventually(lambda: values(seen) == [b"free", b"barred"] and not guest.troubles())

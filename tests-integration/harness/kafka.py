@@ -133,12 +133,13 @@ class KafkaBroker:
 
     def format(self):
         self.folder.mkdir(exist_ok=True)
-        self._properties.write_text("".join(f"{k}={v}\n" for k, v in self.settings.items()))
+        self._write_settings()
         tool = ["kafka.tools.StorageTool", "format", "-t", _CLUSTER_ID, "-c", self._properties]
         _run_quietly("java", *_QUICK_START, *self._java_options, *tool, *self._format_options)
 
     def launch(self):
         self.kill()
+        self._write_settings()
         command = ["java", *self._tuning, *self._java_options, "kafka.Kafka", self._properties]
         env = clean_environment(self.folder)
         self._process = Process(command, self.folder / "kafka.log", env=env, cwd=self.folder)
@@ -150,6 +151,9 @@ class KafkaBroker:
                 self.kill()
                 raise TimeoutError(f"Kafka did not start:\n{self._process.output}")
             time.sleep(0.05)
+
+    def _write_settings(self):
+        self._properties.write_text("".join(f"{k}={v}\n" for k, v in self.settings.items()))
 
     def __enter__(self):
         self.format()

@@ -10,7 +10,9 @@ from calfkit.exceptions import MeshUnavailableError
 from calfkit.provisioning import provision_topics
 from calfkit_client.broker.transport import KTableReaderTuning, TopicPartition
 from harness import eventually, unique
-from harness.kafka import KafkaCluster
+from harness.kafka import KafkaBroker, KafkaCluster
+from harness.names import free_port
+from harness.proxy import Proxy
 from harness.shop import PATIENCE, Shop, named
 from harness.transports import new_topic, values
 
@@ -199,3 +201,21 @@ async def test_producer_that_does_not_wait_for_replicas_is_warned_of(
     async with Shop(cluster.address, processes, **options) as shop:
         await shop.worker("quote")
     assert caplog.text.count("the producer waits only for the leader") == warnings
+
+
+async def test_broker_that_moves_is_found_again_through_the_address_that_was_given(
+    tmp_path, processes
+):
+    broker, key = KafkaBroker(tmp_path), "advertised.listeners"
+    old = broker.add_proxy("OUTSIDE")
+    entrance, new = Proxy(free_port(), old.target), Proxy(free_port(), old.target)
+    with broker:
+        async with entrance, new, Shop(f"127.0.0.1:{entrance.port}", processes, **QUICK) as shop:
+            async with old:
+                await shop.worker("agent", "quote")
+                await shop.order(["before"], ["quote"])
+                await shop.finish()
+            broker.settings[key] = broker.settings[key].replace(f":{old.port}", f":{new.port}")
+            await broker.restart()
+            await eventually(lambda: works(lambda: shop.order(["after"], ["quote"])), 60)
+            assert not await shop.finish()

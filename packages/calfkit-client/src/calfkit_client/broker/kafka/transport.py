@@ -219,16 +219,20 @@ class KafkaTransport:
     ) -> Watch:
         wait = tuning.fetch_max_wait_ms or self._profile.table_fetch_wait_ms
         tuning = replace(tuning, fetch_max_wait_ms=wait)
-        on_wipe = on_wipe or (lambda: None)
-        watch = (
-            ReaderWatch(self._cluster, self._profile, topic, on_row, on_wipe, tuning, timeout)
-            if self._profile.shows_gaps
-            else KafkaWatch(self._cluster, topic, on_row, on_wipe, tuning, timeout)
-        )
-        with translated(self.options, topic):
-            try:
-                await watch.start()
-            except BaseException:
-                await watch.close()
-                raise
-        return watch
+        table = topic, on_row, on_wipe or (lambda: None), tuning, timeout
+
+        async def started(watch: KafkaWatch | ReaderWatch) -> Watch:
+            with translated(self.options, topic):
+                try:
+                    await watch.start()
+                except BaseException:
+                    await watch.close()
+                    raise
+            return watch
+
+        async def on_a_reader() -> Watch:
+            return await started(ReaderWatch(self._cluster, self._profile, *table))
+
+        if self._profile.shows_gaps:
+            return await on_a_reader()
+        return await started(KafkaWatch(self._cluster, *table, on_a_reader))

@@ -1,4 +1,4 @@
-"""A live table on `KafkaReader`, for a broker on which a plain consumer stalls or skips rows."""
+"""A live table on `KafkaReader`, for where a plain consumer stalls or skips rows."""
 
 import asyncio
 from collections.abc import Callable, Sequence

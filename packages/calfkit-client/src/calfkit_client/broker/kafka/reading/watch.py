@@ -2,18 +2,18 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import asdict
 
-from aiokafka.errors import KafkaError, TopicAuthorizationFailedError
+from aiokafka.errors import CorruptRecordException, KafkaError, TopicAuthorizationFailedError
 from ktables import KafkaConnectionConfig, KafkaTable
 
 from calfkit_client.broker.kafka.closing import close_later, close_quickly
 from calfkit_client.broker.kafka.cluster import LAST, LOOKS, Cluster
 from calfkit_client.broker.kafka.errors import table_behind, translated
 from calfkit_client.broker.place import Place
-from calfkit_client.broker.transport import KTableReaderTuning, OnRow, TopicPartition
+from calfkit_client.broker.transport import KTableReaderTuning, OnRow, TopicPartition, Watch
 from calfkit_core.exceptions import CalfkitError, ForbiddenTopicError, MissingTopicsError
 from calfkit_core.logs import get_logger
 
@@ -37,7 +37,8 @@ class KafkaWatch:
     """Replaces its table when that fails, falls behind, or reads a topic that is gone.
 
     A ktables reader that meets an error stays frozen for good, and it cannot tell when aiokafka
-    has stopped fetching for it.
+    has stopped fetching for it. Nor can it pass a batch that it cannot decode, so such a topic is
+    left to a `sturdier` watch.
     """
 
     def __init__(
@@ -48,6 +49,7 @@ class KafkaWatch:
         on_wipe: Callable[[], None],
         tuning: KTableReaderTuning,
         timeout: float,
+        sturdier: Callable[[], Awaitable[Watch]],
     ) -> None:
         self._cluster = cluster
         self._topic = topic
@@ -55,6 +57,8 @@ class KafkaWatch:
         self._on_wipe = on_wipe
         self._tuning = {name: value for name, value in asdict(tuning).items() if value is not None}
         self._timeout = timeout
+        self._sturdier = sturdier
+        self._heir: Watch | None = None
         self._table: KafkaTable[bytes] | None = None
         """The one whose rows are passed on."""
         self._hangups = 0
@@ -84,7 +88,7 @@ class KafkaWatch:
 
     async def sync(self) -> None:
         wipes = None
-        while wipes != self._wipes:
+        while wipes != self._wipes and not self._heir:
             wipes, counted = self._wipes, self._place.offset
             latest = await end_of_table(self._cluster, self._topic)
             if latest < counted:
@@ -95,6 +99,8 @@ class KafkaWatch:
                 if latest < counted:  # Its consumer has gone back to the start, and counted twice.
                     self._place.offset = self._wanted = 0
                 await self._reach(latest)
+        if self._heir:
+            await self._heir.sync()
 
     async def close(self) -> None:
         self._cluster.watched.pop(self, None)
@@ -104,12 +110,14 @@ class KafkaWatch:
         table, self._table = self._table, None
         if table is not None:
             await close_quickly(table.stop())
+        if self._heir:
+            await self._heir.close()
 
     async def _reach(self, offset: int) -> None:
         wipes, self._wanted = self._wipes, max(self._wanted, offset)
         try:
             async with asyncio.timeout(self._timeout):
-                while self._place.offset < offset and wipes == self._wipes:
+                while self._place.offset < offset and wipes == self._wipes and not self._heir:
                     self._news.clear()
                     await self._news.wait()
         except TimeoutError:
@@ -117,7 +125,7 @@ class KafkaWatch:
 
     async def _supervise(self) -> None:
         troubles, proved_at = self._cluster.troubles, time.monotonic()
-        while True:
+        while not self._heir:
             wanted, wipes = self._wanted, self._wipes
             await asyncio.sleep(_CHECK_INTERVAL)
             try:
@@ -167,6 +175,10 @@ class KafkaWatch:
             close_later(table.stop())
             if isinstance(table.failure, TopicAuthorizationFailedError):
                 raise table.failure from None
+            if _is_undecodable(table.failure):
+                self._table, self._heir = None, await self._sturdier()
+                self._news.set()
+                return
             if isinstance(error, Exception) and not isinstance(error, KafkaError):
                 raise table_behind(self._topic, self._timeout) from error
             raise
@@ -233,3 +245,9 @@ class KafkaWatch:
             self._wipes += 1
             self._news.set()
             self._on_wipe()
+
+
+def _is_undecodable(failure: BaseException | None) -> bool:
+    # Each codec's library has errors of its own.
+    is_foreign = failure is not None and not isinstance(failure, KafkaError | OSError)
+    return is_foreign or isinstance(failure, CorruptRecordException)
