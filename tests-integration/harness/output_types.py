@@ -30,12 +30,33 @@ from pydantic import (
     field_validator,
     model_validator,
 )
+from pydantic_core import core_schema
 from typing_extensions import TypedDict
 
 
 class Made(NamedTuple):
     kind: Any
     write: Callable[[], Any]
+
+
+class Money:
+    """A class that is neither pydantic's nor a dataclass."""
+
+    def __init__(self, cents):
+        self.cents = cents
+
+    def __eq__(self, other):
+        return type(other) is Money and other.cents == self.cents
+
+    def __str__(self):
+        return f"{self.cents} cents"
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source, handler):
+        as_cents = core_schema.plain_serializer_function_ser_schema(lambda money: money.cents)
+        return core_schema.no_info_after_validator_function(
+            cls, core_schema.int_schema(), serialization=as_cents
+        )
 
 
 def to_cents(dollars):

@@ -1,17 +1,29 @@
 """An output is validated once, and reaches each reader as it was."""
 
 from dataclasses import dataclass
-from datetime import date
+from datetime import date, datetime
 from decimal import Decimal
+from typing import Annotated
+from zoneinfo import ZoneInfo
 
 import pytest
-from pydantic import BaseModel, Field, SecretStr, create_model, field_validator
+from pydantic import (
+    AfterValidator,
+    Base64Bytes,
+    BaseModel,
+    Field,
+    Secret,
+    SecretStr,
+    create_model,
+    field_validator,
+)
 
 from calfkit import DeserializationError, Handoff, Messaging, NodeDef, consumer
 from calfkit.models import Call
 from calfkit.testing import MemoryMesh, tool_call
 from harness import eventually
 from harness.control import consult, hand_off
+from harness.output_types import Money
 
 
 class Approved(BaseModel):
@@ -181,3 +193,36 @@ async def test_what_is_redacted_from_a_part_is_not_read_from_its_snapshot(script
     result = await run(Front(node_id="front", subscribe_topics=[]), clerk, output_type=Refused)
     assert result.output == Refused(reason="[hidden]")
     assert "Too late" not in result.output_parts[0].model_dump_json()
+
+
+Doubled = Annotated[Money, AfterValidator(lambda money: Money(money.cents * 2))]
+InOslo = Annotated[datetime, AfterValidator(lambda at: at.astimezone(ZoneInfo("Europe/Oslo")))]
+
+
+@pytest.mark.parametrize("is_field", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "written"),
+    [
+        (Money, 5),
+        (Doubled, 5),
+        (list[Doubled], [5]),
+        (tuple[Money, Annotated[int, AfterValidator(lambda n: n * 100)]], [5, 5]),
+        (Base64Bytes, "/w=="),
+        (Secret[int], 5),
+        (InOslo, "2030-10-27T01:30:00Z"),
+    ],
+)
+async def test_rarer_types_arrive_as_validated(scripted, run, kind, written, is_field):
+    shape = create_model("Holder", response=kind) if is_field else kind
+    clerk = scripted(
+        "clerk", [tool_call("final_result", response=written)], final_output_type=shape
+    )
+    validated = []
+    clerk.after_node(lambda ctx, output: validated.append(output))
+    assert (await run(clerk, output_type=shape)).output == validated[0]
+
+
+async def test_class_with_its_own_schema_is_made_again_in_a_seams_output(scripted, run):
+    bill = create_model("Bill", total=Money, price=Price)(total=5, price={"cents": 5})
+    clerk = scripted("clerk", [], before_node=lambda ctx: bill)
+    assert (await run(clerk, output_type=type(bill))).output == bill

@@ -14,6 +14,8 @@ from calfkit_core.values import Frozen
 
 TAG, CONTENT, KEYS = "$", "of", "keys"
 UNSET, EXTRA, PRIVATE = "$unset", "$extra", "$private"
+FOREIGN = "$foreign"
+"""Lists the fields that hold a class which no snapshot can."""
 DICT, ENUM, NAMED_TUPLE = "dict", "enum", "named_tuple"
 
 
@@ -47,6 +49,7 @@ class Snapshot(Frozen):
     of: str = Field(description="A digest of the JSON that it stands beside.")
     slot: Slot = Slot()
     value: Any = None
+    is_foreign: bool = Field(default=False, description="No snapshot can hold the value.")
     classes: list[ClassInfo] = Field(default_factory=list)
     declared: list[str] = Field(
         default_factory=list, description="The names of all classes in the writer's type."

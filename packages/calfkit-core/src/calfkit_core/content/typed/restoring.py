@@ -17,6 +17,7 @@ from calfkit_core.content.typed.schemas import (
     Blueprint,
     Schema,
     Shape,
+    makes_its_class,
     validator_name,
     with_children,
 )
@@ -52,7 +53,7 @@ class Restorer:
             return self._as_sent(
                 snapshot.value, snapshot.slot, blueprint.slot, blueprint.schema, blueprint
             )
-        schema = self._for_the_rest(blueprint.schema, snapshot.slot, blueprint)
+        schema = self._for_the_rest(blueprint.schema, snapshot.slot, blueprint, snapshot.is_foreign)
         return blueprint.validator(schema).validate_python(self._data, strict=False, by_name=True)
 
     def _info(self, node: Any) -> ClassInfo | None:
@@ -121,7 +122,8 @@ class Restorer:
             return self._validated(shape, sent, data, kept)
         fields = kept
         if len(kept) < len(own.fields):
-            fields = self._fields_validator(shape, sent, frozenset(kept))(kept | rest)
+            foreign = frozenset(node.get(stored.FOREIGN, ()))
+            fields = self._fields_validator(shape, sent, frozenset(kept), foreign)(kept | rest)
         unset = {*node.get(stored.UNSET, ()), *(fields.keys() - kept.keys() - rest.keys())}
         private = self._members(node.get(stored.PRIVATE), shape)
         return assembled(shape.kind, fields, unset, self._extra(shape, node, sent, data), private)
@@ -165,13 +167,13 @@ class Restorer:
         return made
 
     def _fields_validator(
-        self, shape: Shape, sent: ClassInfo, kept: frozenset[str]
+        self, shape: Shape, sent: ClassInfo, kept: frozenset[str], foreign: frozenset[str]
     ) -> Callable[..., Any]:
-        if (key := (id(shape), id(sent), kept)) not in self._validators:
+        if (key := (id(shape), id(sent), kept, foreign)) not in self._validators:
             fields = {}
             for name, field in shape.fields.items():
                 slot, schema = sent.fields.get(name, Slot()), field["schema"]
-                rest: Any = self._for_the_rest(schema, slot, shape.blueprint)
+                rest: Any = self._for_the_rest(schema, slot, shape.blueprint, name in foreign)
                 fields[name] = core_schema.typed_dict_field(
                     core_schema.any_schema() if name in kept else rest,
                     required=schema["type"] != "default",
@@ -183,7 +185,9 @@ class Restorer:
             self._validators[key] = partial(validator.validate_python, strict=False, by_name=True)
         return self._validators[key]
 
-    def _for_the_rest(self, whole: Schema, sent: Slot, within: Blueprint) -> Schema:
+    def _for_the_rest(
+        self, whole: Schema, sent: Slot, within: Blueprint, is_foreign: bool
+    ) -> Schema:
         """Adapt a schema to validate JSON, but for what the writer has validated already."""
 
         def adapted(schema: Schema, path: tuple[int, ...]) -> Any:
@@ -194,7 +198,8 @@ class Restorer:
                 return core_schema.no_info_plain_validator_function(
                     partial(self._one_of, schema, within)
                 )
-            if validator_name(schema) in sent.validators and "schema" in schema:
+            has_run = validator_name(schema) in sent.validators and "schema" in schema
+            if has_run and not (is_foreign and makes_its_class(schema)):
                 return inner(schema["schema"])
             changed: Any = with_children({k: v for k, v in schema.items() if k != "ref"}, inner)
             if schema["type"] not in ("union", "tagged-union") or not within.classes_among(schema):

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
+from inspect import isclass
 from typing import Any, TypeAlias, cast
 
 from pydantic_core import SchemaValidator, core_schema
@@ -46,6 +47,12 @@ def validator_name(schema: Schema) -> str | None:
     if not schema["type"].startswith("function-"):
         return None
     return _users_function(schema["function"]["function"])
+
+
+def makes_its_class(schema: Schema) -> bool:
+    """Whether this validator is how a class is read from JSON, and not a check on top of that."""
+    is_innermost = not schema["schema"]["type"].startswith("function-")
+    return is_innermost and ("serialization" in schema or isclass(schema["function"]["function"]))
 
 
 def _users_function(function: Any) -> str | None:

@@ -5,6 +5,7 @@ import re
 from base64 import b64decode, b64encode
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from fractions import Fraction
@@ -12,10 +13,15 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 from uuid import UUID
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 import pydantic
 
-SECRETS: dict[str, type] = {"secret": pydantic.SecretStr, "secret_bytes": pydantic.SecretBytes}
+SECRETS: dict[str, type] = {
+    "secret": pydantic.SecretStr,
+    "secret_bytes": pydantic.SecretBytes,
+    "secret_value": pydantic.Secret,
+}
 COLLECTIONS: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset, "deque": deque}
 MAPPINGS: dict[str, type] = {"ordered_dict": OrderedDict, "counter": Counter}
 
@@ -34,7 +40,8 @@ def leaves() -> dict[str, Leaf]:
     as_text += [ipaddress.IPv4Network, ipaddress.IPv6Network]
     return {
         **{kind.__name__: Leaf(kind, str, kind) for kind in as_text},
-        **{k.__name__: Leaf(k, k.isoformat, k.fromisoformat) for k in (date, time, datetime)},
+        **{k.__name__: Leaf(k, k.isoformat, k.fromisoformat) for k in (date, time)},
+        "datetime": Leaf(datetime, _with_zone, _in_zone),
         "timedelta": Leaf(
             timedelta, lambda t: [t.days, t.seconds, t.microseconds], lambda t: timedelta(*t)
         ),
@@ -48,3 +55,16 @@ def leaves() -> dict[str, Leaf]:
 def tags() -> dict[type, str]:
     kinds = {tag: leaf.kind for tag, leaf in leaves().items()} | SECRETS | COLLECTIONS | MAPPINGS
     return {kind: tag for tag, kind in kinds.items()}
+
+
+def _with_zone(at: datetime) -> str:
+    key = at.tzinfo.key if isinstance(at.tzinfo, ZoneInfo) else None
+    return f"{at.isoformat()} {key}" if key else at.isoformat()
+
+
+def _in_zone(text: str) -> datetime:
+    iso, _, key = text.partition(" ")
+    at = datetime.fromisoformat(iso)
+    with suppress(ZoneInfoNotFoundError):
+        return at.astimezone(ZoneInfo(key)) if key else at
+    return at

@@ -10,7 +10,7 @@ from pydantic import BaseModel, PydanticUserError
 from pydantic_core import to_json
 
 from calfkit_core.content import snapshot as stored
-from calfkit_core.content.parts import ContentPart, DataPart, TextPart, to_parts
+from calfkit_core.content.parts import ContentPart, DataPart, TextPart, adapter_for, to_parts
 from calfkit_core.content.snapshot import CONTENT, TAG, Slot, Snapshot, digest
 from calfkit_core.content.typed.schemas import Blueprint, Shape, blueprint_of
 from calfkit_core.content.typed.tags import COLLECTIONS, SECRETS, leaves, tags
@@ -28,23 +28,26 @@ def typed_parts(value: Any, declared: Any = Any, *, validated: bool = False) -> 
     `validated` says that `declared` has validated this very value. Secrets, excluded fields and
     private attributes are sent only then, or if they are in a class of `declared`.
     """
-    parts = to_parts(value)
+    parts = _plain_parts(value, declared)
     if len(parts) != 1 or not isinstance(part := parts[0], TextPart | DataPart):
         return parts
     if value in (part, [part], (part,)) or (declared is str and type(value) is str):
         return parts
     blueprint = blueprint_of(declared)
     writer = _Writer(blueprint)
+    slot, is_foreign = blueprint.slot if validated else Slot(), False
     try:
         written = writer.write(value, whole=validated)
     except _LeftOut:
-        written, writer.shapes, validated = None, [], False
+        written, writer.shapes, is_foreign = None, [], True
+        slot = Slot(validators=slot.validators)
     data = part.text if isinstance(part, TextPart) else part.data
     if not ((validated and declared is not Any) or writer.shapes or writer.has_enums):
         return parts
     snapshot = Snapshot(
         of=digest(data),
-        slot=blueprint.slot if validated else Slot(),
+        slot=slot,
+        is_foreign=is_foreign,
         value=None if to_json(written) == to_json(data) else written,
         classes=[shape.info for shape in writer.shapes],
         declared=sorted({kind.__name__ for kind in blueprint.shapes}),
@@ -54,6 +57,18 @@ def typed_parts(value: Any, declared: Any = Any, *, validated: bool = False) -> 
     if len(text) > MAX_SNAPSHOT_CHARS and not validated:
         return parts
     return [part.model_copy(update={"snapshot": text})]
+
+
+def _plain_parts(value: Any, declared: Any) -> list[ContentPart]:
+    try:
+        return to_parts(value)
+    except ValueError:
+        with suppress(ValueError):  # Only the type may know how to write it, as with Base64Bytes.
+            adapter = adapter_for(declared)
+            return to_parts(
+                adapter.dump_python(value, mode="json", by_alias=True, warnings="error")
+            )
+        raise
 
 
 def _label(value: Any, blueprint: Blueprint) -> str | None:
@@ -135,12 +150,15 @@ class _Writer:
         else:
             extra = {}
             private = {k: v for k, v in getattr(value, "__dict__", {}).items() if k not in fields}
+        written = self._members(fields, whole)
+        notes[stored.FOREIGN] = sorted(fields.keys() - written.keys())
         if whole:
             notes[stored.EXTRA] = self._members(extra, whole)
             notes[stored.PRIVATE] = self._members(private, whole)
         else:
-            fields = _shown_by_json(value, fields, shape)
-        return {TAG: index, **self._members(fields, whole), **{k: v for k, v in notes.items() if v}}
+            shown = _shown_by_json(value, {name: fields[name] for name in written}, shape)
+            written = {name: written[name] for name in shown}
+        return {TAG: index, **written, **{k: v for k, v in notes.items() if v}}
 
     def _members(self, members: dict[str, Any], whole: bool) -> dict[str, Any]:
         written = {}
@@ -153,11 +171,14 @@ class _Writer:
 def _shown_by_json(value: Any, fields: dict[str, Any], shape: Shape) -> dict[str, Any]:
     """Keep the fields of which the object's JSON hides nothing."""
     shown = {}
-    with suppress(ValueError):
+    try:
         data = json_value(value)
-        for name, field in fields.items():
-            key = shape.info.fields[name].key
-            found = data if key is None else data.get(key, ...) if isinstance(data, dict) else ...
+    except ValueError:  # It has no JSON of its own, and what holds it wrote some for it.
+        return {}
+    for name, field in fields.items():
+        key = shape.info.fields[name].key
+        found = data if key is None else data.get(key, ...) if isinstance(data, dict) else ...
+        with suppress(ValueError):
             if found is not ... and found == json_value(field):
                 shown[name] = field
     return shown
