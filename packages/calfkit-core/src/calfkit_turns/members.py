@@ -9,7 +9,7 @@ from pydantic_ai.models.wrapper import WrapperModel
 
 from calfkit_core.redaction import secrets_among, secrets_in_url
 
-_SDK_RETRIES = 2
+SDK_RETRIES = 2
 
 
 def members_of(model: Model) -> Iterator[Model]:
@@ -48,7 +48,7 @@ def without_sdk_retries(model: Model, settings: Mapping[str, Any]) -> dict[str, 
     """Settings for a caller that retries by itself. A number that the user chose is kept."""
     is_default = all(
         "max_retries" not in (member.settings or {})
-        and getattr(client_of(member), "max_retries", None) == _SDK_RETRIES
+        and getattr(client_of(member), "max_retries", None) in (0, SDK_RETRIES)
         for member in members_of(model)
     )
     return {"max_retries": 0, **settings} if is_default else dict(settings)

@@ -1,6 +1,5 @@
 """Asks a model for one turn, whole or streamed."""
 
-import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import replace
@@ -59,10 +58,7 @@ class ModelTurn:
 
     async def ask(self, *, stream: bool) -> AsyncGenerator[TextChunk, None]:
         """Make the next request. With `stream`, yield its text as that comes."""
-        earlier = self.response
-        paused = [replace(earlier, state="suspended")] if self._requests else []
-        if paused and (delay := self.model.continuation_delay(earlier)):
-            await asyncio.sleep(delay)
+        paused = [replace(self.response, state="suspended")] if self._requests else []
         # pydantic-ai applies a model's quirks for its own agents, but not in a direct call.
         messages = self.model.prepare_messages([*self.messages, *paused], self._parameters)
         if not stream:
@@ -83,13 +79,12 @@ class ModelTurn:
         self.ending, self.bill = ending_of(response), bill_for(response)
         if self.ending.stop is Stop.CUT_OFF:
             response = replace(response, finish_reason="length")  # Whatever the server called it.
-        earlier, job = self.response, response.provider_response_id
-        if job and job == earlier.provider_response_id and self.model.continuation_delay(earlier):
-            self.response = response  # A job in the background gives all of its output again.
-        else:
-            parts = [*earlier.parts, *with_reasoning_apart(response).parts]
-            usage = earlier.usage + response.usage if earlier.parts else response.usage
-            self.response = replace(response, parts=parts, usage=usage)
+        earlier = self.response
+        parts = [*earlier.parts, *with_reasoning_apart(response).parts]
+        usage = earlier.usage + response.usage if earlier.parts else response.usage
+        self.response = replace(response, parts=parts, usage=usage)
+        if self.goes_on and self.model.continuation_delay(response):
+            raise ValueError("background=True is not supported. For slow answers, raise timeout=.")
         if self.goes_on and self._requests > _MAX_PAUSES:
             self.ending = Ending(Stop.CUT_OFF, "max_turn_requests")
 

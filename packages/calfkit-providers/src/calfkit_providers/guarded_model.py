@@ -11,6 +11,7 @@ from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.settings import ModelSettings, merge_model_settings
 
 from calfkit_providers.endpoints import Endpoint
+from calfkit_turns.members import SDK_RETRIES
 
 
 class GuardedModel(WrapperModel):
@@ -25,6 +26,9 @@ class GuardedModel(WrapperModel):
         super().__init__(model)
         self._endpoint = endpoint
         self.check_settings = check_settings
+        # For a request that sets max_retries, pydantic-ai copies the SDK's client, which costs a
+        # third as much as the request. So the client is set up for agents, which retry themselves.
+        self.client.max_retries = 0
 
     async def request(
         self,
@@ -33,7 +37,7 @@ class GuardedModel(WrapperModel):
         model_request_parameters: ModelRequestParameters,
     ) -> ModelResponse:
         with self._in_our_words():
-            settings = self._withholding(model_settings)
+            settings = self._completed(model_settings)
             return await super().request(messages, settings, model_request_parameters)
 
     @asynccontextmanager
@@ -46,15 +50,20 @@ class GuardedModel(WrapperModel):
     ) -> AsyncGenerator[StreamedResponse]:
         with self._in_our_words():
             async with super().request_stream(
-                messages, self._withholding(model_settings), model_request_parameters, run_context
+                messages, self._completed(model_settings), model_request_parameters, run_context
             ) as stream:
                 yield stream
 
-    def _withholding(self, settings: ModelSettings | None) -> ModelSettings | None:
-        if not (overrides := self._endpoint.header_overrides()):
-            return settings
-        given = (merge_model_settings(self.settings, settings) or {}).get("extra_headers", {})
-        return merge_model_settings(settings, {"extra_headers": overrides | given})
+    def _completed(self, settings: ModelSettings | None) -> ModelSettings:
+        merged = merge_model_settings(self.settings, settings) or {}
+        completed: ModelSettings = {**(settings or {})}
+        if "max_retries" not in merged:
+            completed["max_retries"] = SDK_RETRIES
+        elif merged["max_retries"] == 0 and "max_retries" not in (self.settings or {}):
+            del completed["max_retries"]
+        if overrides := self._endpoint.header_overrides():
+            completed["extra_headers"] = overrides | merged.get("extra_headers", {})
+        return completed
 
     @contextmanager
     def _in_our_words(self) -> Iterator[None]:
