@@ -33,7 +33,6 @@ REFUSALS = [
     *((api, exchange("a") * 2, "must be unique") for api in APIS),
     ("chat", exchange("a", "add up"), "invalid name"),
     ("chat", exchange("a" * 41), "invalid call id"),
-    ("anthropic", exchange("a:0"), "invalid call id"),
     ("anthropic", [ModelResponse([TextPart(" ")]), HELLO], "non-empty"),
     ("anthropic", reasoning("anthropic"), "invalid signature"),
     ("responses", reasoning("openai"), "unverifiable reasoning"),
@@ -45,6 +44,14 @@ async def test_invalid_conversation_is_refused(api, messages, complaint):
     with Provider() as provider, pytest.raises(ModelHTTPError, match=complaint):
         await model_request(provider.client(api), [HELLO, *messages])
     assert (len(provider.rejected), provider.requests) == (1, [])
+
+
+async def test_call_id_that_anthropic_refuses_is_refused(provider):
+    # pydantic-ai mends such an id, so this one goes past it.
+    use = {"type": "tool_use", "id": "a:0", "name": "add", "input": {}}
+    raw = {"messages": [{"role": "assistant", "content": [use]}]}
+    with pytest.raises(ModelHTTPError, match="invalid call id"):
+        await model_request(provider.client("anthropic", extra_body=raw), [HELLO])
 
 
 async def test_script_that_runs_out_fails_the_test():
