@@ -247,5 +247,7 @@ async def test_manuals_grants_confine_ck_to_a_namespace(tmp_path, secure_broker,
     [node] = shell.json("ls", "--namespace", "staging")
     assert node["name"] == "desk" and node["lag"] is not None
     assert shell.run("topics", "prune", "--namespace", "staging").stdout == "0 topics deleted.\n"
-    assert "production.calf.agents" in shell.refuses("ls", "--namespace", "production")
+    for command in "ls", "approvals", "deadletters":  # What is hidden must not pass for empty.
+        line = shell.refuses(command, "--namespace", "production")
+        assert "'production.calf." in line and "ACLs" in line
     assert await worker.stop() == 0 and len(worker.output.splitlines()) == 1

@@ -53,6 +53,10 @@ class NamespacedTransport:
     def troubles(self) -> list[Trouble]:
         return self._broker.troubles()
 
+    def check_allowed(self, topic: str) -> None:
+        with self._plain_errors():
+            self._broker.check_allowed(self._topic(topic))
+
     def now(self) -> float:
         return self._broker.now()
 

@@ -55,6 +55,8 @@ class Table(Generic[RowT]):
                     self._watch = await self._transport.watch(
                         self.topic, self._receive, self._tuning, self._timeout, self._wipe
                     )
+                else:
+                    self._transport.check_allowed(self.topic)
                 return
         # A watch that another caller was opening may have fixed its end before this call began.
         await watch.sync()

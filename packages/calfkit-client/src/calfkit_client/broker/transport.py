@@ -171,6 +171,9 @@ class Transport(Protocol):
     def troubles(self) -> list[Trouble]:
         """Say what keeps this connection from making progress, without asking the broker."""
 
+    def check_allowed(self, topic: str) -> None:
+        """Raise `ForbiddenTopicError` if it was for ACLs that `describe` last left this out."""
+
     def now(self) -> float:
         """Seconds since the Unix epoch."""
 

@@ -95,6 +95,8 @@ async def read_dead_letters(transport: Transport) -> list[DeadLetter]:
     if await transport.describe([DEAD_LETTERS]):
         partition = TopicPartition(DEAD_LETTERS, 0)
         await read_range(transport, partition, await transport.offsets(partition), collect)
+    else:
+        transport.check_allowed(DEAD_LETTERS)
     return letters
 
 

@@ -93,6 +93,7 @@ class Archive:
 
     async def _scan(self, topic: str, shelf: _Shelf, keys: set[bytes]) -> dict[bytes, list[Record]]:
         if not (info := (await self._transport.describe([topic])).get(topic)):
+            self._transport.check_allowed(topic)
             raise MissingTopicsError([topic])
         # Every partition, since a run's key moves when the topic is given more.
         logs = [

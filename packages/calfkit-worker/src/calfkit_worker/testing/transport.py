@@ -50,6 +50,9 @@ class MemoryTransport:
     async def travel(self) -> None:
         await asyncio.sleep(0)
 
+    def check_allowed(self, topic: str) -> None:
+        """This broker has no ACLs."""
+
     def now(self) -> float:
         return self.broker.now()
 

@@ -66,6 +66,11 @@ class KafkaTransport:
     def troubles(self) -> list[Trouble]:
         return self._cluster.troubles.all() if self._started else []
 
+    def check_allowed(self, topic: str) -> None:
+        if topic in self._cluster.forbidden:
+            with translated(self.options, topic):
+                raise errors.TopicAuthorizationFailedError(topic)
+
     def now(self) -> float:
         return time.time()
 
