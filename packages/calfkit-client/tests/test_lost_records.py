@@ -4,11 +4,11 @@ import gc
 
 import pytest
 
-from calfkit import FaultTypes, Interactive, RunFailed, StatelessAgent, Worker, agent_tool
+from calfkit import FaultTypes, Interactive, RunFailed, StatelessAgent, Worker, agent_tool, consumer
 from calfkit.testing import MemoryMesh, ScriptedModel, tool_call
 from calfkit_client.client import connection_of
 from harness import eventually
-from harness.control import Hold, fault_of, next_of, output_of, pending, records_in
+from harness.control import Hold, fault_of, next_of, output_of, pending, produce, records_in
 
 INPUT = "agent.desk.private.input"
 INBOXES = pytest.mark.parametrize("inbox", [None, "web"])
@@ -28,6 +28,12 @@ def desk(script=lambda request: "Done.", **options):
 
 def broker_of(client):
     return connection_of(client).broker.broker
+
+
+async def several_looks(client):
+    leases = broker_of(client).logs["calf.inboxes", 0]
+    enough = leases.end + 3
+    await eventually(lambda: leases.end > enough)
 
 
 def expire(broker, topic):
@@ -70,10 +76,25 @@ async def test_start_that_is_removed_while_it_is_served_is_not_run_again():
     assert len(agent.requests) == 1
 
 
+async def test_consumer_sees_a_start_once_though_it_is_sent_again():
+    seen = []
+    audit = consumer(subscribe_topics="orders", name="audit")(
+        lambda ctx: seen.append(ctx.correlation_id)
+    )
+    async with MemoryMesh(audit) as client:
+        await client.agent(topic="orders").send("Go", correlation_id="run")
+        await eventually(lambda: seen)
+        expire(broker_of(client), "orders")
+        await eventually(lambda: records_in(client, "orders"))
+        await produce(client, "orders", b'{"kind": "reply", "correlation_id": "last"}', b"run")
+        await eventually(lambda: "last" in seen)
+    assert seen == ["run", "last"]
+
+
 async def test_start_that_only_waits_is_sent_once():
     async with MemoryMesh() as client:
         handle = await client.agent("desk").start("Go")
-        await eventually(lambda: len(broker_of(client).logs["calf.inboxes", 0].records) > 5)
+        await several_looks(client)
         assert len(await records_in(client, INPUT)) == 1
         async with Worker(client, [desk()]):
             assert await output_of(handle) == "Done."
@@ -128,11 +149,12 @@ async def test_run_on_a_broker_that_comes_back_empty_is_a_fault_and_the_client_g
             assert (await fault_of(late)).error_type == FaultTypes.RUN_CANCELLED
 
 
-async def test_sent_run_that_is_lost_for_good_fails_in_the_event_stream(caplog):
+async def test_sent_run_that_a_worker_may_have_forgotten_fails_in_the_event_stream(caplog):
     async with MemoryMesh() as client, client.events() as events:
         sent = await client.agent("desk").send("Go")
         broker = broker_of(client)
-        broker.now = lambda now=broker.now: now() + 7 * 24 * 3600  # The client was asleep.
+        broker.now = lambda now=broker.now: now() + 7 * 24 * 3600
+        await several_looks(client)
         expire(broker, INPUT)
         ending = await next_of(events)
     assert isinstance(ending, RunFailed)

@@ -143,13 +143,13 @@ class Connection:
                     await self._loss.wait()
             self._loss.clear()
             try:
+                await self._renew_lease()
                 await self.inbox.check()
                 await self.dispatcher.check()
                 trouble = ""
             except Exception as error:
                 if trouble != (trouble := type(error).__name__):
                     logger.warning("Cannot check the inbox, and will keep trying. %s", error)
-            await self._renew_lease()
 
     async def _renew_lease(self) -> None:
         if not self.settings.named_inbox:

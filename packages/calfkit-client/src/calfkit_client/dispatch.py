@@ -19,24 +19,27 @@ logger = get_logger("client")
 
 _MAX_UNHEARD = 4096
 _MAX_UNHEARD_BYTES = 32 * 1024 * 1024
-_SURELY_REMEMBERED = 3600.0
+_SURELY_REMEMBERED = 12 * 3600.0
 """A worker knows a start for longer than this after its run has ended, and does not repeat it."""
 
 _LOST = (
-    "The run's messages were removed from the broker before they were read, so its result is "
-    "lost. It may have run. Check the topics' retention, and that nothing deletes them."
+    "The run's messages were removed from the broker before its result came, so it is given up. "
+    "It may have run. Check the topics' retention, and that nothing deletes them."
 )
 
 
 @dataclass
 class SentStart:
-    """A start, where it was written, and when it was last known to be in no trouble."""
+    """A start, and where it was written."""
 
     value: bytes
     partition: TopicPartition
     offset: int
     topic_id: str | None
     checked_at: float
+    """Whatever the inbox lost before then has been dealt with."""
+    open_at: float
+    """The run had not ended by then. One that is silent may have, if its reply was refused."""
 
 
 class Dispatcher:
@@ -97,6 +100,8 @@ class Dispatcher:
             if is_reply_in_doubt or not feed.is_heard:
                 stored = await self._stored(start, found.get(start.partition.topic), spans)
                 await self._check(feed, start, stored, is_reply_in_doubt)
+            else:
+                start.open_at = began
             start.checked_at = max(start.checked_at, began)
 
     async def _stored(
@@ -118,13 +123,14 @@ class Dispatcher:
         topic, number = start.partition
         # With the inbox and the input both gone, the journal that drops a repeat may be gone too.
         is_all_gone = is_reply_in_doubt and stored is None
-        if is_all_gone or self._transport.now() - start.checked_at > _SURELY_REMEMBERED:
+        if is_all_gone or self._transport.now() - start.open_at > _SURELY_REMEMBERED:
             feed.fail(FaultTypes.DELIVERY_FAILED, _LOST)
         elif info := self._known.get(topic):
             logger.warning("Sending run %r again, as it may have been lost.", feed.correlation_id)
             feed.is_heard = False
             # Only the owner of the same partition would know it for a repeat.
             await self._send(feed, topic, info, start.value, number)
+            self.watched[feed].open_at = start.open_at
 
     async def _send(
         self, feed: Feed, topic: str, info: TopicInfo, value: bytes, number: int | None = None
@@ -133,7 +139,8 @@ class Dispatcher:
         if number is None or number >= info.partitions:
             number = partition_of(key, info.partitions)
         offset = await self._transport.send(topic, key, value, partition=number)
-        self.watched[feed] = SentStart(value, TopicPartition(topic, number), offset, info.id, now)
+        partition = TopicPartition(topic, number)
+        self.watched[feed] = SentStart(value, partition, offset, info.id, now, now)
 
     async def _find(self, topic: str, agent: str | None) -> TopicInfo:
         if topic not in (found := await self._transport.describe([topic])):

@@ -146,10 +146,14 @@ def _results_address(node: Node) -> Address | None:
 
 def _observed(message: WireMessage, record: Record) -> CallMessage:
     reply = message if isinstance(message, ReplyMessage) else None
+    frame_id = _reply_id(reply, record) if reply else _record_id(record)
+    if isinstance(message, CallMessage) and message.digest and message.start_id:
+        # A client sends a start again when retention removes it before an agent has answered.
+        frame_id = Origin.of(record).derive_id(message.frame_id, message.start_id)
     shown = ("emitter_node_id", "emitter_node_kind", "state", "deps", "trace")
     return CallMessage(
         correlation_id=message.correlation_id,
-        frame_id=_reply_id(reply, record) if reply else _record_id(record),
+        frame_id=frame_id,
         body=reply,
         **{name: value for name in shown if (value := getattr(message, name, None)) is not None},
     )
