@@ -34,6 +34,7 @@ SECTIONS = [
     ("Seams", "seams", "context tool_errors retry_text_part"),
     ("State and messages", "nodes formats", "state history parts wire ToolBinding"),
     ("Faults and exceptions", "faults", "faults exceptions"),
+    ("Retries", "retries", "retry"),
     ("Permissions", "approvals", "permissions Allow Deny approvals"),
     ("Workers", "workers", "worker health lifecycle config KTableReaderTuning"),
     ("Provisioning", "workers deployment", "provisioning provisioner ProvisionReport"),

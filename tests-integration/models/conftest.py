@@ -28,7 +28,10 @@ class Host:
         if self.kind == "backend":
             nodes = [BackendAgent("desk", backend=ModelBackend(model), **options)]
         else:
-            nodes = [StatelessAgent("desk", model_client=model, tools=[refund], **options), refund]
+            nodes = [
+                StatelessAgent("desk", model_client=model, tools=[refund], retry=None, **options),
+                refund,
+            ]
         async with MemoryMesh(*nodes) as client:
             desk = client.agent("desk")
             return await desk.execute("Go.", progress=self.kind == "streamed", budget=budget)

@@ -63,7 +63,9 @@ def run(provider, api, progress):
     async def run(script, *nodes, tools=(add, now), settings=(), history=None, **options):
         provider.script = script
         async with provider.client(api, **dict(settings)) as model:
-            agent = StatelessAgent("helper", model_client=model, tools=tools, **options)
+            agent = StatelessAgent(
+                "helper", model_client=model, tools=tools, **{"retry": None} | options
+            )
             async with MemoryMesh(agent, add, now, *nodes) as client:
                 gateway = client.agent("helper")
                 return await gateway.execute("Go.", progress=progress, message_history=history)
@@ -207,17 +209,17 @@ async def test_a_history_as_people_trim_it_makes_a_valid_request(run, provider):
 
 @streamed_too
 @pytest.mark.parametrize(
-    ("failure", "retryable", "tries"),
-    [(Failure(429), True, 3), (Failure(503, "Down, {key}."), True, 3), (BAD_KEY, False, 1)],
+    ("failure", "retryable"),
+    [(Failure(429), True), (Failure(503, "Down, {key}."), True), (BAD_KEY, False)],
     ids=["429", "503", "401"],
 )
-async def test_an_http_error_is_a_fault_with_no_key(fault_of, provider, failure, retryable, tries):
+async def test_an_http_error_is_a_fault_with_no_key(fault_of, provider, failure, retryable):
     settings = {"extra_headers": {"x-tenant": "tenant-5f1c"}}
     report = await fault_of(lambda request: failure, settings=settings)
     assert (report.error_type, report.retryable) == (FaultTypes.EXCEPTION, retryable)
     assert (report.exception.attrs["status_code"], len(provider.requests)) == (
         failure.status,
-        tries,
+        1,
     )
     written = report.model_dump_json()
     assert [word for word in (API_KEY, "tenant-5f1c", "retry-after-ms") if word in written] == []

@@ -26,7 +26,7 @@ metrics.set_meter_provider(MeterProvider([reader := InMemoryMetricReader()]))
 
 async def spans_of(model, prompt="Go", **options):
     spans.clear()
-    agent = Agent("desk", model_client=model, on_node_error=lambda ctx, fault: "Sorry.")
+    agent = Agent("desk", model_client=model, retry=None, on_node_error=lambda ctx, fault: "Sorry.")
     async with MemoryMesh(agent) as client:
         await client.agent("desk").execute(prompt, **options)
     return [{"name": span.name, **span.attributes} for span in spans.get_finished_spans()]

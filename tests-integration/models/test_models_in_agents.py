@@ -25,7 +25,7 @@ async def answer(agent, *others, **options):
 
 
 def test_agent_serves_one_event_loop_after_another(provider):
-    agent = StatelessAgent("greeter", model_client=provider.client(max_retries=0))
+    agent = StatelessAgent("greeter", model_client=provider.client(), retry=None)
     assert [asyncio.run(answer(agent)) for _ in range(2)] == ["Hi.", "Hi."]
 
 
@@ -41,7 +41,9 @@ async def test_agent_outlasts_a_backend_that_shared_its_model(provider):
 async def test_stream_that_stops_short_is_a_fault_and_not_an_answer(provider, api):
     provider.script = [Reply("Refund nothing.", stop_short=True)]
     with pytest.raises(NodeFaultError, match="ended early") as caught:
-        await answer(StatelessAgent("clerk", model_client=provider.client(api)), progress=True)
+        await answer(
+            StatelessAgent("clerk", model_client=provider.client(api), retry=None), progress=True
+        )
     assert caught.value.report.retryable
 
 

@@ -58,7 +58,7 @@ def _live(log):
 
 
 async def _restore(world, node, partition):
-    """Take the partition as a new worker would: it must find no work, and leave only marks."""
+    """Take the partition as a new worker would: it must find only marks and failed frames."""
 
     async def first_offset(topic):
         return 0
@@ -75,6 +75,7 @@ async def _restore(world, node, partition):
     live = _live(broker.logs[partition])
     values = {key.rsplit(b".", 2)[0] for key in live}
     marks = sum(b'"kind":"closed"' in value for value in live.values())
-    spare = len(values) - marks - len(["claim", "seal", "progress"])
+    kept = sum(journal.frames.get(frame_id).steps for frame_id in journal.frames.ids())
+    spare = len(values) - marks - kept - len(["claim", "seal", "progress"])
     check(spare == 0, "journals stay small", f"{spare} values besides marks in {partition}")
     journal.close()

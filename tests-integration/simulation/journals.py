@@ -33,6 +33,7 @@ class Journals:
         self._late = defaultdict(dict)
         self._calls = {}
         self._closed = set()
+        self._steps = {}
         self._facts = {}
         """The partition and epoch that hold each decided step, and each finished call."""
         self._step_of_turn = {}
@@ -104,7 +105,12 @@ class Journals:
         ledger, frame = self._ledger, entry["frame_id"]
         node = where[0].topic.rpartition(".")[2]
         call = self._calls.setdefault((node, frame), entry.get("call"))
-        self.open_frames |= {frame} - self._closed
+        if entry["step"] > self._steps.get(frame, -1):
+            self._steps[frame] = entry["step"]
+            if "kept_until" in entry.get("end", {}):
+                self.open_frames.discard(frame)
+            elif "call" in entry:
+                self.open_frames |= {frame} - self._closed
         self.outputs.update(("call", call_id) for call_id in entry.get("sent", ()))
         self.outputs.update(parked["request"]["id"] for parked in entry.get("parked", {}).values())
         if entry.get("end", {}).get("handoff"):

@@ -69,8 +69,8 @@ def leave_the_step_out_of_a_calls_identity(patch):
 def give_each_sending_a_fresh_identity(patch):
     send = Outbox.call
 
-    def afresh(self, node, topic, call):
-        return send(self, node, topic, call.model_copy(update={"frame_id": new_id()}))
+    def afresh(self, node, address, call):
+        return send(self, node, address, call.model_copy(update={"frame_id": new_id()}))
 
     patch(Outbox, "call", afresh)
 

@@ -33,6 +33,7 @@ FIELDS = {
     "TurnEnd": {"text": "", "stop_reason": None, "message": None, "usage": None},
     "ErrorEvent": {"message": REQUIRED, "detail": {}},
     "GateEvent": {"gate": REQUIRED, "phase": REQUIRED, "attempt": 0, "score": None, "reasons": ()},
+    "RetryEvent": {"attempt": REQUIRED, "delay": REQUIRED, "reason": REQUIRED},
     "Allow": {"option_id": None, "remember": False},
     "Deny": {"reason": None},
 }

@@ -41,6 +41,7 @@ if TYPE_CHECKING:
     )
     from calfkit_core.limits import DEFAULT_FIREHOSE_BUFFER_SIZE, DEFAULT_MAX_MESSAGE_BYTES
     from calfkit_core.permissions import AllowAll, DenyAll, Interactive, ToolAllowlist
+    from calfkit_core.retry import Retry
     from calfkit_core.version import __version__
     from calfkit_providers.model_clients import (
         AnthropicModelClient,
@@ -88,6 +89,7 @@ else:
             "calfkit_client.runs.results": "InvocationResult",
             "calfkit_client.broker.transport": "KTableReaderTuning",
             "calfkit_core.budget": "Budget Pricing",
+            "calfkit_core.retry": "Retry",
             "calfkit_core.events": "Allow Deny",
             "calfkit_core.exceptions": (
                 "ClientClosedError ClientTimeoutError DeserializationError LifecycleConfigError "
@@ -179,6 +181,7 @@ __all__ = [
     "ProvisioningConfig",
     "QualityGate",
     "ResourceSetupContext",
+    "Retry",
     "RunCompleted",
     "RunEvent",
     "RunFailed",

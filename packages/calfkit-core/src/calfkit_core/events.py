@@ -156,6 +156,15 @@ class GateEvent:
 
 
 @dataclass(frozen=True, slots=True)
+class RetryEvent:
+    """A model's turn or a tool's call has failed `attempt` times, and waits `delay` seconds."""
+
+    attempt: int
+    delay: float
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
 class Allow:
     """Let the tool run.
 
@@ -176,7 +185,14 @@ class Deny:
 
 BackendRequest: TypeAlias = TextRequest | ChatRequest
 BackendEvent: TypeAlias = (
-    TextChunk | ToolCall | ToolResult | PermissionRequest | TurnEnd | ErrorEvent | GateEvent
+    TextChunk
+    | ToolCall
+    | ToolResult
+    | PermissionRequest
+    | TurnEnd
+    | ErrorEvent
+    | GateEvent
+    | RetryEvent
 )
 
 

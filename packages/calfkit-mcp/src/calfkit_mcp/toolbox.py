@@ -9,6 +9,7 @@ from calfkit_core.content.parts import ContentPart
 from calfkit_core.faults import ErrorReport
 from calfkit_core.formats.wire import CallMessage, ToolCallRef
 from calfkit_core.limits import check_tool_name
+from calfkit_core.retry import Retry, check_retry
 from calfkit_mcp.bindings import SEPARATOR, bindings_of
 from calfkit_mcp.link import CallFailedError, Link
 from calfkit_mcp.parameters import (
@@ -41,6 +42,7 @@ class MCPToolboxNode(BaseNodeDef):
         repeat_safe: If false, a call that a crash cut short fails as `DELIVERY_INTERRUPTED`
             instead of running again. Default: true, but for tools that the server says are
             neither idempotent nor read-only.
+        retry: How to repeat a call that the server turned away or never got. Default: it fails.
     """
 
     def __init__(
@@ -49,6 +51,7 @@ class MCPToolboxNode(BaseNodeDef):
         connection_params: StdioServerParameters | StreamableHttpParameters,
         *,
         repeat_safe: bool | None = None,
+        retry: Retry | None = None,
     ) -> None:
         if SEPARATOR in check_tool_name(name) + "_":
             raise ValueError(
@@ -63,6 +66,7 @@ class MCPToolboxNode(BaseNodeDef):
             )
         super().__init__(name)
         node = _Toolbox(self, connection_params, repeat_safe)
+        node.retry = check_retry(retry)
         self._define(node)
         self.subscribe_topics = [node.topics.input]
 

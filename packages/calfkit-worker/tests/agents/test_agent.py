@@ -235,5 +235,5 @@ async def test_concurrent_runs_keep_their_own_conversations(scripted, add):
 async def test_a_fallback_model_is_worth_retrying_if_any_of_its_models_is(run, statuses, retryable):
     model = FallbackModel(*(ScriptedModel([ModelHTTPError(status, "m")]) for status in statuses))
     with pytest.raises(NodeFaultError) as raised:
-        await run(StatelessAgent("helper", model_client=model))
+        await run(StatelessAgent("helper", model_client=model, retry=None))
     assert raised.value.report.retryable is retryable

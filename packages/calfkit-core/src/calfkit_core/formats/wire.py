@@ -7,7 +7,7 @@ from pydantic import AfterValidator, Field, ValidationError
 from calfkit_core.budget import Budget, Spend
 from calfkit_core.content.parts import ContentPart, adapter_for, explain
 from calfkit_core.content.state import State
-from calfkit_core.events import Allow, Deny
+from calfkit_core.events import Allow, Deny, RetryEvent
 from calfkit_core.faults import ErrorReport, FaultTypes, FrameRef
 from calfkit_core.formats.run_events import StepEvent
 from calfkit_core.limits import check_topic
@@ -96,6 +96,10 @@ class CallMessage(Envelope):
     digest: str | None = Field(default=None, description="Of what a client's start asks for.")
     approved: bool | None = Field(default=None, description="A person allowed this very call.")
 
+    attempt: int | None = Field(default=None, description="Counts resumes. Version 2.")
+    resumes: bool | None = Field(default=None, description="It has no body, and opens no frame.")
+    also_to: Topic | None = Field(default=None, description="Where it answered before a resume.")
+
     inbox: Topic | None = Field(default=None, description="Where the run's step events go.")
     progress: bool | None = None
     withholds_text: bool | None = Field(default=None, description="Events hold no model's words.")
@@ -132,6 +136,11 @@ class ReplyMessage(Envelope):
     handoffs: int | None = None
     trace: dict[str, str] | None = None
 
+    attempt: int | None = Field(default=None, description="That of the call.")
+    resume_at: Address | None = Field(
+        default=None, description="The frame that failed. With none named, repeat the whole call."
+    )
+
 
 class SignalMessage(Envelope):
     """Tells a frame of a cancel, the time, or a decision. It queues up with the frame's replies."""
@@ -143,6 +152,7 @@ class SignalMessage(Envelope):
     approval_id: str | None = None
     decision: Decision | None = None
     resend: bool | None = Field(default=None, description="Its calls may have been lost.")
+    retry: RetryEvent | None = Field(default=None, description="A tool waits to try again.")
 
 
 class EventMessage(Envelope):
@@ -199,6 +209,7 @@ class Salvage(Frozen):
     frame_id: str | None = None
     call_id: str | None = None
     reply_to: Address | None = None
+    attempt: int | None = None
 
 
 def reply_to(call: CallMessage | Salvage, **fields: Any) -> ReplyMessage:
@@ -208,6 +219,7 @@ def reply_to(call: CallMessage | Salvage, **fields: Any) -> ReplyMessage:
         start_id=call.start_id,
         frame_id=address.frame_id if address else None,
         call_id=(address and address.call_id) or call.frame_id,
+        attempt=call.attempt,
         **fields,
     )
 
@@ -229,6 +241,7 @@ def unreadable_reply(data: bytes | None, reason: str) -> ReplyMessage | None:
         start_id=found.start_id,
         frame_id=found.frame_id,
         call_id=found.call_id,
+        attempt=found.attempt,
         report=ErrorReport(
             error_type=FaultTypes.DELIVERY_UNDECODABLE,
             message=f"The reply could not be read: {reason}",

@@ -6,7 +6,7 @@ from typing import Any
 from calfkit_core.content.parts import ContentPart
 from calfkit_core.content.state import State
 from calfkit_core.faults import ErrorReport
-from calfkit_core.formats.wire import ToolCallRef
+from calfkit_core.formats.wire import Address, ToolCallRef
 from calfkit_core.limits import check_topic
 from calfkit_core.values import Frozen
 
@@ -71,6 +71,7 @@ class Answer(Frozen):
     parts: list[ContentPart] | None = None
     report: ErrorReport | None = None
     denied: bool | None = None
+    resume_at: Address | None = None
 
 
 class Request(Frozen):

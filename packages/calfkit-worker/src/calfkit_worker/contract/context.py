@@ -105,6 +105,8 @@ class StepState:
     """An earlier attempt at this step began, and may have been heard."""
     withholds_text: bool
     """No event may have a model's words: this node, or one that called it, may yet hide them."""
+    may_have_acted: bool = False
+    """The body began, and did not itself say that it had failed."""
     events: list[StepEvent] = field(default_factory=list)
     """Sent once the step is journaled, or sooner by `flush()`."""
     answer: list[Cell] = field(default_factory=list)

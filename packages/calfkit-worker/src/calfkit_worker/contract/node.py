@@ -9,11 +9,13 @@ from typing import Any, ClassVar, Protocol, TypeAlias
 from calfkit_core.budget import Budget
 from calfkit_core.content.parts import ContentPart, to_parts
 from calfkit_core.content.typed.writing import typed_parts
-from calfkit_core.faults import ErrorReport, report_exception
+from calfkit_core.exceptions import NodeFaultError
+from calfkit_core.faults import ErrorReport, FaultTypes, report_exception
 from calfkit_core.formats.rows import ToolBinding
 from calfkit_core.formats.topics import NodeTopics
 from calfkit_core.formats.wire import CallMessage
 from calfkit_core.permissions import PermissionPolicy
+from calfkit_core.retry import Retry
 from calfkit_worker.contract.actions import Request
 from calfkit_worker.contract.context import SeamContext
 from calfkit_worker.contract.triggers import TriggerRecord
@@ -53,6 +55,7 @@ class Node(ABC):
     repeat_safe = True
     parallel = False
     """One run's calls to it may overlap."""
+    retry: Retry | None = None
     permission: PermissionPolicy | None = None
     prompt_from: Callable[[TriggerRecord], Any] | None = None
 
@@ -139,3 +142,16 @@ class Node(ABC):
 
     def describe(self, error: BaseException) -> ErrorReport:
         return report_exception(error)
+
+    def may_pass(self, error: BaseException, report: ErrorReport) -> bool:
+        """Whether `retry` applies to this failure of the body."""
+        return report.retryable
+
+    def is_throttled(self, report: ErrorReport) -> bool:
+        """Whether a failure that may pass would strike the node's other calls too."""
+        return False
+
+    def may_have_acted(self, error: BaseException) -> bool:
+        """Whether a body that raised this was cut off, rather than knowing that it had failed."""
+        report = error.report if isinstance(error, NodeFaultError) else self.describe(error)
+        return report.error_type in (FaultTypes.DEADLINE_EXCEEDED, FaultTypes.DELIVERY_INTERRUPTED)

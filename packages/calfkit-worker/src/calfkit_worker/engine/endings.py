@@ -63,6 +63,22 @@ def interrupted() -> ErrorReport:
     )
 
 
+def not_repeated() -> ErrorReport:
+    return ErrorReport(
+        error_type=FaultTypes.DELIVERY_INTERRUPTED,
+        message=(
+            "This call may have taken effect before its run failed. It is not safe to repeat, so a "
+            "resume does not run it. Give the agent an on_tool_error seam that supplies its result."
+        ),
+    )
+
+
+def not_resumable() -> ErrorReport:
+    days = limits.FAILED_FRAME_MEMORY / (24 * 3600)
+    message = f"There is nothing to resume. A failed step is kept for {days:g} days."
+    return ErrorReport(error_type=FaultTypes.RUN_NOT_RESUMABLE, message=message)
+
+
 def abandoned() -> ErrorReport:
     return ErrorReport(
         error_type=FaultTypes.DELIVERY_ABANDONED,

@@ -7,9 +7,9 @@ from pydantic import Field
 from calfkit_core.budget import Budget, Spend
 from calfkit_core.content.history import History
 from calfkit_core.content.parts import ContentPart
-from calfkit_core.events import PermissionRequest
+from calfkit_core.events import PermissionRequest, RetryEvent
 from calfkit_core.faults import ErrorReport
-from calfkit_core.formats.wire import CallMessage, Decision, Timestamp
+from calfkit_core.formats.wire import Address, CallMessage, Decision, Timestamp
 from calfkit_core.values import Frozen, Versioned
 from calfkit_worker.contract.actions import Answer, Request
 
@@ -27,6 +27,8 @@ class Terms(Frozen):
     deadline: float | None = None
     budget: Budget | None = None
     approved: bool | None = Field(default=None, description="A person allowed it.")
+    attempt: int | None = None
+    resumes: Address | None = Field(default=None, description="The callee's frame, which failed.")
 
 
 class Parked(Frozen):
@@ -37,12 +39,18 @@ class Parked(Frozen):
     decisions: list[Decision] = Field(default_factory=list)
 
 
-class Ending(Frozen):
-    """An output, a fault, or the topic that takes the frame over. With none, it was declined."""
+class Retrying(Frozen):
+    """A body that has failed `attempt` times, and waits to run again."""
 
-    parts: list[ContentPart] | None = None
-    report: ErrorReport | None = None
-    handoff: str | None = None
+    attempt: int
+    since: float
+    due: float
+    last_try: float | None = Field(default=None, description="No wait goes beyond this time.")
+    reason: str
+    throttled: bool | None = Field(default=None, description="Other calls would fail as well.")
+
+    def event(self) -> RetryEvent:
+        return RetryEvent(self.attempt, round(max(self.due - self.since, 0), 3), self.reason)
 
 
 class Extras(Frozen):
@@ -50,6 +58,24 @@ class Extras(Frozen):
 
     temp_instructions: str | None = None
     metadata: Any = None
+
+
+class Rewind(Frozen):
+    """Takes the state back to what a body was given."""
+
+    keep: int | None = None
+    added: History | None = None
+    extras: Extras | None = None
+
+
+class Ending(Frozen):
+    """An output, a fault, or the topic that takes the frame over. With none, it was declined."""
+
+    parts: list[ContentPart] | None = None
+    report: ErrorReport | None = None
+    handoff: str | None = None
+    kept_until: float | None = Field(default=None, description="It can be resumed until then.")
+    rewind: Rewind | None = None
 
 
 class EntryHead(Versioned):
@@ -64,7 +90,7 @@ class EntryHead(Versioned):
 class Entry(EntryHead):
     """What one step changed in its frame. Whatever is absent is unchanged."""
 
-    call: CallMessage | None = Field(default=None, description="In step 0, without its state.")
+    call: CallMessage | None = Field(default=None, description="In step 0 and a resume. No state.")
 
     keep: int | None = Field(default=None, description="How many earlier messages remain.")
     added: History | None = None
@@ -78,6 +104,7 @@ class Entry(EntryHead):
     answers: dict[str, Answer] | None = None
 
     queued: bool | None = Field(default=None, description="It waits for its key. Version 2.")
+    retry: Retrying | None = Field(default=None, description="Version 2.")
     cancelled_at: float | None = None
     end: Ending | None = None
     trace: dict[str, str] | None = None
@@ -95,6 +122,8 @@ class Closed(Versioned):
     run: str | None = Field(default=None, description="Set if the run ended with this frame.")
     handed_off: bool | None = None
     once: bool | None = Field(default=None, description="The call was not safe to repeat.")
+    attempt: int | None = None
+    undone: bool | None = Field(default=None, description="It failed, and had no effect.")
 
 
 class Position(Frozen):

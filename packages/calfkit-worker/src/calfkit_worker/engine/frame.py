@@ -6,16 +6,20 @@ from typing import Any
 from calfkit_core.budget import Spend
 from calfkit_core.content.history import Cell, cells_of, history_of
 from calfkit_core.content.state import State
+from calfkit_core.faults import FaultTypes
 from calfkit_core.formats.wire import CallMessage, ReplyMessage, SignalMessage
 from calfkit_core.ids import derive_id
 from calfkit_worker.contract.actions import Answer, Request
 from calfkit_worker.engine import states
-from calfkit_worker.engine.entries import Ending, Entry, Extras, Parked, Terms
+from calfkit_worker.engine.entries import Ending, Entry, Extras, Parked, Retrying, Rewind, Terms
 from calfkit_worker.engine.states import Input, Status, Wait
 
 CANCEL_MEMORY = 7 * 24 * 3600.0
 """How long a cancel waits for workers that are down."""
 
+THROTTLED = "throttled"
+
+_UNDECODABLE = FaultTypes.DELIVERY_UNDECODABLE
 _NO_EXTRAS = Extras()
 _NO_SPEND = Spend()
 
@@ -28,6 +32,9 @@ class Frame:
     status: Status = Status.NEW
     steps: int = 0
     """How many entries it has, which need not mean that its body has run."""
+    idle_steps: int = 0
+    """Those that only waited, which must not change the ids of its calls."""
+    first_start_id: str | None = None
     has_run: bool = False
     is_queued: bool = False
     place: int = 0
@@ -42,7 +49,12 @@ class Frame:
     sent: dict[str, Terms] = field(default_factory=dict)
     parked: dict[str, Parked] = field(default_factory=dict)
     answers: dict[str, Answer] = field(default_factory=dict)
+    terms: dict[str, Terms] = field(default_factory=dict)
+    """How each call of the batch was last sent, even if it has been answered."""
+    left_parked: dict[str, Parked] = field(default_factory=dict)
+    """What was parked as the frame failed."""
 
+    retry: Retrying | None = None
     cancelled_at: float | None = None
     end: Ending | None = None
 
@@ -60,10 +72,17 @@ class Frame:
     def apply(self, entry: Entry) -> None:
         waited_for = self.approvals()
         self.status = self.status_after(entry)
+        if entry.end:
+            answered = entry.answers or ()
+            self.left_parked = {i: p for i, p in self.parked.items() if i not in answered}
         self.sent, self.parked = self._awaited_after(entry)
         self.steps, self.unsent, self.is_queued = entry.step + 1, entry, bool(entry.queued)
         if entry.call:
-            self.call, self.place = entry.call, entry.source[1]
+            self.call, self.place, self.end = entry.call, entry.source[1], None
+        if entry.step == 0:
+            self.first_start_id = self.call.start_id
+        self.retry = entry.retry
+        self.idle_steps += bool(entry.retry or entry.queued)
         if entry.keep is not None:
             del self.messages[entry.keep :]
         if entry.added:
@@ -72,8 +91,11 @@ class Frame:
         self.memo = self.memo if entry.memo is None else entry.memo
         self.spent = entry.spent or self.spent
         if entry.batch is not None:
-            self.batch, self.answers, self.has_run = entry.batch, {}, True
+            self.batch, self.answers, self.terms, self.has_run = entry.batch, {}, {}, True
             self.batch_step = entry.step
+        for call_id, terms in (entry.sent or {}).items():
+            self.terms[call_id] = terms
+            self.answers.pop(call_id, None)
         self.answers |= entry.answers or {}
         self.cancelled_at = entry.cancelled_at or self.cancelled_at
         self.end = entry.end or self.end
@@ -99,28 +121,40 @@ class Frame:
 
     def callee_id(self, node: str, step: int, place: int | str) -> str:
         """A correlation id that is used again after the dedup window gets calls of its own."""
-        return derive_id(node, self.call.frame_id, self.call.start_id or "", step, place)
+        return self._derive(node, self.call.frame_id, step, place)
 
     def first_callee_id(self, node: str, step: int, place: int | str) -> str | None:
         """In a dead letter's replay, the id that this callee had before."""
         first = self.call.replay_of
-        return first and derive_id(node, first, self.call.start_id or "", step, place)
+        return first and self._derive(node, first, step, place)
+
+    def _derive(self, node: str, frame_id: str, step: int, place: int | str) -> str:
+        start_id = self.first_start_id if self.steps else self.call.start_id
+        return derive_id(node, frame_id, start_id or "", step - self.idle_steps, place)
 
     def approvals(self) -> dict[str, str]:
         """Map the id of each approval that it waits for to the id of the parked call."""
         return {parked.request.id: call_id for call_id, parked in self.parked.items()}
 
     def waits(self) -> set[tuple[Wait, str]]:
-        """What it waits for: each callee's topic, each approval's id, or its key."""
+        """What it waits for, each with the name by which it is looked up."""
         if self.has_ended:
-            return set()
+            run = self.call.correlation_id if self.ends_run(publishes=False) else ""
+            return {(Wait.RESUME, run)} if self.kept_until else set()
+        if self.retry:
+            return {(Wait.TIME, THROTTLED if self.retry.throttled else "")}
+        if self.is_queued:
+            return {(Wait.KEY, "")}
         waits = {(Wait.CALLEE, self.batch[call_id].topic or "") for call_id in self.sent}
-        waits |= {(Wait.PERSON, approval_id) for approval_id in self.approvals()}
-        return waits | {(Wait.KEY, "")} if self.is_queued else waits
+        return waits | {(Wait.PERSON, approval_id) for approval_id in self.approvals()}
 
     @property
     def waits_until(self) -> float | None:
         return self.cancelled_at + CANCEL_MEMORY if self.cancelled_at else self.call.deadline
+
+    @property
+    def kept_until(self) -> float | None:
+        return self.end.kept_until if self.end else None
 
     @property
     def has_ended(self) -> bool:
@@ -132,8 +166,8 @@ class Frame:
         Any number of agents may take up a published output, and none knows of the others.
         """
         call, end = self.call, self.end or Ending()
-        in_pipeline = bool(call.handoffs) and call.inbox is None
-        passed_on = bool(end.handoff) or (publishes and end.parts is not None)
+        in_pipeline = bool(call.handoffs and (call.inbox is None or call.also_to))
+        passed_on = end.handoff or ((publishes or call.also_to) and end.parts is not None)
         return call.is_root and not (in_pipeline or passed_on)
 
     def expired(self, at: float) -> list[str]:
@@ -148,23 +182,48 @@ class Frame:
             case _ if self.status in (Status.NEW, Status.RUNNING):
                 return True
             case ReplyMessage():
-                return message.call_id in self.sent
+                return self.is_answered_by(message)
+            case SignalMessage() if self.retry:
+                return message.at >= self.retry.due
             case SignalMessage():
                 return message.approval_id in self.approvals() or bool(self.expired(message.at))
         return False
 
+    def is_answered_by(self, reply: ReplyMessage) -> bool:
+        """A fault from before a resume is no answer. A result is one, whenever it comes."""
+        if (terms := self.sent.get(reply.call_id or "")) is None:
+            return False
+        is_current = (reply.attempt or 0) >= (terms.attempt or 0)
+        # A worker that cannot read a resume does not know to say which attempt it answers.
+        return is_current or not reply.report or reply.report.error_type == _UNDECODABLE
+
+    def is_resumed_by(self, call: CallMessage) -> bool:
+        return bool(self.kept_until) and (call.attempt or 0) > (self.call.attempt or 0)
+
+
+def rewind_between(left: State, given: State) -> Rewind | None:
+    change = _change(cells_of(left.message_history), _extras_of(left), given)
+    return Rewind(**change) if any(value is not None for value in change.values()) else None
+
 
 def state_change(frame: Frame, state: State) -> dict[str, Any]:
     """Return the fields of an entry that take the frame to `state`."""
-    old, new = frame.messages, cells_of(state.message_history)
+    return _change(frame.messages, frame.extras, state)
+
+
+def _extras_of(state: State) -> Extras:
+    return Extras(temp_instructions=state.temp_instructions, metadata=state.metadata)
+
+
+def _change(old: list[Cell], old_extras: Extras, state: State) -> dict[str, Any]:
+    new, extras = cells_of(state.message_history), _extras_of(state)
     keep = len(old)
     if new[:keep] != old:
         same = [a is b or a.raw == b.raw for a, b in zip(old, new, strict=False)]
         keep = [*same, False].index(False)
-    extras = Extras(temp_instructions=state.temp_instructions, metadata=state.metadata)
     return {
         "keep": keep if keep < len(old) else None,
         "added": history_of(new[keep:]) or None,
         # As JSON, since Python takes 1, 1.0 and True for the same value.
-        "extras": None if extras.model_dump_json() == frame.extras.model_dump_json() else extras,
+        "extras": None if extras.model_dump_json() == old_extras.model_dump_json() else extras,
     }

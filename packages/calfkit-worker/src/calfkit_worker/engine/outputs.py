@@ -7,7 +7,7 @@ from typing import TypeAlias
 from calfkit_core.faults import FrameRef
 from calfkit_core.formats import wire
 from calfkit_core.formats.rows import ApprovalRow
-from calfkit_core.formats.wire import Address, CallMessage, ReplyMessage
+from calfkit_core.formats.wire import Address, CallMessage, ReplyMessage, SignalMessage
 from calfkit_worker.contract.node import Node
 from calfkit_worker.engine.entries import Entry, Terms
 from calfkit_worker.engine.frame import Frame
@@ -17,12 +17,14 @@ Trace: TypeAlias = dict[str, str] | None
 
 @dataclass(slots=True)
 class Outputs:
-    calls: list[tuple[str, CallMessage]] = field(default_factory=list)
+    calls: list[tuple[Address, CallMessage]] = field(default_factory=list)
     approvals: list[ApprovalRow] = field(default_factory=list)
     reply: ReplyMessage | None = None
     """For the caller, if there is one."""
-    copy: ReplyMessage | None = None
-    """For the node's `publish_topic`."""
+    copies: list[tuple[str, ReplyMessage]] = field(default_factory=list)
+    """For the topics to which the node publishes."""
+    notice: SignalMessage | None = None
+    """Tells the caller that a tool will try again, which only the caller can tell a client."""
 
 
 def outputs_of(node: Node, partition: int, frame: Frame, entry: Entry) -> Outputs:
@@ -32,7 +34,7 @@ def outputs_of(node: Node, partition: int, frame: Frame, entry: Entry) -> Output
     outputs.approvals = [approval_row(node, partition, frame, i) for i in entry.parked or ()]
     end = entry.end
     if end and end.handoff:
-        outputs.calls.append((end.handoff, _handoff(node, frame, entry)))
+        outputs.calls.append((Address(topic=end.handoff), _handoff(node, frame, entry)))
     elif end and (end.report or end.parts is not None):
         whole = wire.reply_to(
             call,
@@ -45,17 +47,31 @@ def outputs_of(node: Node, partition: int, frame: Frame, entry: Entry) -> Output
             spent=frame.spent if frame.spent.turns else None,
             handoffs=call.handoffs,
             trace=entry.trace,
+            resume_at=_resume_at(node, partition, frame),
         )
         unwanted = {"state": None} if not call.wants_state else {}
         outputs.reply = whole.model_copy(update=unwanted | ({} if call.is_root else {"deps": None}))
-        if node.publish_topic and node.publish_topic != (call.reply_to and call.reply_to.topic):
-            outputs.copy = whole.model_copy(update={"deps": None}) if node.is_leaf else whole
+        copy = whole.model_copy(update={"deps": None}) if node.is_leaf else whole
+        topics = {node.publish_topic, call.also_to} - {call.reply_to and call.reply_to.topic}
+        outputs.copies = [(topic, copy) for topic in sorted(filter(None, topics))]
+    elif entry.retry and node.is_leaf and (caller := call.reply_to and call.reply_to.frame_id):
+        outputs.notice = SignalMessage(
+            correlation_id=call.correlation_id, frame_id=caller, at=0, retry=entry.retry.event()
+        )
     return outputs
+
+
+def _resume_at(node: Node, partition: int, frame: Frame) -> Address | None:
+    if frame.call.is_root or not (frame.end and frame.end.report):
+        return None
+    if frame.kept_until:
+        return Address(topic=node.topics.input, partition=partition, frame_id=frame.call.frame_id)
+    return Address(topic=node.topics.input) if node.is_leaf else None
 
 
 def calls_of(
     node: Node, partition: int, frame: Frame, sent: Mapping[str, Terms], trace: Trace
-) -> list[tuple[str, CallMessage]]:
+) -> list[tuple[Address, CallMessage]]:
     """Give each of these calls of the frame's batch, with its topic."""
     return [
         _call(node, frame, call_id, terms, waiter(node, partition, frame.call, call_id), trace)
@@ -82,14 +98,15 @@ def waiter(node: Node, partition: int, call: CallMessage, call_id: str | None) -
 
 def _call(
     node: Node, frame: Frame, call_id: str, terms: Terms, address: Address, trace: Trace
-) -> tuple[str, CallMessage]:
+) -> tuple[Address, CallMessage]:
     call, request = frame.call, frame.batch[call_id]
     body = request.body
     if request.tool and request.tool_call:
         body = request.tool_call.model_copy(update={"name": request.tool})
     withholds_text = not request.tool and (call.withholds_text or node.withholds_text())
     place = list(frame.batch).index(call_id)
-    return request.topic or "", CallMessage(
+    made = CallMessage(
+        v=2 if terms.attempt else 1,
         correlation_id=call.correlation_id,
         start_id=None if request.tool else call.start_id,
         frame_id=call_id,
@@ -111,8 +128,13 @@ def _call(
         deadline=terms.deadline,
         budget=terms.budget,
         approved=terms.approved,
+        attempt=terms.attempt,
         trace=trace or call.trace,
     )
+    if (kept := terms.resumes) is None:
+        return Address(topic=request.topic or ""), made
+    made = made.model_copy(update={"body": None, "state": None, "deps": {}})
+    return kept, made.model_copy(update={"frame_id": kept.frame_id, "resumes": True})
 
 
 def _handoff(node: Node, frame: Frame, entry: Entry) -> CallMessage:

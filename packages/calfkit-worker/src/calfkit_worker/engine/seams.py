@@ -9,6 +9,7 @@ from calfkit_core.content.state import copy_state
 from calfkit_core.exceptions import NodeFaultError, SeamContractError, fault
 from calfkit_core.faults import ErrorReport, FaultTypes, caused_by, with_details
 from calfkit_core.limits import MAX_CALLS_PER_TURN
+from calfkit_core.logs import get_logger, printable
 from calfkit_core.values import json_value
 from calfkit_worker.contract.actions import (
     Answer,
@@ -23,22 +24,24 @@ from calfkit_worker.contract.actions import (
 from calfkit_worker.contract.context import SeamContext, step_of
 from calfkit_worker.contract.node import Node, Seam
 from calfkit_worker.engine.endings import stamped
-from calfkit_worker.engine.entries import Ending
+from calfkit_worker.engine.entries import Ending, Retrying
+from calfkit_worker.engine.retries import Try
 from calfkit_worker.user_code import call_user, is_failure, log_failure
+
+logger = get_logger("worker")
 
 
 async def run_node(
-    node: Node, ctx: SeamContext, raise_if_cut_short: Callable[[], None]
-) -> Batch | Ending:
+    node: Node, ctx: SeamContext, body: Try, raise_if_cut_short: Callable[[], None]
+) -> Batch | Ending | Retrying:
     try:
         node.prepare(ctx)
         result = await _first(node.seams["before_node"], ctx)
         if result is not None:
             return await _conclude(node, ctx, result, from_seam=True)
-        try:
-            result = await node.body(ctx)
-        finally:
-            raise_if_cut_short()  # No seam is to act on what the body made of a cancel.
+        result = await _run_body(node, ctx, body, raise_if_cut_short)
+        if isinstance(result, Retrying):
+            return result
         return await _conclude(node, ctx, result, from_seam=False)
     except NodeFaultError as minted:
         return Ending(report=minted.report)
@@ -46,6 +49,27 @@ async def run_node(
         if not is_failure(error):
             raise
         return await _on_error(node, ctx, error)
+
+
+async def _run_body(
+    node: Node, ctx: SeamContext, body: Try, raise_if_cut_short: Callable[[], None]
+) -> Any:
+    step = step_of(ctx)
+    step.may_have_acted = True
+    try:
+        result = await node.body(ctx)
+    except BaseException as error:
+        raise_if_cut_short()  # No seam is to act on what the body made of a cancel.
+        if not is_failure(error):
+            raise
+        step.may_have_acted = node.may_have_acted(error)
+        if retry := body.failed(error):
+            logger.warning("%r failed, and will try again: %s", node.name, printable(retry.reason))
+            return retry
+        raise
+    raise_if_cut_short()
+    body.succeeded()
+    return result
 
 
 async def answer_fault(node: Node, ctx: SeamContext, report: ErrorReport) -> Answer:

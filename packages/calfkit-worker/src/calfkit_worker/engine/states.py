@@ -22,6 +22,7 @@ class Status(Enum):
     CANCELLING = auto()
     """Its callees have yet to answer. The cancel is kept until then, so that they all see it."""
     FAILED = auto()
+    """Its caller has its fault. One that makes calls is kept, so that it can be resumed."""
     CLOSED = auto()
     """It has answered, handed off, declined or been cancelled."""
 
@@ -30,6 +31,8 @@ class Wait(StrEnum):
     CALLEE = auto()
     PERSON = auto()
     KEY = auto()
+    TIME = auto()
+    RESUME = auto()
 
 
 class Move(Enum):
@@ -41,6 +44,8 @@ class Move(Enum):
     """The body made calls, of which some are sent or wait for a person."""
     GO_ON = auto()
     """The body left nothing to wait for, as when every call was denied."""
+    RETRY = auto()
+    """The body failed, or may not run yet, and is to be tried later."""
     HEAR = auto()
     """A reply, a decision or a timeout came, and more is awaited."""
     END = auto()
@@ -49,11 +54,16 @@ class Move(Enum):
     """The run is cancelled, and calls are still out."""
     CANCEL = auto()
     """The run is cancelled, and no call is out."""
+    RESEND = auto()
+    """It is resumed, and repeats the calls that failed."""
+    RERUN = auto()
+    """It is resumed, and no call had failed."""
 
 
 _AFTER_A_STEP = {
     Move.CALL: Status.WAITING,
     Move.GO_ON: Status.RUNNING,
+    Move.RETRY: Status.WAITING,
     Move.END: Status.CLOSED,
     Move.FAIL: Status.FAILED,
     Move.CANCEL: Status.CLOSED,
@@ -65,7 +75,12 @@ TRANSITIONS: dict[Status, dict[Move, Status]] = {
     Status.RUNNING: _AFTER_A_STEP,
     Status.WAITING: {**_AFTER_A_STEP, Move.HEAR: Status.WAITING, Move.RECALL: Status.CANCELLING},
     Status.CANCELLING: {Move.RECALL: Status.CANCELLING, Move.CANCEL: Status.CLOSED},
-    Status.FAILED: _IF_SENDING_KILLS,
+    Status.FAILED: {
+        **_IF_SENDING_KILLS,
+        Move.HEAR: Status.FAILED,
+        Move.RESEND: Status.WAITING,
+        Move.RERUN: Status.RUNNING,
+    },
     Status.CLOSED: _IF_SENDING_KILLS,
 }
 
@@ -88,6 +103,10 @@ def move_of(entry: Entry, *, calls_out: bool, parked: bool) -> Move:
         return Move.FAIL if entry.end.report else Move.END
     if entry.queued:
         return Move.QUEUE
+    if entry.retry:
+        return Move.RETRY
+    if entry.call and entry.step:
+        return Move.RESEND if calls_out or parked else Move.RERUN
     if entry.batch is None:
         return Move.HEAR
     return Move.CALL if calls_out or parked else Move.GO_ON
@@ -104,6 +123,8 @@ class Situation:
     is_cancelled: bool
     may_have_run: bool
     """An earlier attempt at this input began, and the call is not safe to repeat."""
+    has_run: bool
+    """The same, for an attempt before a resume that did not end in a plain failure."""
     crashes: int
     has_no_room: bool
 
@@ -128,6 +149,8 @@ def reason_to_refuse(situation: Situation) -> ErrorReport | None:
     """The fault that ends a frame in place of a step that it would otherwise take."""
     if situation.may_have_run:
         return endings.interrupted()
+    if situation.has_run:
+        return endings.not_repeated()
     if situation.crashes >= MAX_ATTEMPTS:
         return endings.abandoned()
     if situation.has_no_room:

@@ -9,12 +9,16 @@ class Timer(NamedTuple):
     at: float
     approval_id: str | None = None
     """The approval that expires then. Without one, the frame is to be told the time."""
+    is_retry: bool = False
+    """It may be put off while the node is throttled."""
 
 
 def timers_of(frame: Frame) -> list[Timer]:
     if frame.has_ended:
-        return []
+        return [Timer(frame.kept_until)] if frame.kept_until else []
     times = {frame.waits_until, *(terms.deadline for terms in frame.sent.values())}
     timers = [Timer(at) for at in times if at]
+    if retry := frame.retry:
+        timers += [Timer(retry.due, is_retry=True), *map(Timer, filter(None, [retry.last_try]))]
     timers += [Timer(p.expires, p.request.id) for p in frame.parked.values() if p.expires]
     return timers

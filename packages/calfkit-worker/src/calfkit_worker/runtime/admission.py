@@ -6,6 +6,7 @@ from calfkit_core.faults import ErrorReport, FaultTypes
 from calfkit_core.formats import wire
 from calfkit_core.formats.wire import CallMessage, DuplicateMessage, Envelope
 from calfkit_worker.contract.node import Node
+from calfkit_worker.engine import endings
 from calfkit_worker.engine.entries import Closed
 from calfkit_worker.engine.frame import Frame
 from calfkit_worker.runtime.intake import Delivery
@@ -24,9 +25,21 @@ async def admit(node: Node, journal: Journal, outbox: Outbox, delivery: Delivery
     if not isinstance(message, CallMessage):
         return frame
     first = frame.call if frame else journal.marks.get(message.frame_id)
-    if first is None:
+    if frame and frame.is_resumed_by(message):
+        return frame
+    is_repeat = first is not None and (first.attempt or 0) >= (message.attempt or 0)
+    answer: Envelope | None
+    if message.resumes and not (frame or is_repeat):
+        report = endings.stamped(endings.not_resumable(), node.name, node.topics.input, message)
+        answer = wire.reply_to(message, report=report, emitter_node_id=node.name)
+    elif first is None:
         return Frame(message)
-    answer = _answer_to_repeat(node.name, message, first)
+    elif isinstance(first, Closed) and node.is_leaf and not is_repeat:
+        delivery.has_run = not first.undone
+        return Frame(message)
+    else:
+        has_answered = frame is None or (frame.has_ended and not frame.unsent)
+        answer = _answer_to_repeat(node.name, message, first, has_answered)
     if answer and message.reply_to:
         with suppress(*REFUSED):
             await outbox.send(message.reply_to, answer)
@@ -42,8 +55,9 @@ async def _refuse(node: Node, outbox: Outbox, delivery: Delivery, problem: Error
         await outbox.reply(node.name, found.reply_to, fault)
 
 
-def _answer_to_repeat(node: str, call: CallMessage, first: CallMessage | Closed) -> Envelope | None:
-    is_closed = isinstance(first, Closed)
+def _answer_to_repeat(
+    node: str, call: CallMessage, first: CallMessage | Closed, has_answered: bool
+) -> Envelope | None:
     handed_off = isinstance(first, Closed) and first.handed_off
     if call.is_root and first.inbox and not call.handoffs:
         # A client has started the run again, and can find it in the first one's inbox.
@@ -53,9 +67,9 @@ def _answer_to_repeat(node: str, call: CallMessage, first: CallMessage | Closed)
             inbox=first.inbox,
             first_start_id=first.start_id,
             differs=bool(call.digest and first.digest and call.digest != first.digest) or None,
-            ended=None if handed_off else is_closed,
+            ended=None if handed_off else has_answered,
         )
-    if call.is_root or not is_closed or handed_off:
+    if call.is_root or not has_answered or handed_off:
         return None
     # The real reply is ahead of this one. So only a caller that has lost it, or has itself been
     # repeated after its own dedup window, takes any notice, and it would otherwise wait for ever.

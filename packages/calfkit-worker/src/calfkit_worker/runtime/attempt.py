@@ -11,7 +11,7 @@ from calfkit_core.faults import ErrorReport, FaultTypes
 from calfkit_core.formats.wire import SignalMessage
 from calfkit_core.limits import MAX_ATTEMPTS
 from calfkit_worker import telemetry
-from calfkit_worker.engine import endings
+from calfkit_worker.engine import endings, resuming
 from calfkit_worker.engine.entries import Entry
 from calfkit_worker.engine.frame import Frame
 from calfkit_worker.engine.states import Input, Situation, Status, reason_to_refuse, reason_to_stop
@@ -60,6 +60,7 @@ class Attempt:
         self._has_begun = False
         self._may_be_blamed = False
         self._is_cut_short = False
+        self._may_have_acted = self._earlier.starts > 0 or delivery.has_run
 
     async def run(self) -> None:
         frame, message = self._frame, self._delivery.message
@@ -67,13 +68,15 @@ class Attempt:
         async with self._held, self._slot:
             if frame.unsent:
                 await self._finish_sending(frame.unsent)
-            if isinstance(message, SignalMessage) and message.resend and not frame.has_ended:
-                await self._parts.sender.send_calls_again(frame)
+            if frame.has_ended and await self._revisit(message):
+                message = None
+            elif not frame.has_ended:
+                await self._parts.sender.respond(frame, message)
             while not frame.has_ended and (decided := await self._decide(message)):
                 await self._apply(message, *decided)
                 message = None
-            if frame.has_ended:
-                self._journal.retire(frame)
+            if frame.has_ended and (frame.kept_until or 0) <= self._services.transport.now():
+                self._journal.retire(frame, may_have_acted=self._may_have_acted)
             self._offsets.finish(self._offset)
             if self._is_last:
                 await self._journal.flush()  # Before anything else can crash the process.
@@ -96,6 +99,15 @@ class Attempt:
                 return await self._apply(None, *self._halt(None, endings.abandoned()))
             await self._begin()
         return await self._send(entry, first_time=False)
+
+    async def _revisit(self, message: Input | None) -> bool:
+        """Return whether this input changed a frame that had ended."""
+        source, now = self._delivery.source, self._services.transport.now()
+        if not (entry := resuming.entry_for(self._node, self._frame, source, message, now)):
+            return False
+        await self._journal.write(self._frame, entry)
+        await self._send(entry, first_time=True)
+        return True
 
     async def _decide(self, message: Input | None) -> _Decided | None:
         frame, situation = self._frame, self._situation(message)
@@ -135,6 +147,7 @@ class Attempt:
             now=self._services.transport.now(),
             is_cancelled=is_cancelled or frame.cancelled_at is not None,
             may_have_run=self._earlier.starts > 0 and not node.is_repeat_safe(frame.call),
+            has_run=self._delivery.has_run and not node.is_repeat_safe(frame.call),
             crashes=self._earlier.crashes,
             has_no_room=needs_room and self._hosted.open_frames.is_full,
         )
@@ -163,7 +176,10 @@ class Attempt:
                 if not await self._use_prompt(prompt):
                     return None
             step = self._step()
-            entry = await self._traced(step, message, raise_if_cut_short)
+            try:
+                entry = await self._traced(step, message, raise_if_cut_short)
+            finally:
+                self._may_have_acted |= step.step_state.may_have_acted
         raise_if_cut_short()  # User code can swallow a cancel.
         return step, entry
 
@@ -204,7 +220,7 @@ class Attempt:
         attributes["calfkit.correlation_id"] = call.correlation_id
         started = time.perf_counter()
         with tracing.span(name, attributes, parent=call.trace, kind=kind) as span:
-            entry = await step.take(message, raise_if_cut_short)
+            entry = await step.take(message, self._hosted.throttle, raise_if_cut_short)
             if entry.end and entry.end.report:
                 tracing.mark_failed(span, entry.end.report.error_type)
         labels = {"calfkit.node": self._node.name}
@@ -221,7 +237,8 @@ class Attempt:
         except UnrecordableError as error:
             if frame.status is Status.NEW:
                 frame.call = frame.call.model_copy(update={"body": None, "deps": {}, "state": None})
-            step, entry = self._halt(message, endings.unrecordable(str(error)))
+            step = self._step()
+            entry = step.halt(message, endings.unrecordable(str(error)), may_resume=False)
             await self._slot.aclose()
             await self._record(entry)
         for event in step.step_state.events:
@@ -241,7 +258,7 @@ class Attempt:
 
     async def _send(self, entry: Entry, *, first_time: bool) -> None:
         await self._parts.sender.send(self._frame, entry, self._delivery, first_time=first_time)
-        if not self._frame.has_ended:
+        if not self._frame.has_ended or self._frame.kept_until:
             self._journal.frames.mark_sent(self._frame)
 
     def _halt(self, message: Input | None, report: ErrorReport) -> _Decided:

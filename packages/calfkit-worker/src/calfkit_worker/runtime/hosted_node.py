@@ -11,6 +11,7 @@ from calfkit_client.broker.transport import Transport
 from calfkit_core.formats.namespace import Namespace
 from calfkit_worker.config import FanoutConfig
 from calfkit_worker.contract.node import Node
+from calfkit_worker.engine.retries import Throttle
 from calfkit_worker.runtime.quarantine import Quarantine
 from calfkit_worker.runtime.scheduler import FrameCount, Pool
 from calfkit_worker.services.control import RunControl
@@ -46,6 +47,7 @@ class HostedNode:
     hosted: Any
     pool: Pool
     open_frames: FrameCount = field(default_factory=FrameCount)
+    throttle: Throttle = field(default_factory=Throttle)
 
     @cached_property
     def threads(self) -> Threads:

@@ -36,6 +36,8 @@ class Delivery:
     problem: ErrorReport | None = None
     needs_prompt: bool = False
     """The call is empty until `prompt_from` has read the record."""
+    has_run: bool = False
+    """The call is made again for a resume, and may have taken effect before."""
 
     @property
     def source(self) -> Source:

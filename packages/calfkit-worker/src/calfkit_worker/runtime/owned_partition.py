@@ -58,7 +58,9 @@ class OwnedPartition:
         self._attempts: dict[Attempt, None] = {}
         self._frames_counted = 0
         waker = Waker(node, number, self.journal, services.outbox, self._tasks, transport.now)
-        self._waits = Waits(waker, transport, services.control, services.retry, self._is_held_up_by)
+        self._waits = Waits(
+            waker, transport, services.control, services.retry, hosted.throttle, self._is_held_up_by
+        )
         for_steps = PartitionServices(hosted, number, self._waits.approvals)
         sender = Sender(hosted, number, for_steps, self._waits.lost_calls)
         self._parts = PartitionParts(hosted, self.journal, self._waits, for_steps, sender, Turns())

@@ -1,18 +1,22 @@
 """Sends what an entry calls for, and returns once the broker has it all."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
+from calfkit_core.events import RetryEvent
 from calfkit_core.faults import FaultTypes
 from calfkit_core.formats.rows import ApprovalRow
-from calfkit_core.formats.wire import CallMessage, ReplyMessage
+from calfkit_core.formats.wire import Address, CallMessage, ReplyMessage, SignalMessage
 from calfkit_worker import telemetry
 from calfkit_worker.engine import endings
-from calfkit_worker.engine.entries import Entry
+from calfkit_worker.engine.entries import Entry, Terms
 from calfkit_worker.engine.frame import Frame
 from calfkit_worker.engine.outputs import calls_of, outputs_of
+from calfkit_worker.engine.states import Input
 from calfkit_worker.runtime.hosted_node import HostedNode
 from calfkit_worker.runtime.intake import Delivery
 from calfkit_worker.runtime.step_services import PartitionServices
+from calfkit_worker.services.outbox import REFUSED
 from calfkit_worker.tasks import all_of
 from calfkit_worker.waits.lost_calls import LostCalls
 
@@ -35,20 +39,41 @@ class Sender:
         node = self._node
         outputs = outputs_of(node, self._partition, frame, entry)
         if entry.sent:
-            self._lost_calls.note(frame.call.correlation_id, (topic for topic, _ in outputs.calls))
+            self._lost_calls.note(frame.call.correlation_id, (to.topic for to, _ in outputs.calls))
         work = [self._send_calls(outputs.calls)] if outputs.calls else []
         work += [self._list(frame.call, row, first_time) for row in outputs.approvals]
         work += map(self._control.withdraw, frame.withdrawn)
         if outputs.reply:
             work.append(self._answer(frame.call, entry, outputs.reply, cause))
-        if outputs.copy and node.publish_topic:
-            work.append(self._outbox.publish(node.name, node.publish_topic, outputs.copy))
+        if outputs.notice and frame.call.reply_to:
+            work.append(self._tell(frame.call.reply_to, outputs.notice))
+        work += [self._outbox.publish(node.name, *copy) for copy in outputs.copies]
         await all_of(work)
 
-    async def send_calls_again(self, frame: Frame) -> None:
-        await self._send_calls(calls_of(self._node, self._partition, frame, frame.sent, None))
+    async def respond(self, frame: Frame, message: Input | None) -> None:
+        """Do what an input asks of a frame without changing it."""
+        again: dict[str, Terms] = {}
+        match message:
+            case SignalMessage(resend=True):
+                again = frame.sent
+            case SignalMessage(retry=RetryEvent() as event):
+                self._events.emit_progress(frame.call, event)
+            case ReplyMessage(call_id=str() as call_id) if not frame.is_answered_by(message):
+                # Its callee was still at an earlier attempt, so took the resume for a repeat.
+                if terms := frame.sent.get(call_id):
+                    kept = (
+                        message.resume_at
+                        if message.resume_at and message.resume_at.frame_id
+                        else None
+                    )
+                    again = {call_id: terms.model_copy(update={"resumes": kept or terms.resumes})}
+        await self._send_calls(calls_of(self._node, self._partition, frame, again, None))
 
-    async def _send_calls(self, calls: Sequence[tuple[str, CallMessage]]) -> None:
+    async def _tell(self, caller: Address, notice: SignalMessage) -> None:
+        with suppress(*REFUSED):  # The reply will meet the same refusal, and report it.
+            await self._outbox.send(caller, notice)
+
+    async def _send_calls(self, calls: Sequence[tuple[Address, CallMessage]]) -> None:
         at_once = _FEW_CALLS
         if len(calls) > at_once:
             # Each carries the deps, and some the history, so together they may not fit in memory.
@@ -61,7 +86,7 @@ class Sender:
     async def _list(self, call: CallMessage, row: ApprovalRow, first_time: bool) -> None:
         await self._control.put(self._control.approvals, row.request.id, row)
         if first_time:
-            self._events.emit_request(call, row.request)
+            self._events.emit_progress(call, row.request)
 
     async def _answer(
         self, call: CallMessage, entry: Entry, reply: ReplyMessage, cause: Delivery

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from calfkit_core.events import Allow, Deny, PermissionRequest
+from calfkit_core.events import Allow, BackendEvent, Deny, PermissionRequest
 from calfkit_core.formats.rows import ApprovalRow, Heartbeat
 from calfkit_core.formats.run_events import ProgressEvent, StepEvent
 from calfkit_core.formats.wire import CallMessage, EventMessage
@@ -31,10 +31,9 @@ class PartitionServices:
             )
             self._services.outbox.notify(call.inbox, message)
 
-    def emit_request(self, call: CallMessage, request: PermissionRequest) -> None:
-        """Tell the caller of an approval. It must be listed first, so that it can be resolved."""
+    def emit_progress(self, call: CallMessage, event: BackendEvent) -> None:
         if call.progress:
-            self.emit(call, step_event(ProgressEvent, self._node.name, call, event=request))
+            self.emit(call, step_event(ProgressEvent, self._node.name, call, event=event))
 
     async def live(self, kind: str) -> Mapping[str, Heartbeat]:
         return await self._services.presence.live(kind)
@@ -49,4 +48,5 @@ class PartitionServices:
             waiter=waiter(self._node, self._partition, call, None),
             expires=timeout and self.now() + timeout,
         )
-        return await self._approvals.ask(row, lambda: self.emit_request(call, request))
+        # The caller hears of it once it is listed, so that it can be resolved.
+        return await self._approvals.ask(row, lambda: self.emit_progress(call, request))

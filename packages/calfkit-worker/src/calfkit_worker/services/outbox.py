@@ -54,22 +54,32 @@ class Outbox:
         await self._notices.wait(0.5)
         await self._notices.cancel()
 
-    async def call(self, node: str, topic: str, call: CallMessage) -> None:
+    async def call(self, node: str, address: Address, call: CallMessage) -> None:
         """Send a call, or else answer it with a fault on its callee's behalf."""
+        topic = address.topic
         try:
-            await self.send(Address(topic=topic), call)
+            await self.send(address, call)
             if call.handoffs:
                 self._handoffs.add((node, topic))
         except REFUSED as error:
-            await self.fail(node, topic, call, _undeliverable(f"The call to {topic!r}", error))
+            report = _undeliverable(f"The call to {topic!r}", error)
+            is_handoff = call.reply_to and call.reply_to.call_id != call.frame_id
+            await self.fail(node, topic, call, report, None if is_handoff else address)
 
     def fail(
-        self, node: str, topic: str, call: CallMessage, report: ErrorReport
+        self,
+        node: str,
+        topic: str,
+        call: CallMessage,
+        report: ErrorReport,
+        resume_at: Address | None = None,
     ) -> Coroutine[None, None, None]:
         """Answer a call to this topic with a fault. The sending keeps no hold on the call."""
         report = stamped(report, node, topic, call)
         report = with_details(report, {"frame_id": call.frame_id, "target_topic": topic})
-        fault = wire.reply_to(call, report=report, emitter_node_id=node, spent=call.spent)
+        fault = wire.reply_to(
+            call, report=report, emitter_node_id=node, spent=call.spent, resume_at=resume_at
+        )
         return self.reply(node, call.reply_to, fault)
 
     def take_handoffs(self) -> set[tuple[str, str]]:

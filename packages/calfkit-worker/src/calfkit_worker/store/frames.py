@@ -4,7 +4,7 @@ import sqlite3
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator
 from math import inf
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 from calfkit_worker.contract.node import Node
 from calfkit_worker.engine.frame import Frame
@@ -13,13 +13,17 @@ from calfkit_worker.engine.states import Wait
 from calfkit_worker.engine.timers import timers_of
 from calfkit_worker.store.chunks import Keys
 
+Queue: TypeAlias = Literal["due", "retry"]
+"""Retries have a queue of their own, so that all can be put off without touching each."""
+
 _DECODED_BYTES = 2 * 1024 * 1024
 """Of entries. The last frame that was used stays decoded, however large it is."""
 
 _SCHEMA = """
 CREATE TABLE entries (frame, step, keys, value);
 CREATE UNIQUE INDEX entries_by_frame ON entries (frame, step);
-CREATE TABLE frames (id PRIMARY KEY, run, unsent, due) WITHOUT ROWID;
+CREATE TABLE frames (id PRIMARY KEY, run, unsent, due, retry) WITHOUT ROWID;
+CREATE INDEX frames_by_retry ON frames (retry) WHERE retry IS NOT NULL;
 CREATE INDEX frames_by_run ON frames (run);
 CREATE INDEX frames_by_due ON frames (due) WHERE due IS NOT NULL;
 CREATE TABLE waits (frame, kind, name, since, PRIMARY KEY (frame, kind, name)) WITHOUT ROWID;
@@ -29,7 +33,7 @@ CREATE INDEX waits_by_kind ON waits (kind, name);
 
 class OpenFrames:
     def __init__(self, scratch: sqlite3.Connection, node: Node, now: Callable[[], float]) -> None:
-        self.count = 0
+        self._count = 0
         self.waiting = Counter(dict.fromkeys(Wait, 0))
         """How many frames wait for each kind of thing."""
         self._db = scratch
@@ -38,6 +42,11 @@ class OpenFrames:
         self._decoded: OrderedDict[str, tuple[Frame, int]] = OrderedDict()
         self._decoded_bytes = 0
         scratch.executescript(_SCHEMA)
+
+    @property
+    def count(self) -> int:
+        """Leaves out the failed frames that are kept."""
+        return self._count - self.waiting[Wait.RESUME]
 
     def get(self, frame_id: str) -> Frame | None:
         if frame_id in self._decoded:
@@ -71,28 +80,33 @@ class OpenFrames:
     def put(self, frame: Frame, grown_by: int = 0) -> None:
         """Index a frame that has changed."""
         frame_id, run = frame.call.frame_id, frame.call.correlation_id
-        due = min((timer.at for timer in timers_of(frame)), default=None)
-        row = run, bool(frame.unsent), due, frame_id
-        update = "UPDATE frames SET run = ?, unsent = ?, due = ? WHERE id = ?"
+        timers = timers_of(frame)
+        due = min((timer.at for timer in timers if not timer.is_retry), default=None)
+        retry = min((timer.at for timer in timers if timer.is_retry), default=None)
+        row = run, bool(frame.unsent), due, retry, frame_id
+        update = "UPDATE frames SET run = ?, unsent = ?, due = ?, retry = ? WHERE id = ?"
         if not self._db.execute(update, row).rowcount:
-            insert = "INSERT INTO frames (run, unsent, due, id) VALUES (?, ?, ?, ?)"
+            insert = "INSERT INTO frames (run, unsent, due, retry, id) VALUES (?, ?, ?, ?, ?)"
             self._db.execute(insert, row)
-            self.count += 1
+            self._count += 1
         self._set_waits(frame_id, frame.waits())
         self._keep_decoded(frame, grown_by)
 
     def mark_sent(self, frame: Frame) -> None:
         frame.unsent = None
+        if frame.parked:
+            return self.put(frame)  # An approval may have fallen due meanwhile.
         self._db.execute("UPDATE frames SET unsent = 0 WHERE id = ?", [frame.call.frame_id])
         if frame.call.frame_id in self._decoded:
             self._keep_decoded(frame, 0)  # It may have been decoded a second time meanwhile.
+        return None
 
     def remove(self, frame_id: str) -> Keys:
         """Forget a frame, and return the records that held it."""
         held = self._column("SELECT keys FROM entries WHERE frame = ? ORDER BY step", frame_id)
         if held:
             self._db.execute("DELETE FROM entries WHERE frame = ?", [frame_id])
-            self.count -= self._db.execute("DELETE FROM frames WHERE id = ?", [frame_id]).rowcount
+            self._count -= self._db.execute("DELETE FROM frames WHERE id = ?", [frame_id]).rowcount
             self._set_waits(frame_id, set())
             self._decoded_bytes -= self._decoded.pop(frame_id, (None, 0))[1]
         return [key.encode() for keys in held for key in keys.split()]
@@ -119,13 +133,13 @@ class OpenFrames:
     def wait_anew(self, frame_id: str) -> None:
         self._db.execute("UPDATE waits SET since = ? WHERE frame = ?", [self._now(), frame_id])
 
-    def next_due(self) -> tuple[str, float] | None:
-        query = "SELECT id, due FROM frames WHERE due IS NOT NULL ORDER BY due LIMIT 1"
+    def next_due(self, queue: Queue) -> tuple[str, float]:
+        query = f"SELECT id, {queue} FROM frames WHERE {queue} IS NOT NULL ORDER BY {queue} LIMIT 1"
         first: tuple[str, float] | None = self._db.execute(query).fetchone()
-        return first
+        return first or ("", inf)
 
-    def set_due(self, frame_id: str, due: float | None) -> None:
-        self._db.execute("UPDATE frames SET due = ? WHERE id = ?", [due, frame_id])
+    def set_due(self, frame_id: str, queue: Queue, due: float | None) -> None:
+        self._db.execute(f"UPDATE frames SET {queue} = ? WHERE id = ?", [due, frame_id])
 
     def set_unsent_due(self, due: float) -> None:
         """Make the frames whose outputs may not have been sent due by this time."""

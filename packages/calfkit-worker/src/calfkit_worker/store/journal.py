@@ -78,7 +78,7 @@ class Journal:
             position = getattr(progress, topic, None) or Position(next=await first_offset(topic))
             self.offsets[topic] = OffsetTracker(position)
         for count, (frame_id, is_whole) in enumerate(self.frames.with_entries(), 1):
-            if is_whole and not self.marks.get(frame_id):
+            if is_whole and not self._has_closed(frame_id):
                 self._reopen(frame_id)
             else:
                 self._log.supersede(self.frames.remove(frame_id))  # What is left of a closed one.
@@ -100,6 +100,12 @@ class Journal:
             await _breathe(count)
         return progress
 
+    def _has_closed(self, frame_id: str) -> bool:
+        """A leaf's call opens a frame again for each resume, under the same id."""
+        if (mark := self.marks.get(frame_id)) is None or not self._node.is_leaf:
+            return mark is not None
+        return (mark.attempt or 0) >= (self.frames.replay(frame_id).call.attempt or 0)
+
     def _reopen(self, frame_id: str) -> None:
         try:
             frame = self.frames.replay(frame_id)
@@ -107,14 +113,14 @@ class Journal:
             raise unreadable(self.frames.remove(frame_id), str(error)[:200]) from None
         topic, offset = frame.unsent.source if frame.unsent else ("input", 0)
         comes_again = not self.offsets[topic].is_finished(offset)
-        if not (comes_again or frame.has_ended):
+        if not (comes_again or (frame.has_ended and not frame.kept_until)):
             frame.unsent = None
         self.frames.put(frame)
         if frame.unsent and not comes_again:
-            self.frames.set_due(frame_id, self._now())
-        if (key := self._node.key_of(frame.call)) is not None:
+            self.frames.set_due(frame_id, "due", self._now())
+        if not frame.kept_until and (key := self._node.key_of(frame.call)) is not None:
             run = frame.call.correlation_id
-            self.keys.join(frame_id, run, key, frame.place, holds=frame.has_run)
+            self.keys.join(frame_id, run, key, frame.place, holds=not frame.is_queued)
 
     async def write(self, frame: Frame, entry: Entry) -> None:
         """Apply an entry to its frame, once the log has it."""
@@ -129,7 +135,7 @@ class Journal:
         self.frames.add_entry(entry.frame_id, entry.step, keys, value)
         self.frames.put(frame, len(value))
 
-    def retire(self, frame: Frame) -> None:
+    def retire(self, frame: Frame, *, may_have_acted: bool) -> None:
         """Replace an ended frame's entries with a mark. Its outputs must have been acknowledged."""
         call, node = frame.call, self._node
         start = call.model_dump(include={"inbox", "start_id", "digest"}) if call.is_root else {}
@@ -140,6 +146,8 @@ class Journal:
             run=call.correlation_id if ends_run else None,
             handed_off=bool(frame.end and frame.end.handoff) or None,
             once=not node.is_repeat_safe(call) or None,
+            attempt=call.attempt,
+            undone=(node.is_leaf and not may_have_acted) or None,
             **start,
         )
         value = mark.encode()

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from calfkit_worker.engine.states import Status
+from calfkit_worker.engine.states import Status, Wait
 from calfkit_worker.services.control import RunControl
 from calfkit_worker.waits.waker import Waker
 
@@ -51,7 +51,10 @@ class Cancels:
         self.forget_if_ended(run)
 
     def forget_if_ended(self, run: str) -> None:
-        if self.is_cancelled(run) and self._waker.journal.marks.has_ended(run):
+        journal = self._waker.journal
+        if self.is_cancelled(run) and (
+            journal.marks.has_ended(run) or journal.frames.waiting_for(Wait.RESUME, run)
+        ):
             self._control.forget_cancel(run)
 
     def sweep(self) -> None:

@@ -5,7 +5,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from math import inf
 
-from calfkit_worker.engine.frame import Frame
+from calfkit_worker.engine.frame import THROTTLED, Frame
+from calfkit_worker.engine.retries import Throttle
+from calfkit_worker.engine.states import Wait
 from calfkit_worker.engine.timers import timers_of
 from calfkit_worker.services import control
 from calfkit_worker.waits.waker import Waker
@@ -14,26 +16,51 @@ _AT_ONCE = 200
 
 
 class Timers:
-    def __init__(self, waker: Waker, expire_approval: Callable[[str], None]) -> None:
+    def __init__(
+        self, waker: Waker, throttle: Throttle, expire_approval: Callable[[str], None]
+    ) -> None:
         self._waker = waker
         self._frames = waker.journal.frames
+        self._throttle = throttle
         self._expire_approval = expire_approval
         self._sleeps_until = inf
         self._is_overtaken = asyncio.Event()
 
-    def review(self) -> None:
-        """Some frame's due time may have changed."""
-        if (first := self._frames.next_due()) and first[1] < self._sleeps_until:
+    def review(self, frame: Frame | None = None) -> None:
+        """The due time of this frame, or of any, may have changed."""
+        if frame is None or any(timer.at < self._sleeps_until for timer in timers_of(frame)):
             self._is_overtaken.set()
 
     async def run(self) -> None:
-        while True:
-            for _ in range(_AT_ONCE):
-                frame_id, due = self._frames.next_due() or ("", inf)
-                if due > self._waker.now() or not (frame := self._frames.get(frame_id)):
-                    break
-                self._fire(frame)
-            await self._sleep_until(due)
+        if self._frames.waiting_for(Wait.TIME, THROTTLED):
+            self._throttle.suspect()
+        self._throttle.listeners.append(self.review)
+        try:
+            while True:
+                await self._sleep_until(min(self._fire_due(), self._fire_retries()))
+        finally:
+            self._throttle.listeners.remove(self.review)
+
+    def _fire_due(self) -> float:
+        """Fire some, and return when to look again."""
+        for _ in range(_AT_ONCE):
+            frame_id, due = self._frames.next_due("due")
+            if due > self._waker.now() or not (frame := self._frames.get(frame_id)):
+                break
+            self._fire(frame)
+        return due
+
+    def _fire_retries(self) -> float:
+        for _ in range(_AT_ONCE):
+            (frame_id, due), now = self._frames.next_due("retry"), self._waker.now()
+            if due > now:
+                break
+            if until := self._throttle.holds_until(frame_id, now):
+                return until
+            self._frames.set_due(frame_id, "retry", now + control.SWEEP_INTERVAL)
+            if frame := self._frames.get(frame_id):
+                self._waker.signal_soon(frame.call.correlation_id, frame_id)
+        return due
 
     async def _sleep_until(self, due: float) -> None:
         self._sleeps_until = due
@@ -45,14 +72,14 @@ class Timers:
                 await self._is_overtaken.wait()
 
     def _fire(self, frame: Frame) -> None:
-        now, timers = self._waker.now(), timers_of(frame)
+        now, timers = self._waker.now(), [t for t in timers_of(frame) if not t.is_retry]
         due = [timer for timer in timers if timer.at <= now]
         for timer in due:
-            if timer.approval_id:
+            if timer.approval_id and not frame.unsent:  # Its request must be listed first.
                 self._expire_approval(timer.approval_id)
         if frame.unsent or any(not timer.approval_id for timer in due):
             self._waker.signal_soon(frame.call.correlation_id, frame.call.frame_id)
         later = [timer.at for timer in timers if timer.at > now]
         if due or frame.unsent:
             later.append(now + control.SWEEP_INTERVAL)  # In case the signal is lost.
-        self._frames.set_due(frame.call.frame_id, min(later, default=None))
+        self._frames.set_due(frame.call.frame_id, "due", min(later, default=None))

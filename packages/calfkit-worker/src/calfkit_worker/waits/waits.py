@@ -5,6 +5,7 @@ from collections.abc import Callable
 from calfkit_client.broker.retry import BrokerRetry
 from calfkit_client.broker.transport import Transport
 from calfkit_worker.engine.frame import Frame
+from calfkit_worker.engine.retries import Throttle
 from calfkit_worker.engine.states import Status
 from calfkit_worker.services import control
 from calfkit_worker.services.control import RunControl
@@ -25,13 +26,14 @@ class Waits:
         transport: Transport,
         tables: RunControl,
         retry: BrokerRetry,
+        throttle: Throttle,
         keys_are_in_the_way: Callable[[int], bool],
     ) -> None:
         self.cancels = Cancels(waker, tables)
         self.approvals = Approvals(waker, tables, retry)
         self.keys = Keys(waker, keys_are_in_the_way)
         self.lost_calls = LostCalls(waker, transport)
-        self.timers = Timers(waker, self.approvals.expire)
+        self.timers = Timers(waker, throttle, self.approvals.expire)
         self._waker = waker
         self._tables = tables
 
@@ -56,10 +58,9 @@ class Waits:
         if frame.has_ended or frame.status is Status.NEW:
             self.keys.release(frame)
             self.cancels.forget_if_ended(frame.call.correlation_id)
-            return
-        if frame.is_queued and not self._waker.journal.offsets["input"].is_rereading:
+        elif frame.is_queued and not self._waker.journal.offsets["input"].is_rereading:
             self.keys.wake_if_first(frame)
-        self.timers.review()
+        self.timers.review(frame)
 
     async def _sweep(self) -> None:
         """Compare the frames with the tables, after a restore and in case a signal was lost."""

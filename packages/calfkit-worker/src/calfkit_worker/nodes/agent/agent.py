@@ -10,6 +10,7 @@ from typing_extensions import TypeVar
 from calfkit_core.budget import Budget, Pricing
 from calfkit_core.faults import ErrorReport
 from calfkit_core.permissions import PermissionPolicy
+from calfkit_core.retry import DEFAULT_RETRY, Retry
 from calfkit_worker.contract.triggers import TriggerRecord
 from calfkit_worker.lifecycle import HookT
 from calfkit_worker.nodes.agent.hooks import Instructions
@@ -43,6 +44,7 @@ class StatelessAgent(BaseNodeDef, Generic[OutputT]):
         history_processors: Functions of `(messages)` or `(ctx, messages)`. They change what the
             model sees, and never what is stored.
         stream_held_text: Send callers the text that a gate, validator or seam may yet reject.
+        retry: How to repeat a turn whose failure may pass. With `None`, the run faults at once.
     """
 
     def __init__(
@@ -65,6 +67,7 @@ class StatelessAgent(BaseNodeDef, Generic[OutputT]):
         prompt_from: Callable[[TriggerRecord], Any] | None = None,
         history_processors: Sequence[Callable[..., Any]] | None = None,
         stream_held_text: bool = False,
+        retry: Retry | None = DEFAULT_RETRY,
         before_node: Seams = None,
         after_node: Seams = None,
         on_node_error: Seams = None,
@@ -87,6 +90,7 @@ class StatelessAgent(BaseNodeDef, Generic[OutputT]):
             prompt_from=prompt_from,
             history_processors=history_processors or (),
             stream_held_text=stream_held_text,
+            retry=retry,
         )
         self._define(
             self._loop,

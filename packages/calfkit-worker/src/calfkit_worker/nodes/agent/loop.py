@@ -15,7 +15,7 @@ from calfkit_core.content.history import Cell
 from calfkit_core.content.parts import ContentPart, TextPart, invalid_call_part, retry_text_part
 from calfkit_core.content.transcript import RawMessage
 from calfkit_core.content.typed.writing import typed_parts
-from calfkit_core.exceptions import fault
+from calfkit_core.exceptions import NodeFaultError, fault
 from calfkit_core.faults import ErrorReport, FaultTypes
 from calfkit_core.formats.run_events import (
     AgentMessageEvent,
@@ -25,6 +25,7 @@ from calfkit_core.formats.run_events import (
 )
 from calfkit_core.formats.topics import agent_input
 from calfkit_core.permissions import PermissionPolicy, check_policy
+from calfkit_core.retry import Retry, check_retry
 from calfkit_turns.members import secrets_of, without_sdk_retries
 from calfkit_turns.turn import ModelTurn
 from calfkit_worker.contract.actions import Answer, Batch, Request, ReturnCall, TailCall
@@ -47,11 +48,10 @@ from calfkit_worker.nodes.model.turn import take_turn
 from calfkit_worker.nodes.model.view import View
 from calfkit_worker.nodes.tool.retry_counts import count_retries
 
+_TOO_BUSY = (429, 503, 529)
+
 
 class AgentLoop(AgentNode):
-    retries_durably = False
-    """It repeats a failed turn as a new step, so the SDKs must not repeat the request too."""
-
     def __init__(
         self,
         definition: Definition,
@@ -65,6 +65,7 @@ class AgentLoop(AgentNode):
         gates: Sequence[QualityGate],
         permission: PermissionPolicy | None,
         history_processors: Sequence[Callable[..., Any]],
+        retry: Retry | None,
         **options: Any,
     ) -> None:
         super().__init__(definition, model=model, **options)
@@ -72,6 +73,7 @@ class AgentLoop(AgentNode):
             raise TypeError("model_client is a model client, or a string: 'provider:name'.")
         if not isinstance(system_prompt, str | None):
             raise TypeError("system_prompt is a string. To compute it, use @agent.instructions.")
+        self.retry = check_retry(retry)
         self._system_prompt = system_prompt
         self._model = model
         self._settings = _checked_settings(settings)
@@ -117,6 +119,12 @@ class AgentLoop(AgentNode):
 
     def describe(self, error: BaseException) -> ErrorReport:
         return describe_failure(error, secrets_of(self._model, self._settings))
+
+    def may_pass(self, error: BaseException, report: ErrorReport) -> bool:
+        return report.retryable and not isinstance(error, NodeFaultError)
+
+    def is_throttled(self, report: ErrorReport) -> bool:
+        return report.details.get("status_code") in _TOO_BUSY or "retry_after" in report.details
 
     def prepare(self, ctx: SeamContext) -> None:
         super().prepare(ctx)
@@ -170,7 +178,7 @@ class AgentLoop(AgentNode):
         turn = ModelTurn(
             model,
             [*earlier, replace(last, instructions=instructions)],  # type: ignore[arg-type]
-            without_sdk_retries(model, self._settings) if self.retries_durably else self._settings,
+            without_sdk_retries(model, self._settings),
             parameters,
         )
         is_last_try = step.memo.get("bad_turns", 0) + 1 >= self._output.max_bad_turns

@@ -9,11 +9,12 @@ from pydantic_ai import ApprovalRequired, CallDeferred, ModelRetry, Tool
 from pydantic_ai.exceptions import ToolFailed
 
 from calfkit_core.content.parts import retry_text_part
-from calfkit_core.exceptions import fault
-from calfkit_core.faults import FaultTypes
+from calfkit_core.exceptions import NodeFaultError, fault
+from calfkit_core.faults import ErrorReport, FaultTypes
 from calfkit_core.formats.rows import ToolBinding
 from calfkit_core.formats.wire import ToolCallRef
 from calfkit_core.limits import check_seconds
+from calfkit_core.retry import Retry, check_retry
 from calfkit_worker.contract.context import SeamContext, step_of
 from calfkit_worker.contract.node import Announce, Definition
 from calfkit_worker.nodes.tool.arguments import Arguments
@@ -39,6 +40,7 @@ class FunctionTool(ToolHost):
         parallel: bool,
         repeat_safe: bool,
         history: bool,
+        retry: Retry | None,
     ) -> None:
         super().__init__(definition)
         self._tool = tool
@@ -46,6 +48,7 @@ class FunctionTool(ToolHost):
         self._validator_contexts = tool.args_validator and RunContexts(tool.args_validator)
         self.arguments = Arguments(tool)
         self.parallel = parallel
+        self.retry = check_retry(retry)
         self.repeat_safe = repeat_safe
         for_library = tool.args_validator or (contexts and contexts.is_for_library)
         self.binding = ToolBinding(
@@ -64,6 +67,9 @@ class FunctionTool(ToolHost):
     async def hosted(self, announce: Announce) -> AsyncIterator[None]:
         announce([self.binding])
         yield
+
+    def may_pass(self, error: BaseException, report: ErrorReport) -> bool:
+        return report.retryable or not isinstance(error, NodeFaultError)
 
     async def body(self, ctx: SeamContext) -> Any:
         call: ToolCallRef = ctx.payload

@@ -11,6 +11,7 @@ from pydantic_ai.toolsets import AbstractToolset
 from typing_extensions import ParamSpec, TypeVar
 
 from calfkit_core.limits import check_tool_name
+from calfkit_core.retry import Retry
 from calfkit_worker.nodes.definition import BaseNodeDef
 from calfkit_worker.nodes.tool.context import ToolContext
 from calfkit_worker.nodes.tool.function import FunctionTool
@@ -35,6 +36,7 @@ class ToolNodeDef(BaseNodeDef, Generic[P, R]):
         parallel: bool = False,
         repeat_safe: bool | None = None,
         history: bool = False,
+        retry: Retry | None = None,
     ) -> None:
         function: Any
         if isinstance(func, Tool):
@@ -60,6 +62,7 @@ class ToolNodeDef(BaseNodeDef, Generic[P, R]):
             parallel=parallel,
             repeat_safe=repeat_safe,
             history=history,
+            retry=retry,
         )
         self._define(node)
         self.subscribe_topics = [node.topics.input]
@@ -93,6 +96,7 @@ def agent_tool(
     parallel: bool = False,
     repeat_safe: bool | None = None,
     history: bool = False,
+    retry: Retry | None = None,
 ) -> ToolNodeDef[P, R]: ...
 @overload
 def agent_tool(
@@ -102,6 +106,7 @@ def agent_tool(
     parallel: bool = False,
     repeat_safe: bool | None = None,
     history: bool = False,
+    retry: Retry | None = None,
 ) -> Callable[[Callable[P, R]], ToolNodeDef[P, R]]: ...
 def agent_tool(func: Any = None, **options: Any) -> Any:
     """Turn a function, or a pydantic-ai `Tool`, into a tool node.
@@ -115,6 +120,8 @@ def agent_tool(func: Any = None, **options: Any) -> Any:
         repeat_safe: If false, a call that a crash cut short fails as `DELIVERY_INTERRUPTED`
             instead of running again. Default: true, unless a `Tool` says it is not idempotent.
         history: Send the conversation with each call, as `ctx.messages`.
+        retry: How to repeat a call that raises, unless with a `NodeFaultError` that is not
+            `retryable`. Default: the call fails at once.
     """
     if func is None:
         return lambda func: ToolNodeDef(func, **options)
@@ -128,6 +135,7 @@ def agent_tools(
     parallel: bool = False,
     repeat_safe: bool | None = None,
     history: bool = False,
+    retry: Retry | None = None,
 ) -> list[ToolNodeDef]:
     """Turn a pydantic-ai `FunctionToolset` into tool nodes, each with `agent_tool`'s options."""
     if not isinstance(toolset, AbstractToolset):
@@ -144,6 +152,7 @@ def agent_tools(
             parallel=parallel,
             repeat_safe=repeat_safe,
             history=history,
+            retry=retry,
         )
         for name, tool in tools
     ]

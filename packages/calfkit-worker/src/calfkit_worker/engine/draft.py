@@ -1,0 +1,91 @@
+"""An entry in the making. It never changes its frame, so one that is dropped leaves no trace."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from calfkit_client.tracing import current_trace
+from calfkit_core.budget import share
+from calfkit_core.content.state import State
+from calfkit_core.formats.wire import CallMessage, ReplyMessage
+from calfkit_worker.contract.actions import Answer, Request
+from calfkit_worker.contract.node import Node
+from calfkit_worker.engine import endings
+from calfkit_worker.engine.entries import Ending, Entry, Parked, Retrying, Source, Terms
+from calfkit_worker.engine.frame import Frame, state_change
+from calfkit_worker.engine.states import Status
+
+
+class Draft:
+    def __init__(self, node: Node, frame: Frame, source: Source) -> None:
+        is_new = frame.status is Status.NEW
+        self.call: CallMessage = frame.call
+        self.state: State | None = frame.state() if is_new else None
+        self.memo = dict(frame.memo)
+        self.spent = (frame.call.spent if is_new else None) or frame.spent
+        self.batch: dict[str, Request] | None = None
+        self.sent: dict[str, Terms] = {}
+        self.parked: dict[str, Parked] = {}
+        self.answers: dict[str, Answer] = {}
+        self.queued: bool | None = None
+        self.retry: Retrying | None = None
+        self.cancelled_at: float | None = None
+        self.end: Ending | None = None
+        self._node = node
+        self._frame = frame
+        self._source = source
+
+    @property
+    def requests(self) -> dict[str, Request]:
+        return self._frame.batch if self.batch is None else self.batch
+
+    def note(self, reply: ReplyMessage) -> Answer:
+        """Take in a reply as it is."""
+        call_id = reply.call_id or ""
+        request, report = self._frame.batch[call_id], reply.report
+        if reply.spent:
+            self.spent += reply.spent
+        if request.takes_state and reply.state_elided:
+            report = report or endings.state_too_large(request)
+        if request.takes_state and reply.state and not report:
+            self.state = reply.state
+        self.answers[call_id] = answer = Answer(
+            parts=None if report else reply.parts, report=report, resume_at=reply.resume_at
+        )
+        return answer
+
+    def terms_for(self, call_id: str, peers: Sequence[str], now: float) -> Terms:
+        """`peers` are the calls that share what is left of the budget."""
+        timeout, budget = self.requests[call_id].timeout, None
+        if call_id in peers and (whole := self._node.budget_for(self.call.budget)):
+            budget = share(whole, self.spent, len(peers), peers.index(call_id))
+        deadlines = self.call.deadline, timeout and now + timeout
+        return Terms(deadline=min(filter(None, deadlines), default=None), budget=budget)
+
+    def entry(self) -> Entry:
+        frame = self._frame
+        change: dict[str, Any] = state_change(frame, self.state) if self.state else {}
+        has_call = frame.status is Status.NEW or self.call is not frame.call
+        return Entry(
+            v=2 if self._would_be_misread() else 1,
+            frame_id=frame.call.frame_id,
+            step=frame.steps,
+            source=self._source,
+            call=self.call.model_copy(update={"state": None}) if has_call else None,
+            memo=None if self.memo == frame.memo else self.memo,
+            spent=None if self.spent is frame.spent else self.spent,
+            batch=self.batch,
+            sent=self.sent or None,
+            parked=self.parked or None,
+            answers=self.answers or None,
+            queued=self.queued,
+            retry=self.retry,
+            cancelled_at=self.cancelled_at,
+            end=self.end,
+            trace=current_trace(),
+            **change,
+        )
+
+    def _would_be_misread(self) -> bool:
+        """By a reader of version 1, which knows none of these."""
+        needs_approval = any(request.needs_approval for request in (self.batch or {}).values())
+        return bool(needs_approval or self.queued or self.retry or self.call.v > 1)
