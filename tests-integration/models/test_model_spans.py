@@ -1,6 +1,7 @@
 """A model turn's span and metrics. OpenTelemetry is set up once a process, so one is started."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -56,7 +57,7 @@ def exported():
     reply = Reply("Hi.", cached=(4, 0))
     with Provider(lambda request: Failure(400) if request.prompt == "Fail" else reply) as provider:
         return json.loads(
-            subprocess.check_output([sys.executable, "-c", PROGRAM], env=provider.env)
+            subprocess.check_output([sys.executable, "-c", PROGRAM], env=os.environ | provider.env)
         )
 
 
