@@ -16,8 +16,6 @@ from harness.control import results_in
 from harness.kafka import KafkaBroker
 from harness.other_systems import add_partitions, admin_of
 
-pytestmark = pytest.mark.xdist_group("kafka")
-
 
 class Desk:
     """An agent with a tool, which reads one topic and publishes to another, and its listener."""
@@ -54,12 +52,16 @@ class Desk:
     def worker(self, **options):
         return Worker(self.client(), self.nodes, **options)
 
-    async def make_topics(self, *topics, partitions=1):
+    async def make_topics(self, *topics, may_exist=False):
         async with self.client() as client:
             transport = connection_of(client).transport
             await transport.start()
-            specs = [TopicSpec(topic, partitions, 1, {}) for topic in topics]
-            await eventually(lambda: _created(transport, specs))
+            specs = [TopicSpec(topic, 1, 1, {}) for topic in topics]
+
+            async def are_made():
+                return not (await transport.create(specs, 30_000)).existing or may_exist
+
+            await eventually(are_made)
 
     async def delete(self, topic):
         async with admin_of(self.broker) as admin:
@@ -81,10 +83,6 @@ class Desk:
         async with self.client() as client:
             runs = [client.agent(self.name).execute(each, timeout=90) for each in prompts]
             assert [result.output for result in await asyncio.gather(*runs)] == prompts
-
-
-async def _created(transport, specs):
-    return len((await transport.create(specs, 30_000)).created) == len(specs)
 
 
 async def open_desk(broker):
@@ -151,22 +149,24 @@ async def test_worker_serves_on_as_its_own_topics_vanish_and_grow(kafka_broker):
 
 
 @pytest.mark.timeout(400)
-async def test_worker_is_live_through_an_outage_and_serves_a_broker_that_came_back_empty(tmp_path):
-    with KafkaBroker(tmp_path) as broker:
-        desk = await open_desk(broker)
-        async with desk.worker() as worker:
-            await desk.expect(await desk.file("before", 10))
-            broker.kill()
-            await eventually(lambda: not worker.health().ready, timeout=60)
-            shutil.rmtree(tmp_path / "data")
+async def test_worker_is_live_through_an_outage_and_serves_a_broker_that_came_back_empty(
+    private_broker,
+):
+    broker = private_broker
+    desk = await open_desk(broker)
+    async with desk.worker() as worker:
+        await desk.expect(await desk.file("before", 10))
+        broker.kill()
+        await eventually(lambda: not worker.health().ready, timeout=60)
+        if broker.name == "kafka":  # The other keeps nothing on disk.
+            shutil.rmtree(broker.folder / "data")
             await asyncio.to_thread(broker.format)
-            assert worker.health().live and desk.name in worker.health().problems[0]
-            await broker.start()
-            await desk.make_topics(desk.tickets, desk.answers)
-            tickets = await desk.file("after", 20)
-            await desk.expect(tickets)
-            await desk.check_that_it_answers("called")
-            await eventually(lambda: is_well(worker), timeout=60)
+        assert worker.health().live and desk.name in worker.health().problems[0]
+        await broker.start()
+        await desk.make_topics(desk.tickets, desk.answers, may_exist=True)
+        await desk.expect(await desk.file("after", 60))
+        await desk.check_that_it_answers("called")
+        await eventually(lambda: is_well(worker), timeout=60)
 
 
 async def test_fault_after_its_sender_has_closed_is_a_dead_letter(kafka_broker):

@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import AsyncExitStack
+from dataclasses import replace
 
 import pytest
 
@@ -84,6 +85,24 @@ async def test_bookmarks_that_were_deleted_under_a_worker_are_written_again(
         await asyncio.sleep(10)
     broker.forget_offsets(GROUP)
     await serve(waiting=file("new"))
+
+
+@in_virtual_time
+async def test_broker_that_gives_topics_no_ids_comes_back_empty(
+    broker, link, triage, sink, file, published, monkeypatch
+):
+    async def without_ids(topics):
+        return {topic: replace(info, id=None) for topic, info in (await describe(topics)).items()}
+
+    describe = link.describe
+    monkeypatch.setattr(link, "describe", without_ids)
+    async with Worker(link.client(), [triage, sink]):
+        old = file(*numbered(10, "old"))
+        await asyncio.sleep(7)
+        broker.wipe()
+        broker.create(TopicSpec("tickets", 1, 1, {}))
+        new = file(*numbered(40))
+        await within(60, lambda: sorted(published) == sorted(old + new))
 
 
 @in_virtual_time

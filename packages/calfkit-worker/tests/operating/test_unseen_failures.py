@@ -1,6 +1,7 @@
 """No failure is left for nobody to find."""
 
 import asyncio
+from functools import partial
 from itertools import pairwise
 
 import pytest
@@ -16,7 +17,8 @@ from calfkit import (
     consumer,
 )
 from calfkit.testing import ScriptedModel
-from calfkit_client.control.deadletters import replay
+from calfkit_client.client import connection_of
+from calfkit_client.control.deadletters import read_dead_letters, replay
 from harness.control import consult, hand_off, records_in
 from harness.virtual_time import in_virtual_time, within
 
@@ -69,19 +71,20 @@ async def test_fault_of_a_chain_with_no_outlet_is_a_dead_letter(
     assert (letter.cause.report.origin_node_id, asked) == ("first", ["Fail"])
 
 
-@pytest.mark.parametrize("verb", ["send", "start"])
+@pytest.mark.parametrize(("verb", "namespace"), [("send", ""), ("start", "staging")])
 @in_virtual_time
 async def test_fault_after_the_sender_has_closed_is_a_dead_letter(
-    connect, agent, dead_letters, caplog, verb
+    connect, agent, caplog, verb, namespace
 ):
+    connect = partial(connect, namespace=namespace)
     async with Worker(connect(), [agent()]):
         pass
     async with connect() as client:
         for prompt in ("Fail", "Succeed"):
             await getattr(client.agent("desk"), verb)(prompt, correlation_id=f"run-{prompt}")
-    async with Worker(connect(), [agent()]):
+    async with connect() as client, Worker(client, [agent()]):
         await asyncio.sleep(30)
-    [letter] = await dead_letters()
+        [letter] = await read_dead_letters(connection_of(client).transport)
     assert (letter.record.key, letter.cause.report.exception.type) == (b"run-Fail", "KeyError")
     assert "run-Fail" in caplog.text
 

@@ -136,7 +136,7 @@ class Forwarder:
 
     async def _insist(self, partition: TopicPartition, work: Callable[[], Awaitable[None]]) -> None:
         """Nothing is skipped for a refusal: the partition waits until someone has acted."""
-        key = self, partition.topic
+        key, has_failed = (self, partition), False
         try:
             while True:
                 try:
@@ -144,9 +144,11 @@ class Forwarder:
                 except CalfkitError as error:
                     what = f"{self._node.name!r} cannot take records from {partition.topic!r}"
                     self._problems.report(key, Harm.NOT_READY, f"{what}. {cause_of(error)}")
+                has_failed = True
                 await asyncio.sleep(_RETRY_PAUSE)
         finally:
-            self._problems.clear(key)
+            if has_failed:
+                self._problems.clear(key)
 
     async def _save(self, membership: Membership) -> None:
         await all_of([self._places.save(membership, p) for p in self._places.reached])

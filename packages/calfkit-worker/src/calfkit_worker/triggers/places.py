@@ -26,6 +26,8 @@ class Places:
         self._committed: dict[TopicPartition, Bookmark] = {}
         self._remembered: dict[TopicPartition, Bookmark] = {}
         """Stands in for bookmarks that were lost, or may not be kept."""
+        self._held: set[TopicPartition] = set()
+        """Those that this worker has ever committed."""
 
     async def begin(self, *, from_start: bool) -> None:
         """Fix the start of each topic that the node has never read. Call it before joining."""
@@ -49,6 +51,8 @@ class Places:
         await self._bookmarks.sync()
         bookmark = self._bookmarks.get(self._node, partition) or self._remembered.get(partition)
         committed = await membership.committed(partition)
+        if bookmark and not bookmark.topic_id and committed is None and partition in self._held:
+            bookmark = None  # A group that has members loses an offset only with its topic.
         if bookmark and committed in (None, bookmark.offset):
             self.reached[partition] = bookmark
             return
@@ -76,6 +80,7 @@ class Places:
             if not await membership.commit({partition: place.offset}):
                 return False
             self._committed[partition] = self._remembered[partition] = place
+            self._held.add(partition)
         return True
 
     async def save(self, membership: Membership, partition: TopicPartition) -> None:
