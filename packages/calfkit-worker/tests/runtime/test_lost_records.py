@@ -3,9 +3,10 @@
 import pytest
 
 from calfkit import FaultTypes, Worker
+from calfkit_worker.services.outbox import Outbox
 from calfkit_worker.waits import lost_calls
 from harness import eventually
-from harness.control import fault_of, output_of
+from harness.control import Hold, fault_of, output_of
 
 CALLS, REPLIES = ("tool.pay.input", 0), ("agent.desk.private.return", 0)
 LOSSES = {
@@ -88,3 +89,41 @@ async def test_a_run_whose_reply_was_lost_faults_and_pays_no_more(broker, client
     async with Worker(client, [agent, pay]):
         assert (await fault_of(handle)).error_type == FaultTypes.RUN_DUPLICATE
     assert len(keys) == 1
+
+
+async def test_a_call_sent_again_after_its_topic_grew_is_known_for_a_repeat(
+    broker, client, desk, keys, doomed, monkeypatch
+):
+    agent, pay = desk()
+    hold, call = Hold(), Outbox.call
+
+    async def send_and_freeze(*arguments):
+        await hold(await call(*arguments))
+
+    async with Worker(client, [pay]):
+        with monkeypatch.context() as patch:
+            patch.setattr(Outbox, "call", send_and_freeze)
+            async with doomed([agent]):
+                handles = [await client.agent("desk").start("Pay.") for _ in range(8)]
+                await eventually(lambda: len(keys) == 8)
+    for topic in [topic for topic in broker.specs if ".pay" in topic]:
+        broker.add_partitions(topic, 4)
+    async with Worker(client, [agent, pay]):
+        assert [await output_of(handle) for handle in handles] == ["Done."] * 8
+        await client.agent("desk").execute("Pay.", timeout=30)
+    assert len(keys) == 9
+    assert broker.logs[CALLS].end >= 16
+
+
+async def test_a_call_reaches_a_topic_that_was_made_anew_with_fewer_partitions(
+    broker, client, desk
+):
+    agent, pay = desk()
+    async with Worker(client, [agent]):
+        broker.add_partitions(CALLS[0], 8)
+        await client.agent("desk").start("Pay.")
+        await eventually(lambda: any(broker.logs[CALLS[0], n].end for n in range(8)))
+        broker.delete(CALLS[0])
+        async with Worker(client, [pay]):
+            for _ in range(5):
+                await client.agent("desk").execute("Pay.", timeout=30)

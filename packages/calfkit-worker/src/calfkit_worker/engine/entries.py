@@ -27,6 +27,7 @@ class Terms(Frozen):
     deadline: float | None = None
     budget: Budget | None = None
     approved: bool | None = Field(default=None, description="A person allowed it.")
+    partition: int | None = None
     attempt: int | None = None
     resumes: Address | None = Field(default=None, description="The callee's frame, which failed.")
 
@@ -74,6 +75,7 @@ class Ending(Frozen):
     parts: list[ContentPart] | None = None
     report: ErrorReport | None = None
     handoff: str | None = None
+    partition: int | None = Field(default=None, description="Of the topic that takes it over.")
     kept_until: float | None = Field(default=None, description="It can be resumed until then.")
     rewind: Rewind | None = None
 

@@ -34,7 +34,8 @@ def outputs_of(node: Node, partition: int, frame: Frame, entry: Entry) -> Output
     outputs.approvals = [approval_row(node, partition, frame, i) for i in entry.parked or ()]
     end = entry.end
     if end and end.handoff:
-        outputs.calls.append((Address(topic=end.handoff), _handoff(node, frame, entry)))
+        successor = Address(topic=end.handoff, partition=end.partition)
+        outputs.calls.append((successor, _handoff(node, frame, entry)))
     elif end and (end.report or end.parts is not None):
         whole = wire.reply_to(
             call,
@@ -132,7 +133,7 @@ def _call(
         trace=trace or call.trace,
     )
     if (kept := terms.resumes) is None:
-        return Address(topic=request.topic or ""), made
+        return Address(topic=request.topic or "", partition=terms.partition), made
     made = made.model_copy(update={"body": None, "state": None, "deps": {}})
     return kept, made.model_copy(update={"frame_id": kept.frame_id, "resumes": True})
 

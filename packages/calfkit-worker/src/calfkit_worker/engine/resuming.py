@@ -38,8 +38,8 @@ def _resumed(draft: Draft, frame: Frame, message: CallMessage, now: float) -> En
     peers = [call_id for call_id in again if not frame.batch[call_id].tool]
     for call_id, resumes in again.items():
         terms = draft.terms_for(call_id, peers, now)
-        approved = frame.terms[call_id].approved
-        changes = {"attempt": message.attempt, "resumes": resumes, "approved": approved}
+        kept = frame.terms[call_id].model_dump(include={"approved", "partition"})
+        changes = {"attempt": message.attempt, "resumes": resumes, **kept}
         draft.sent[call_id] = terms.model_copy(update=changes)
     draft.parked = dict(frame.left_parked)
     rewind = frame.end and frame.end.rewind

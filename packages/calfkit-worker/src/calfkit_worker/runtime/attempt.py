@@ -232,6 +232,7 @@ class Attempt:
         frame = self._frame
         if frame.status_after(entry) is not Status.RUNNING:
             await self._slot.aclose()
+        entry = await self._hosted.placement.placed(frame, entry)
         try:
             await self._record(entry)
         except UnrecordableError as error:

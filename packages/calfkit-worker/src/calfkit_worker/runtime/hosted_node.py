@@ -12,6 +12,7 @@ from calfkit_core.formats.namespace import Namespace
 from calfkit_worker.config import FanoutConfig
 from calfkit_worker.contract.node import Node
 from calfkit_worker.engine.retries import Throttle
+from calfkit_worker.runtime.placement import Placement
 from calfkit_worker.runtime.quarantine import Quarantine
 from calfkit_worker.runtime.scheduler import FrameCount, Pool
 from calfkit_worker.services.control import RunControl
@@ -52,6 +53,10 @@ class HostedNode:
     @cached_property
     def threads(self) -> Threads:
         return Threads(self.services.max_workers)
+
+    @cached_property
+    def placement(self) -> Placement:
+        return Placement(self.services.transport)
 
     @property
     def buffer_size(self) -> int:

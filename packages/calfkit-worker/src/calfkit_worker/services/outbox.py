@@ -58,13 +58,21 @@ class Outbox:
         """Send a call, or else answer it with a fault on its callee's behalf."""
         topic = address.topic
         try:
-            await self.send(address, call)
+            await self._send_call(address, call)
             if call.handoffs:
                 self._handoffs.add((node, topic))
         except REFUSED as error:
             report = _undeliverable(f"The call to {topic!r}", error)
             is_handoff = call.reply_to and call.reply_to.call_id != call.frame_id
             await self.fail(node, topic, call, report, None if is_handoff else address)
+
+    async def _send_call(self, address: Address, call: CallMessage) -> None:
+        try:
+            await self.send(address, call)
+        except MissingTopicsError:
+            if not address.partition or call.resumes:
+                raise
+            await self.send(Address(topic=address.topic), call)  # It was made anew, and smaller.
 
     def fail(
         self,
