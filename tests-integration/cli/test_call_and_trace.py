@@ -133,7 +133,19 @@ def test_bad_input_is_refused_before_anything_is_sent(shell, args, advice):
 
 
 def test_oversized_prompt_is_refused(shell):
-    assert "Send less" in shell.refuses("call", "a", "-", stdin="x" * 6_000_000, status=2)
+    assert "Send less" in shell.refuses("call", "a", "-", stdin="x" * (2**26 + 1), status=2)
+
+
+def test_file_is_sent_as_the_type_that_it_is(desk, tmp_path):
+    (notes := tmp_path / "run.sh").write_text("echo é")
+    (archive := tmp_path / "old files.zip").write_bytes(b"PK\3\4\xff")
+    assert "echo é" in desk.run("call", "triage", "say this", "--file", str(notes)).stdout
+    refused = desk.run("call", "triage", "say this", "--file", str(archive), status=1)
+    assert "cannot take a file of this prompt (application/zip)" in refused.stderr
+
+
+def test_file_that_cannot_be_read_is_refused(shell):
+    assert "Cannot read 'no.png'" in shell.refuses("call", "a", "Hi", "--file", "no.png", status=2)
 
 
 def test_unreachable_broker_is_one_line_in_the_shells_terms(shell):

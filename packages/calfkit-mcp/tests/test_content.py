@@ -51,7 +51,7 @@ RESULTS = {
     "audio": (
         [{"type": "audio", "mimeType": "audio/wav", "data": "AAAA"}],
         None,
-        "[A file of type audio/wav, of 3 bytes]",
+        ["<audio/wav>"],
     ),
     "link": (
         [LINK | {"mimeType": "text/csv"}],

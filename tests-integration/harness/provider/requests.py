@@ -3,6 +3,7 @@
 Where the providers differ on pairing, repeated ids or arguments, the strictest rule holds for all.
 """
 
+import base64
 import json
 import re
 from dataclasses import dataclass, field
@@ -73,6 +74,11 @@ class Request:
         return [m.text for m in self.messages if m.role == "tool"]
 
     @property
+    def files(self):
+        """The media type and the bytes of each file, in whichever form this API has for it."""
+        return list(_files_in(self.body))
+
+    @property
     def turn(self):
         """How many times the model has spoken since the last user message."""
         roles = [m.role for m in reversed(self.messages)]
@@ -90,6 +96,25 @@ def read_request(api, body, headers):
     _require(request.messages or request.system, "at least one message is required")
     _check_calls(request)
     return request
+
+
+def _files_in(value):
+    match value:
+        case {"type": "base64", "media_type": media_type, "data": data}:
+            yield media_type, base64.b64decode(data, validate=True)
+        case {"type": "input_audio", "input_audio": {"format": kind, "data": data}}:
+            yield f"audio/{kind}", base64.b64decode(data, validate=True)
+        case (
+            {"type": "image_url", "image_url": {"url": url}}
+            | {"type": "file", "file": {"file_data": url}}
+            | {"type": "input_image", "image_url": url}
+            | {"type": "input_file", "file_data": url}
+        ):
+            media_type, _, data = url.removeprefix("data:").partition(";base64,")
+            yield media_type, base64.b64decode(data, validate=True)
+        case dict() | list():
+            for item in value.values() if isinstance(value, dict) else value:
+                yield from _files_in(item)
 
 
 def _require(condition, complaint):

@@ -35,6 +35,7 @@ class FaultTypes:
     MODEL_CONTEXT_WINDOW_EXCEEDED: Final = "calf.model.context_window_exceeded"
     MODEL_REFUSED: Final = "calf.model.refused"
     MODEL_OUTPUT_CUT_OFF: Final = "calf.model.output_cut_off"
+    MODEL_FILE_UNSUPPORTED: Final = "calf.model.file_unsupported"
     DELIVERY_REJECTED: Final = "calf.delivery.rejected"
     DELIVERY_UNDECODABLE: Final = "calf.delivery.undecodable"
     DELIVERY_INTERRUPTED: Final = "calf.delivery.interrupted"

@@ -5,6 +5,8 @@ import sys
 
 DEFAULT_MAX_MESSAGE_BYTES = 5 * 1024 * 1024
 """The largest message that a client and its workers send, unless told otherwise."""
+MAX_CONTENT_BYTES = 64 * 1024 * 1024
+"""The most text and files that a message holds, when it is sent in pieces."""
 DEFAULT_FIREHOSE_BUFFER_SIZE = 1024
 """How many events an `events()` stream holds, unless told otherwise."""
 DEFAULT_MAX_TURNS = 100

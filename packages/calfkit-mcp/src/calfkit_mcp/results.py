@@ -7,6 +7,7 @@ from typing import Any
 from mcp import types
 from pydantic_core import from_json
 
+from calfkit_core.content.files import plain_type
 from calfkit_core.content.parts import (
     ContentPart,
     DataPart,
@@ -17,8 +18,6 @@ from calfkit_core.content.parts import (
 )
 from calfkit_core.values import json_text
 from calfkit_mcp.redaction import Secrets
-
-_UNKNOWN_TYPE = "application/octet-stream"
 
 
 def parts_of(result: types.CallToolResult, secrets: Secrets) -> list[ContentPart]:
@@ -42,7 +41,7 @@ def _parts(block: types.ContentBlock) -> Iterator[ContentPart]:
             yield _file(block.mime_type, None, block.data)
         case types.ResourceLink():
             yield TextPart(": ".join(filter(None, [block.title or block.name, block.description])))
-            yield FilePart(_media_type(block.mime_type), block.uri)
+            yield FilePart(plain_type(block.mime_type), block.uri)
         case types.EmbeddedResource(resource=types.TextResourceContents() as text):
             yield TextPart(text.text, metadata={"uri": text.uri})
         case types.EmbeddedResource(resource=types.BlobResourceContents() as blob):
@@ -53,14 +52,8 @@ def _file(media_type: str | None, uri: str | None, encoded: str) -> ContentPart:
     try:
         data = base64.b64decode("".join(encoded.split()), validate=True)
     except ValueError:
-        return TextPart(f"[A file of type {_media_type(media_type)}, which is not valid base64]")
-    return FilePart(_media_type(media_type), uri, data or None)
-
-
-def _media_type(given: str | None) -> str:
-    media_type = (given or "").partition(";")[0].strip().lower()
-    # The SDK's `Image(format="jpg")` makes this, which no provider takes.
-    return "image/jpeg" if media_type == "image/jpg" else media_type or _UNKNOWN_TYPE
+        return TextPart(f"[A file of type {plain_type(media_type)}, which is not valid base64]")
+    return FilePart(plain_type(media_type), uri, data or None)
 
 
 def _with_data(parts: list[ContentPart], data: Any) -> list[ContentPart]:

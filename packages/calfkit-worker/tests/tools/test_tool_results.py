@@ -90,8 +90,8 @@ def files_shown(run):
         (UUID(int=1), "00000000-0000-0000-0000-000000000001"),
         (b"text", "text"),
         (
-            FilePart("application/pdf", data=b"12345"),
-            "[A file of type application/pdf, of 5 bytes]",
+            FilePart("application/zip", data=b"12345"),
+            "[A file of type application/zip, of 5 bytes]",
         ),
         (FilePart("image/png", uri=URL), f"[A file of type image/png, at {URL}]"),
     ],

@@ -162,6 +162,10 @@ def chat(name: AgentName = None, host: Host = None, namespace: NamespaceName = N
 def call(
     name: Annotated[str, typer.Argument(metavar="NAME", help="The agent.")],
     prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="What to ask, or - for stdin.")],
+    files: Annotated[
+        list[Path] | None,
+        typer.Option("--file", metavar="PATH", help="A file to send with it. Repeat for more."),
+    ] = None,
     host: Host = None,
     namespace: NamespaceName = None,
     timeout: Annotated[
@@ -173,7 +177,7 @@ def call(
     destination = set_up(host, namespace)
     from calfkit_cli.chat.call import call
 
-    call(name, prompt, destination, timeout)
+    call(name, prompt, files or [], destination, timeout)
 
 
 @app.command()

@@ -9,6 +9,7 @@ from calfkit_client.connection import Connection
 from calfkit_client.inbox.feed import Feed
 from calfkit_client.loops import Connections
 from calfkit_client.runs.handles import InvocationHandle
+from calfkit_client.runs.prompts import Prompt
 from calfkit_client.runs.results import InvocationResult, OutputT
 from calfkit_client.runs.starts import RunOptions, start_of
 from calfkit_core.formats.wire import CallMessage
@@ -35,20 +36,22 @@ class AgentGateway(Generic[OutputT]):
         self._output_type = output_type
 
     async def execute(
-        self, prompt: str, *, timeout: float | None = None, **options: Unpack[RunOptions]
+        self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[RunOptions]
     ) -> InvocationResult[OutputT]:
         """Start a run and wait for its result. `timeout` ends the wait, not the run."""
         handle = await self.start(prompt, **options)
         return await handle.result(timeout=timeout)
 
-    async def send(self, prompt: str, **options: Unpack[RunOptions]) -> Dispatch:
+    async def send(self, prompt: Prompt, **options: Unpack[RunOptions]) -> Dispatch:
         """Start a run and do not follow it."""
         connection = self._connections.current()
         call = start_of(connection, prompt, options)
         await self._dispatch(connection, call, connection.dispatcher.send_unfollowed)
         return Dispatch(call.correlation_id)
 
-    async def start(self, prompt: str, **options: Unpack[RunOptions]) -> InvocationHandle[OutputT]:
+    async def start(
+        self, prompt: Prompt, **options: Unpack[RunOptions]
+    ) -> InvocationHandle[OutputT]:
         """Start a run, and return once the broker holds it."""
         connection = self._connections.current()
         call = start_of(connection, prompt, options)

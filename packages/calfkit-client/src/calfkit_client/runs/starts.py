@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, TypedDict
 
 from calfkit_client.connection import Connection
+from calfkit_client.runs.prompts import Prompt, check_text, content_of
 from calfkit_core.budget import Budget
 from calfkit_core.content import transcript
 from calfkit_core.content.history import History, HistoryItem, raw_messages
@@ -33,7 +34,7 @@ class RunOptions(TypedDict, total=False):
     budget: Budget | None
 
 
-def start_of(connection: Connection, prompt: str, options: RunOptions) -> CallMessage:
+def start_of(connection: Connection, prompt: Prompt, options: RunOptions) -> CallMessage:
     if unknown := options.keys() - RunOptions.__annotations__.keys():
         known = ", ".join(RunOptions.__annotations__)
         raise TypeError(f"Unknown argument {min(unknown)!r}. A run takes {known}.")
@@ -58,27 +59,15 @@ def start_of(connection: Connection, prompt: str, options: RunOptions) -> CallMe
     )
 
 
-def _state(prompt: str, options: RunOptions) -> State:
+def _state(prompt: Prompt, options: RunOptions) -> State:
     author, instructions = options.get("author"), options.get("temp_instructions")
-    _check_text("A prompt", prompt)
+    content = content_of(prompt)
     for name, text in ("author", author), ("temp_instructions", instructions):
         if text is not None:
-            _check_text(name, text)
+            check_text(name, text)
     history = History(options.get("message_history") or ())
-    history.append(transcript.prompt(prompt, author))
+    history.append(transcript.prompt(content, author))
     return State(message_history=history, temp_instructions=instructions)
-
-
-def _check_text(what: str, text: object) -> None:
-    if not isinstance(text, str):
-        raise TypeError(f"{what} is a string, not {type(text).__name__}.")
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise ValueError(
-            f"{what} has half a character (a lone surrogate) at position {error.start}. Remove "
-            "it, as text.encode(errors='replace').decode() does."
-        ) from None
 
 
 def _deps(connection: Connection, given: object) -> dict[str, Any]:

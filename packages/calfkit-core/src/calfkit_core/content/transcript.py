@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 from pydantic_core import from_json
 
+from calfkit_core.content.files import without_files
 from calfkit_core.events import Message, ToolCallSpec
 from calfkit_core.ids import derive_id
 from calfkit_core.values import json_text, json_value
@@ -140,9 +141,8 @@ def to_messages(raw: RawMessage) -> Iterator[Message]:
                 text = "\n".join(piece for piece in pieces if isinstance(piece, str))
                 yield Message("user", text, name=author_of(raw))
             case "tool-return":
-                yield Message(
-                    "tool", json_text(content), (), part["tool_call_id"], part["tool_name"]
-                )
+                text = json_text(without_files(content))
+                yield Message("tool", text, (), part["tool_call_id"], part["tool_name"])
 
 
 def _call_spec(call: RawPart) -> ToolCallSpec:

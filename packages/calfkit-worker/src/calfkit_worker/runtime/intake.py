@@ -13,7 +13,8 @@ from calfkit_client.control.deadletters import (
     Origin,
     producers_headers,
 )
-from calfkit_core.content.parts import text_of, value_of
+from calfkit_core.content.files import prompt_in, words_of
+from calfkit_core.content.parts import value_of
 from calfkit_core.faults import ErrorReport, FaultTypes, report_exception
 from calfkit_core.formats import wire
 from calfkit_core.formats.wire import Address, CallMessage, ReplyMessage, SignalMessage, WireMessage
@@ -175,7 +176,9 @@ def _triggered(node: Node, record: Record) -> CallMessage:
 def _chained(node: Node, reply: ReplyMessage, record: Record) -> CallMessage:
     """Another node's published output starts a run here, with its conversation if it has one."""
     converses = node.converses and reply.state is not None and reply.state.message_history
-    body = text_of(reply.parts) if node.converses else to_jsonable_python(value_of(reply.parts))
+    body = to_jsonable_python(value_of(reply.parts))
+    if node.converses and not prompt_in(body):
+        body = words_of(reply.parts)
     return CallMessage(
         correlation_id=reply.correlation_id,
         frame_id=derive_id(node.name, _reply_id(reply, record)),

@@ -2,31 +2,37 @@
 
 import asyncio
 import sys
+from pathlib import Path
 
 from calfkit_cli.chat.asking import approvals_of, note_approval, note_failure, require_online
+from calfkit_cli.chat.files import read_file
 from calfkit_cli.output.problems import Problem, UsageProblem, checking_input
 from calfkit_cli.output.terminal import note
 from calfkit_cli.output.text import inert
 from calfkit_cli.settings.connection import INBOX, connect, log_briefly
 from calfkit_cli.settings.destination import Destination
-from calfkit_client.client import Client, connection_of
+from calfkit_client.client import Client
+from calfkit_client.runs.prompts import Prompt
 from calfkit_core.exceptions import ClientTimeoutError, NodeFaultError
 from calfkit_core.ids import new_id
-from calfkit_core.limits import check_seconds
+from calfkit_core.limits import MAX_CONTENT_BYTES, check_seconds
 
 
-def call(name: str, prompt: str, destination: Destination, timeout: float | None) -> None:
+def call(
+    name: str, prompt: str, paths: list[Path], destination: Destination, timeout: float | None
+) -> None:
     log_briefly()
     with checking_input():
         check_seconds("--timeout", timeout)
     client = connect(destination, inbox=INBOX)
     if prompt == "-":
-        prompt = _read_stdin(connection_of(client).transport.max_message_bytes)
+        prompt = _read_stdin(MAX_CONTENT_BYTES)
     if not prompt.strip():
         raise UsageProblem("The prompt is empty. Give one, or - to read it from stdin.")
+    asked: Prompt = [prompt, *map(read_file, paths)]
     run_id = new_id()
     try:
-        print(inert(asyncio.run(_call(client, name.strip(), prompt, run_id, destination, timeout))))
+        print(inert(asyncio.run(_call(client, name.strip(), asked, run_id, destination, timeout))))
     except NodeFaultError as error:
         note_failure(error.report, run_id, destination)
         sys.exit(1)
@@ -48,7 +54,7 @@ def _read_stdin(limit: int) -> str:
 async def _call(
     client: Client,
     name: str,
-    prompt: str,
+    prompt: Prompt,
     run_id: str,
     destination: Destination,
     timeout: float | None,

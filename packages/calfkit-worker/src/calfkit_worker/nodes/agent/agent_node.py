@@ -5,8 +5,9 @@ from typing import Any
 
 from calfkit_core.budget import Budget, Pricing, tighter
 from calfkit_core.content import transcript
+from calfkit_core.content.files import prompt_in, words_of
 from calfkit_core.content.history import Cell, cells_of, history_of
-from calfkit_core.content.parts import ContentPart, text_of
+from calfkit_core.content.parts import ContentPart
 from calfkit_core.content.transcript import RawMessage
 from calfkit_core.limits import MAX_DESCRIPTION_CHARS
 from calfkit_core.values import json_text
@@ -70,14 +71,14 @@ class AgentNode(Node):
 
     def prepare(self, ctx: SeamContext) -> None:
         if ctx.delivery_kind == "call" and ctx.payload is not None:
-            prompt = transcript.prompt(json_text(ctx.payload), ctx.emitter_node_id)
-            ctx.state.message_history.append(prompt)
+            content = prompt_in(ctx.payload) or json_text(ctx.payload)
+            ctx.state.message_history.append(transcript.prompt(content, ctx.emitter_node_id))
 
     def record_output(self, ctx: SeamContext, parts: list[ContentPart]) -> None:
         # What a seam replaced, perhaps to redact it, must not go out in the history either.
         kept = (c for c in cells_of(ctx.state.message_history) if c not in step_of(ctx).answer)
         ctx.state.message_history = history_of(kept)
-        self._say(ctx, transcript.answer(text_of(parts), None))
+        self._say(ctx, transcript.answer(words_of(parts), None))
 
     def _say(self, ctx: SeamContext, *messages: RawMessage) -> list[Cell]:
         cells = [Cell(transcript.signed(message, self.name)) for message in messages]

@@ -30,6 +30,7 @@ from calfkit_worker.contract.triggers import TriggerRecord
 from calfkit_worker.nodes.agent.agent_node import AgentNode
 from calfkit_worker.nodes.definition import BaseNodeDef, Seams
 from calfkit_worker.nodes.model.faults import NoAnswerError, describe_failure
+from calfkit_worker.nodes.model.files import as_text_only
 from calfkit_worker.nodes.model.progress import ProgressSender
 from calfkit_worker.nodes.model.view import View
 
@@ -115,7 +116,7 @@ class _BackendNode(AgentNode):
     async def body(self, ctx: SeamContext) -> str:
         step = step_of(ctx)
         self._begin_turn(step)
-        messages = History(View(self.name, ctx.state.message_history).messages).to_messages()
+        messages = History(as_text_only(View(self.name, ctx.state.message_history))).to_messages()
         if ctx.state.temp_instructions:
             messages.insert(0, Message("system", ctx.state.temp_instructions))
         asked = count()

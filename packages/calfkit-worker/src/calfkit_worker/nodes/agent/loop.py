@@ -4,9 +4,10 @@ import difflib
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from pydantic_ai.messages import InstructionPart
+from pydantic_ai.messages import InstructionPart, ModelMessage
 from pydantic_ai.models import Model, ModelRequestParameters, infer_model
 from pydantic_ai.settings import ModelSettings
 
@@ -29,12 +30,12 @@ from calfkit_core.retry import Retry, check_retry
 from calfkit_turns.members import secrets_of, without_sdk_retries
 from calfkit_turns.turn import ModelTurn
 from calfkit_worker.contract.actions import Answer, Batch, Request, ReturnCall, TailCall
-from calfkit_worker.contract.context import SeamContext, step_of
+from calfkit_worker.contract.context import SeamContext, StepState, step_of
 from calfkit_worker.contract.node import Announce, Definition
 from calfkit_worker.nodes.agent.agent_node import AgentNode
 from calfkit_worker.nodes.agent.hooks import HistoryProcessors, Instructions
 from calfkit_worker.nodes.agent.model_calls import ModelCall, read_calls
-from calfkit_worker.nodes.agent.offered_tools import OfferedTool
+from calfkit_worker.nodes.agent.offered_tools import OfferedTool, with_files
 from calfkit_worker.nodes.agent.output.forms import Draft
 from calfkit_worker.nodes.agent.output.gates import QualityGate
 from calfkit_worker.nodes.agent.output.review import Rejected, Review
@@ -43,6 +44,7 @@ from calfkit_worker.nodes.agent.results import problem_with, results_messages, t
 from calfkit_worker.nodes.agent.selectors import Handoff, Messaging
 from calfkit_worker.nodes.agent.toolset import ToolChoice, Toolset
 from calfkit_worker.nodes.model.faults import advice_on, describe_failure
+from calfkit_worker.nodes.model.files import ask_with_files
 from calfkit_worker.nodes.model.progress import ProgressSender
 from calfkit_worker.nodes.model.turn import take_turn
 from calfkit_worker.nodes.model.view import View
@@ -138,9 +140,15 @@ class AgentLoop(AgentNode):
             self._count_turn(ctx, problem_with(ctx.callee_results))
         self._begin_turn(step)
         offers = await self._toolset.resolve(step.services)
+        instructions, processed = await self._instructions(ctx), await self._processors.apply(ctx)
+        view = View(self.name, ctx.state.message_history)
+        shown = View(self.name, processed) if processed else view
+        if shown.has_files:
+            offers = with_files(offers, processed or ctx.state.message_history)
         held = self.checks_answers or not self._output.is_text
         with ProgressSender(step, held=held, answer_tools=self._output.tool_names) as progress:
-            response = await self._ask(ctx, offers, progress)
+            ask = partial(self._ask, step, instructions, offers, progress, view.fresh_id)
+            response = await ask_with_files(shown, step.services.hosted, ask)
         step.answer = self._say(ctx, response)
         calls = read_calls(response, offers, self._output)
         text = transcript.text_in(response)
@@ -159,16 +167,21 @@ class AgentLoop(AgentNode):
         step.answer = []
         return self._hand_off(ctx, calls, handoff) if handoff else self._call(ctx, calls)
 
-    async def _ask(
-        self, ctx: SeamContext, offers: Mapping[str, OfferedTool], progress: ProgressSender
-    ) -> RawMessage:
-        step = step_of(ctx)
+    async def _instructions(self, ctx: SeamContext) -> str | None:
         computed = [await instructions.text(ctx) for instructions in self.instructions]
         texts = filter(None, [self._system_prompt, *computed, ctx.state.temp_instructions])
-        instructions = "\n\n".join(texts).strip() or None
-        view = View(self.name, ctx.state.message_history)
-        processed = await self._processors.apply(ctx)
-        *earlier, last = (View(self.name, processed) if processed else view).messages
+        return "\n\n".join(texts).strip() or None
+
+    async def _ask(
+        self,
+        step: StepState,
+        instructions: str | None,
+        offers: Mapping[str, OfferedTool],
+        progress: ProgressSender,
+        fresh_id: Callable[[str], str],
+        messages: list[ModelMessage],
+    ) -> RawMessage:
+        *earlier, last = messages
         parameters = ModelRequestParameters(
             function_tools=[offer.definition for offer in offers.values()],
             instruction_parts=[InstructionPart(instructions)] if instructions else None,
@@ -183,7 +196,7 @@ class AgentLoop(AgentNode):
         )
         is_last_try = step.memo.get("bad_turns", 0) + 1 >= self._output.max_bad_turns
         with advice_on(offers):
-            return await take_turn(turn, step, self._meter, progress, view.fresh_id, is_last_try)
+            return await take_turn(turn, step, self._meter, progress, fresh_id, is_last_try)
 
     async def _on_text(self, ctx: SeamContext, text: str, progress: ProgressSender) -> Any:
         try:

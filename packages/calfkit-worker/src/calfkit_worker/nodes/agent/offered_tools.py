@@ -1,12 +1,16 @@
 """A tool as one turn offers it to the model, and the check on a call to it."""
 
 from collections.abc import Container, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pydantic_ai.tools import ToolDefinition
 from pydantic_core import to_json
 
+from calfkit_core.content import transcript
+from calfkit_core.content.files import RawFile, files_in
+from calfkit_core.content.history import History, raw_messages
+from calfkit_core.content.state import State
 from calfkit_core.formats.rows import Heartbeat, ToolBinding
 from calfkit_core.formats.topics import agent_input
 from calfkit_core.formats.wire import ToolCallRef
@@ -35,6 +39,11 @@ _PEER_ARGUMENTS = {
     "required": ["name", "message"],
     "additionalProperties": False,
 }
+_FILES_ARGUMENT = {
+    "type": "array",
+    "items": {"type": "integer"},
+    "description": "Files of this conversation to show it, by their order. The first is 1.",
+}
 
 
 @dataclass(frozen=True)
@@ -49,6 +58,8 @@ class OfferedTool:
     peers: Sequence[str] = ()
     parallel_peers: Container[str] = ()
     names: ArgumentNames | None = None
+    files: Sequence[RawFile] = ()
+    """Those that a message to a peer may carry."""
 
     def problem_with(self, args: Mapping[str, Any]) -> str | None:
         try:
@@ -60,14 +71,19 @@ class OfferedTool:
         if self.binding is None and args["name"] not in self.peers:
             choices = ", ".join(self.peers) or "none"
             return f"No agent named {args['name']!r:.80} is reachable. Reachable: {choices}."
+        if self.files and not all(0 < n <= len(self.files) for n in args.get("files", ())):
+            return f"There is no such file. They are numbered 1 to {len(self.files)}."
         return None
 
     def request(self, call: ToolCallRef) -> Request:
         """Address a call that has no problem."""
         tag = call.tool_call_id
         if (binding := self.binding) is None:
+            files = [self.files[int(n) - 1] for n in dict.fromkeys(call.args.get("files", ()))]
+            shown = State(message_history=History([transcript.prompt(files)])) if files else None
             return Request(
                 topic=agent_input(call.args["name"]),
+                state=shown,
                 body=call.args["message"],
                 parallel=call.args["name"] in self.parallel_peers or None,
                 tool_call=call,
@@ -117,3 +133,18 @@ def offer_peers(tool: str, peers: Mapping[str, Heartbeat], parallel: Container[s
     return OfferedTool(
         definition, SchemaCheck(_PEER_ARGUMENTS), peers=list(peers), parallel_peers=parallel
     )
+
+
+def with_files(offers: dict[str, OfferedTool], history: History) -> dict[str, OfferedTool]:
+    """Let the model choose which files a peer sees, if the conversation has any."""
+    offer = offers.get(MESSAGE_AGENT)
+    if offer is None or offer.binding:
+        return offers
+    files = [file for message in raw_messages(history) for file in files_in(message["parts"])]
+    if not files:
+        return offers
+    schema = offer.definition.parameters_json_schema
+    schema = schema | {"properties": schema["properties"] | {"files": _FILES_ARGUMENT}}
+    definition = replace(offer.definition, parameters_json_schema=schema)
+    offer = replace(offer, definition=definition, arguments=SchemaCheck(schema), files=files)
+    return {**offers, MESSAGE_AGENT: offer}

@@ -1,10 +1,10 @@
 """What a model is told of its calls."""
 
-import re
 from typing import Any
 
 from pydantic_ai.messages import BinaryContent, ModelRequest, ToolReturnPart, UserPromptPart
 
+from calfkit_core.content.files import COMMON_IMAGES, image_type, mention, plain_type
 from calfkit_core.content.parts import (
     ContentPart,
     FilePart,
@@ -17,16 +17,9 @@ from calfkit_core.content.parts import (
 from calfkit_core.content.transcript import RawMessage, correction
 from calfkit_core.values import json_text
 from calfkit_worker.contract.context import CalleeResult, SeamContext, ToolCallResult
+from calfkit_worker.nodes.model.files import is_for_models
 from calfkit_worker.nodes.model.slimming import slim
 from calfkit_worker.nodes.tool.returns import split
-
-_SHOWN_TO_MODELS = {
-    "image/png": rb"\x89PNG",
-    "image/jpeg": rb"\xff\xd8\xff",
-    "image/gif": rb"GIF8",
-    "image/webp": rb"(?s)RIFF....WEBP",
-}
-"""By how such a file begins."""
 
 
 def tool_results(ctx: SeamContext) -> list[ToolCallResult]:
@@ -83,10 +76,9 @@ def _plain(value: Any) -> Any:
 
 def _file(part: FilePart) -> BinaryContent | str:
     # An address is only ever shown: a tool must not make the agent's process fetch one.
-    if part.data and part.media_type.startswith("image/"):
+    media_type: str | None = plain_type(part.media_type)
+    if part.data and part.media_type.lower().startswith("image/"):
         # Providers refuse the whole request if an image is not what it is said to be.
-        for media_type, start in _SHOWN_TO_MODELS.items():
-            if re.match(start, part.data):
-                return BinaryContent(part.data, media_type=media_type)
-    where = f"at {part.uri}" if part.uri else f"of {len(part.data or b'')} bytes"
-    return f"[A file of type {part.media_type}, {where}]"
+        media_type = image_type(part.data) or (None if media_type in COMMON_IMAGES else media_type)
+    file = BinaryContent(part.data, media_type=media_type) if part.data and media_type else None
+    return file if file and is_for_models(file) else mention(part)

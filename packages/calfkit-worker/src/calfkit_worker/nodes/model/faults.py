@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
 from typing import Any
 
-from calfkit_core.faults import ErrorReport, report_exception
+from calfkit_core.faults import ErrorReport, FaultTypes, report_exception
 from calfkit_core.redaction import redact
 from calfkit_core.values import json_value
 from calfkit_turns.endings import Ending, ending_of
@@ -35,6 +35,17 @@ class NoAnswerError(Exception):
         self.facts = {name: fact for name, fact in facts.items() if fact is not None}
 
 
+class FileUnsupportedError(Exception):
+    """The model cannot take a file of the prompt. A provider's own refusal is its cause."""
+
+    def __init__(self, media_types: Sequence[str]) -> None:
+        self.media_types = list(dict.fromkeys(media_types))
+        super().__init__(
+            f"The model cannot take a file of this prompt ({', '.join(self.media_types)}). Send "
+            "another type or a smaller file, or use another model."
+        )
+
+
 @contextmanager
 def advice_on(tools: Sized) -> Iterator[None]:
     """Only a refusal shows that there are too many, since other providers take more."""
@@ -53,6 +64,14 @@ def describe_failure(
     report = report_exception(error, secrets)
     if _TOO_MANY_TOOLS in getattr(error, "__notes__", ()):
         report = report.model_copy(update={"message": f"{_TOO_MANY_TOOLS} {report.message}"})
+    if isinstance(error, FileUnsupportedError):
+        causes = [describe_failure(error.__cause__, secrets)] if error.__cause__ else []
+        return ErrorReport(
+            error_type=FaultTypes.MODEL_FILE_UNSUPPORTED,
+            message=" ".join([str(error), *(cause.message for cause in causes)]),
+            details={"media_types": error.media_types},
+            causes=causes,
+        )
     if isinstance(error, NoAnswerError):
         ending, facts, message, causes = error.ending, error.facts, report.message, []
     else:

@@ -20,6 +20,7 @@ from pydantic_ai.messages import (
 )
 
 from calfkit_core.content import transcript
+from calfkit_core.content.files import files_in
 from calfkit_core.content.history import Cell, History, cells_of, decode_message
 from calfkit_core.content.transcript import RawMessage
 from calfkit_core.values import json_text
@@ -37,6 +38,8 @@ class _Seen:
     message: ModelMessage | None
     ids: tuple[str, ...] = ()
     ids_are_usable: bool = True
+    is_prompt: bool = False
+    has_files: bool = False
 
 
 class View:
@@ -44,6 +47,9 @@ class View:
 
     def __init__(self, viewer: str, history: History) -> None:
         self.messages: list[ModelMessage] = []
+        self.prompt: ModelMessage | None = None
+        """The latest one."""
+        self.has_files = False
         self._used_ids: set[str] = set()
         # The last response's calls that are unanswered, by the id that the history gives them.
         self._open: list[tuple[str, ToolCallPart]] = []
@@ -53,6 +59,8 @@ class View:
             seen = _seen(viewer, cell)
             if seen.message is None:
                 continue
+            self.prompt = seen.message if seen.is_prompt else self.prompt
+            self.has_files |= seen.has_files
             if awaited and seen.message.kind == "request" and seen.ids == awaited.ids:
                 self.messages.append(seen.message)
                 awaited = None
@@ -117,15 +125,20 @@ def _seen(viewer: str, cell: Cell) -> _Seen:
     if seen is None or seen.viewer != viewer:
         message = _as_shown(viewer, cell.raw)
         is_empty = all(part.part_kind == "thinking" for part in message.parts)
-        seen = cell.cache = _Seen(viewer, None) if is_empty else _with_ids(viewer, message)
+        seen = _Seen(viewer, None) if is_empty else _with_ids(viewer, message)
+        has_files = bool(files_in(cell.raw["parts"]))
+        seen = cell.cache = replace(seen, is_prompt=_is_prompt(cell.raw), has_files=has_files)
     return seen
+
+
+def _is_prompt(raw: RawMessage) -> bool:
+    return bool(transcript.parts_of(raw, "user-prompt")) and not transcript.is_correction(raw)
 
 
 def _as_shown(viewer: str, raw: RawMessage) -> ModelMessage:
     author, is_correction = transcript.author_of(raw), transcript.is_correction(raw)
     # A person may share the viewer's name.
-    is_prompt = transcript.parts_of(raw, "user-prompt") and not is_correction
-    if author is None or (author == viewer and not is_prompt):
+    if author is None or (author == viewer and not _is_prompt(raw)):
         return _decoded(raw, raw["parts"])
     shared = [p for p in raw["parts"] if p.get("part_kind") in _SHARED_PARTS and not is_correction]
     return ModelRequest([_attributed(part, author) for part in _decoded(raw, shared).parts])
