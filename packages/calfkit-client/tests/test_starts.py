@@ -13,7 +13,7 @@ import pytest
 from aiokafka.errors import MessageSizeTooLargeError
 from pydantic import BaseModel, SecretBytes, SecretStr
 
-from calfkit import NodeFaultError, StatelessAgent, ToolContext, agent_tool
+from calfkit import Budget, NodeFaultError, StatelessAgent, ToolContext, agent_tool
 from calfkit.testing import MemoryMesh, ScriptedModel, tool_call
 from harness.control import next_of, records_in
 
@@ -104,6 +104,7 @@ UNREADABLE = {
     "deep message": ({"message_history": said(nested(100))}, "A message is nested"),
     "huge dep": ({"deps": {"a": 10**5000}}, "deps cannot be written"),
     "huge message": ({"message_history": said(10**5000)}, "A message cannot be written"),
+    "huge budget": ({"budget": Budget(max_turns=10**5000)}, "budget cannot be written"),
     "endless deadline": ({"deadline": math.inf}, "positive number"),
     "huge deadline": ({"deadline": 10**400}, "positive number"),
     "no deadline": ({"deadline": math.nan}, "positive number"),

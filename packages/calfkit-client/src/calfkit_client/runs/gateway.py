@@ -78,7 +78,7 @@ class AgentGateway(Generic[OutputT]):
             "calfkit.correlation_id": call.correlation_id,
         }
         with tracing.span(f"send {destination}", attributes, kind=tracing.SpanKind.PRODUCER):
-            value = call.model_copy(update={"trace": tracing.current_trace()}).encode_checked()
+            value = call.model_copy(update={"trace": tracing.current_trace()}).encode()
             await connection.open_inbox()
             await send(feed, self._topic, self._name, value)
         return feed

@@ -1,4 +1,7 @@
-"""The message that starts a run. Whatever a worker could not read back is refused here."""
+"""The message that starts a run. Whatever a worker could not read back is refused here.
+
+Each value is checked as it is added, so that a long history is not read again at every turn.
+"""
 
 import hashlib
 import json
@@ -14,7 +17,7 @@ from calfkit_core.content.state import State
 from calfkit_core.formats.wire import Address, CallMessage
 from calfkit_core.ids import new_id
 from calfkit_core.limits import check_correlation_id, check_seconds
-from calfkit_core.values import exact_json
+from calfkit_core.values import exact_json, json_value
 
 
 class RunOptions(TypedDict, total=False):
@@ -42,6 +45,7 @@ def start_of(connection: Connection, prompt: Prompt, options: RunOptions) -> Cal
     correlation_id = new_id() if given_id is None else check_correlation_id(given_id)
     state, deps = _state(prompt, options), _deps(connection, options.get("deps"))
     seconds = check_seconds("deadline", options.get("deadline"))
+    json_value(options.get("budget"), "The budget")
     return CallMessage(
         correlation_id=correlation_id,
         frame_id=connection.namespace.derive_id("run", correlation_id),
