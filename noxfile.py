@@ -18,7 +18,8 @@ UNIT_PATHS = "packages/*/tests docs/examples"
 OWN_SESSIONS = "benchmarks chaos fuzz live outages packaging simulation upgrade"
 INTEGRATION = [
     *("-o", f"testpaths={TESTS}"),
-    *("--numprocesses=2", "--dist=loadgroup"),
+    # More than CI's two cores, since these tests spend much of their time waiting for timeouts.
+    *("--numprocesses=3", "--dist=loadgroup"),
     *(f"--ignore={TESTS / folder}" for folder in OWN_SESSIONS.split()),
 ]
 

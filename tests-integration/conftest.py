@@ -23,9 +23,11 @@ def chosen_brokers(config):
 
 def pytest_generate_tests(metafunc):
     if "broker_name" in metafunc.fixturenames:
-        # With `--dist loadgroup` each broker is started by one xdist worker only.
+        # With `--dist loadgroup` each shared broker is started by one xdist worker only. A test
+        # with a broker of its own need not wait in that worker's queue.
+        is_shared = "private_broker" not in metafunc.fixturenames
         names = [
-            pytest.param(name, marks=pytest.mark.xdist_group(name))
+            pytest.param(name, marks=[pytest.mark.xdist_group(name)] if is_shared else [])
             for name in chosen_brokers(metafunc.config)
         ]
         metafunc.parametrize("broker_name", names, scope="session")
