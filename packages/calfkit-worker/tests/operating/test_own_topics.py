@@ -74,6 +74,19 @@ async def test_run_whose_journal_is_deleted_ends_in_a_fault(
     assert "'calf.journal.desk' was deleted" in report.message
 
 
+@in_virtual_time
+async def test_run_that_has_failed_already_does_not_fail_again_with_its_journal(
+    broker, connect, nodes, dead_letters
+):
+    async with Worker(connect(), nodes):
+        async with connect() as client:
+            await fault_of(await client.agent("desk").start("Fail"))
+        await asyncio.sleep(5)
+        broker.delete("calf.journal.desk")
+        await asyncio.sleep(30)
+    assert await dead_letters() == []
+
+
 @pytest.mark.parametrize("topic", ["calf.cancellations", "calf.journal.desk"])
 @in_virtual_time
 async def test_topic_that_the_broker_made_again_by_itself_gets_its_settings_back(

@@ -153,6 +153,18 @@ async def test_records_that_retention_removed_unread_leave_a_dead_letter(
 
 
 @in_virtual_time
+async def test_runs_that_have_failed_do_not_hold_the_topic_back(
+    connect, triage, sink, file, published, monkeypatch
+):
+    monkeypatch.setattr("calfkit_worker.runtime.hosted_node.HostedNode.buffer_size", 4)
+    async with Worker(connect(), [triage, sink]):
+        file(*["Fail"] * 8)
+        await within(30, lambda: len(published) == 8)
+        file("Next")
+        await within(30, lambda: "Re: Next" in published)
+
+
+@in_virtual_time
 async def test_topic_that_ends_in_a_commit_marker_has_no_lag(broker, connect, triage, file):
     async with Worker(connect(), [triage]):
         file("in a transaction")

@@ -34,7 +34,6 @@ class Gauges:
         counts: Counter[Labels] = Counter()
         for host in self._hosts:
             node = "calfkit.node", host.hosted.node.name
-            counts[node, ("calfkit.waiting_for", "callee")] += 0  # So that it falls to zero.
             for partition in host.serving():
                 for reason, count in partition.waiting().items():
                     counts[node, ("calfkit.waiting_for", reason)] += count
