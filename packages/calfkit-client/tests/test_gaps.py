@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from calfkit_client.broker.kafka import gaps
+from calfkit_client.broker.kafka.tansu import gaps
 
 
 @pytest.fixture
