@@ -82,6 +82,13 @@ class Spend(Frozen):
         )
 
 
+class Share(Frozen):
+    """Says that a call's budget is one part of a whole, so that its caller may have more."""
+
+    caps: Budget | None = Field(default=None, description="Of the agents that handed it on.")
+    earlier: Spend = Field(default=Spend(), description="Spent before its share was last raised.")
+
+
 def tighter(a: Budget | None, b: Budget | None) -> Budget | None:
     if a is None or b is None:
         return a or b

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, TypeAlias
 
 from pydantic import AfterValidator, Field, ValidationError
 
-from calfkit_core.budget import Budget, Spend
+from calfkit_core.budget import Budget, Share, Spend
 from calfkit_core.content.parts import ContentPart, adapter_for, explain
 from calfkit_core.content.state import State
 from calfkit_core.events import Allow, Deny, RetryEvent
@@ -105,6 +105,7 @@ class CallMessage(Envelope):
     withholds_text: bool | None = Field(default=None, description="Events hold no model's words.")
     deadline: Timestamp | None = Field(default=None, description="When the frame must have ended.")
     budget: Budget | None = None
+    share: Share | None = None
     spent: Spend | None = Field(default=None, description="Spent of `budget` before a handoff.")
     trace: dict[str, str] | None = None
 
@@ -131,6 +132,7 @@ class ReplyMessage(Envelope):
     report: ErrorReport | None = None
     state: State | None = None
     state_elided: bool | None = None
+    wants_budget: bool | None = Field(default=None, description="With more, it would go on.")
     deps: dict[str, Any] | None = None
     spent: Spend | None = None
     handoffs: int | None = None

@@ -72,6 +72,7 @@ class Answer(Frozen):
     report: ErrorReport | None = None
     denied: bool | None = None
     resume_at: Address | None = None
+    wants_budget: bool | None = None
 
 
 class Request(Frozen):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from calfkit_client.tracing import current_trace
-from calfkit_core.budget import share
+from calfkit_core.budget import Budget, share
 from calfkit_core.content.state import State
 from calfkit_core.formats.wire import CallMessage, ReplyMessage
 from calfkit_worker.contract.actions import Answer, Request
@@ -49,7 +49,10 @@ class Draft:
         if request.takes_state and reply.state and not report:
             self.state = reply.state
         self.answers[call_id] = answer = Answer(
-            parts=None if report else reply.parts, report=report, resume_at=reply.resume_at
+            parts=None if report else reply.parts,
+            report=report,
+            resume_at=reply.resume_at,
+            wants_budget=(reply.resume_at and reply.wants_budget) or None,
         )
         return answer
 
@@ -59,7 +62,17 @@ class Draft:
         if call_id in peers and (whole := self._node.budget_for(self.call.budget)):
             budget = share(whole, self.spent, len(peers), peers.index(call_id))
         deadlines = self.call.deadline, timeout and now + timeout
-        return Terms(deadline=min(filter(None, deadlines), default=None), budget=budget)
+        is_share = bool(budget and (len(peers) > 1 or self.call.share)) or None
+        deadline = min(filter(None, deadlines), default=None)
+        return Terms(deadline=deadline, budget=budget, is_share=is_share)
+
+    def lend(self, answers: dict[str, Answer], budgets: Sequence[Budget]) -> None:
+        """Resume each of these consults, with its budget."""
+        for (call_id, answer), budget in zip(answers.items(), budgets, strict=True):
+            terms = self._frame.terms[call_id]
+            again = {"attempt": (terms.attempt or 0) + 1, "resumes": answer.resume_at}
+            self.sent[call_id] = terms.model_copy(update={"budget": budget, **again})
+            self.answers.pop(call_id, None)
 
     def entry(self) -> Entry:
         frame = self._frame
@@ -88,4 +101,6 @@ class Draft:
     def _would_be_misread(self) -> bool:
         """By a reader of version 1, which knows none of these."""
         needs_approval = any(request.needs_approval for request in (self.batch or {}).values())
-        return bool(needs_approval or self.queued or self.retry or self.call.v > 1)
+        lends = any(terms.resumes for terms in self.sent.values())
+        lends |= any(answer.wants_budget for answer in self.answers.values())
+        return bool(needs_approval or lends or self.queued or self.retry or self.call.v > 1)

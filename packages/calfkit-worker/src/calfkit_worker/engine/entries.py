@@ -26,6 +26,7 @@ class Terms(Frozen):
 
     deadline: float | None = None
     budget: Budget | None = None
+    is_share: bool | None = Field(default=None, description="There may be more than `budget`.")
     approved: bool | None = Field(default=None, description="A person allowed it.")
     partition: int | None = None
     attempt: int | None = None
@@ -78,6 +79,7 @@ class Ending(Frozen):
     partition: int | None = Field(default=None, description="Of the topic that takes it over.")
     kept_until: float | None = Field(default=None, description="It can be resumed until then.")
     rewind: Rewind | None = None
+    wants_budget: bool | None = Field(default=None, description="With more, it would go on.")
 
 
 class EntryHead(Versioned):

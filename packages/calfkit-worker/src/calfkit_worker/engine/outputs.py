@@ -4,11 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
+from calfkit_core.budget import Share
 from calfkit_core.faults import FrameRef
 from calfkit_core.formats import wire
 from calfkit_core.formats.rows import ApprovalRow
 from calfkit_core.formats.wire import Address, CallMessage, ReplyMessage, SignalMessage
 from calfkit_worker.contract.node import Node
+from calfkit_worker.engine import shares
 from calfkit_worker.engine.entries import Entry, Terms
 from calfkit_worker.engine.frame import Frame
 
@@ -48,13 +50,15 @@ def outputs_of(node: Node, partition: int, frame: Frame, entry: Entry) -> Output
             spent=frame.spent if frame.spent.turns else None,
             handoffs=call.handoffs,
             trace=entry.trace,
+            wants_budget=end.wants_budget,
             resume_at=_resume_at(node, partition, frame),
         )
         unwanted = {"state": None} if not call.wants_state else {}
         outputs.reply = whole.model_copy(update=unwanted | ({} if call.is_root else {"deps": None}))
         copy = whole.model_copy(update={"deps": None}) if node.is_leaf else whole
         topics = {node.publish_topic, call.also_to} - {call.reply_to and call.reply_to.topic}
-        outputs.copies = [(topic, copy) for topic in sorted(filter(None, topics))]
+        if not end.wants_budget:  # Its output may yet come.
+            outputs.copies = [(topic, copy) for topic in sorted(filter(None, topics))]
     elif entry.retry and node.is_leaf and (caller := call.reply_to and call.reply_to.frame_id):
         outputs.notice = SignalMessage(
             correlation_id=call.correlation_id, frame_id=caller, at=0, retry=entry.retry.event()
@@ -128,6 +132,7 @@ def _call(
         withholds_text=withholds_text or None,
         deadline=terms.deadline,
         budget=terms.budget,
+        share=Share() if terms.is_share else None,
         approved=terms.approved,
         attempt=terms.attempt,
         trace=trace or call.trace,
@@ -151,6 +156,7 @@ def _handoff(node: Node, frame: Frame, entry: Entry) -> CallMessage:
         "approved": None,
         "state": frame.state(),
         "budget": node.budget_for(call.budget),
+        "share": shares.handed_on(node, call),
         "spent": frame.spent,
         "trace": entry.trace or call.trace,
     }

@@ -7,6 +7,7 @@ failed or went unanswered, under the same ids, or else runs its body again.
 from calfkit_core.budget import Spend
 from calfkit_core.formats.wire import Address, CallMessage, ReplyMessage
 from calfkit_worker.contract.node import Node
+from calfkit_worker.engine import shares
 from calfkit_worker.engine.draft import Draft
 from calfkit_worker.engine.entries import Entry, Source
 from calfkit_worker.engine.frame import Frame
@@ -26,20 +27,23 @@ def entry_for(
         draft.note(message)
         return draft.entry()
     if isinstance(message, CallMessage) and frame.is_resumed_by(message):
-        return _resumed(Draft(node, frame, source), frame, message, now)
+        return _resumed(node, frame, source, message, now)
     return None
 
 
-def _resumed(draft: Draft, frame: Frame, message: CallMessage, now: float) -> Entry:
-    draft.call = _renewed(frame.call, message)
+def _resumed(node: Node, frame: Frame, source: Source, message: CallMessage, now: float) -> Entry:
+    draft = Draft(node, frame, source)
+    draft.call = shares.raised(node, _renewed(frame.call, message), frame.spent)
     if not frame.call.is_root:
         draft.spent = Spend()  # Its caller has counted the rest, and gives a share of what is left.
     again = _to_repeat(frame)
     peers = [call_id for call_id in again if not frame.batch[call_id].tool]
     for call_id, resumes in again.items():
         terms = draft.terms_for(call_id, peers, now)
-        kept = frame.terms[call_id].model_dump(include={"approved", "partition"})
-        changes = {"attempt": message.attempt, "resumes": resumes, **kept}
+        last = frame.terms[call_id]
+        attempt = max(message.attempt or 0, (last.attempt or 0) + 1)  # Lending has raised some.
+        kept = last.model_dump(include={"approved", "partition"})
+        changes = {"attempt": attempt, "resumes": resumes, **kept}
         draft.sent[call_id] = terms.model_copy(update=changes)
     draft.parked = dict(frame.left_parked)
     rewind = frame.end and frame.end.rewind

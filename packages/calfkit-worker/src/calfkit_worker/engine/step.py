@@ -22,7 +22,7 @@ from calfkit_worker.contract.context import (
     ToolCallResult,
 )
 from calfkit_worker.contract.node import Node
-from calfkit_worker.engine import endings
+from calfkit_worker.engine import endings, shares
 from calfkit_worker.engine.contexts import context_of, result_of
 from calfkit_worker.engine.draft import Draft
 from calfkit_worker.engine.entries import Ending, Entry, Parked, Retrying, Rewind, Source
@@ -110,7 +110,8 @@ class Step:
         if isinstance(message, ReplyMessage) and frame.is_answered_by(message):
             answer = self._draft.note(message)
             self.step_state.spent = self._draft.spent
-            await self._hear(message.call_id or "", answer)
+            if not answer.wants_budget:  # Which is settled when the whole batch has answered.
+                await self._hear(message.call_id or "", answer)
         elif isinstance(message, SignalMessage):
             for call_id in frame.expired(message.at):
                 await self._hear(call_id, Answer(report=endings.timed_out(frame.batch[call_id])))
@@ -135,6 +136,8 @@ class Step:
 
     async def _advance(self, body: Try, raise_if_cut_short: Callable[[], None]) -> None:
         frame = self._frame
+        if await self._lend():
+            return None
         answers = frame.answers | self._draft.answers
         if report := endings.escalation(frame.batch, answers):
             return self._fail(report)
@@ -145,6 +148,23 @@ class Step:
             return self._try_later(outcome)
         return await self._conclude(outcome, ctx)
 
+    async def _lend(self) -> bool:
+        """Find more budget for the consults that want it. Return whether that ends the step."""
+        node, frame, draft = self._node, self._frame, self._draft
+        answers = frame.answers | draft.answers
+        wanting = {i: answers[i] for i in frame.batch if answers[i].wants_budget}
+        if wanting and not shares.is_lost(answers):
+            if budgets := shares.lent(node, frame.call, draft.spent, len(wanting)):
+                draft.lend(wanting, budgets)
+                return True
+            report = endings.escalation(frame.batch, answers)
+            if report and shares.may_ask(node, frame.call, draft.spent):
+                self._fail(report, wants_budget=True)
+                return True
+        for call_id, answer in wanting.items():
+            await self._hear(call_id, answer.model_copy(update={"wants_budget": None}))
+        return False
+
     async def _conclude(self, outcome: Batch | Ending, ctx: SeamContext) -> None:
         given = self._draft
         given.spent = self.step_state.spent
@@ -153,7 +173,10 @@ class Step:
             # The fault shows the state that the body left. A resume needs what the body was given.
             rewind = rewind_between(left, given.state or self._frame.state())
             given.state = left
-            return self._fail(outcome.report, rewind=rewind)
+            is_short = outcome.report.error_type == FaultTypes.BUDGET_EXCEEDED and shares.is_short(
+                self._node, self._frame.call, given.spent
+            )
+            return self._fail(outcome.report, rewind=rewind, wants_budget=is_short)
         self._draft = draft = copy(given)
         # The body has seen the answers, so the journal need not.
         draft.state, draft.memo, draft.answers = left, self.step_state.memo, {}
@@ -218,7 +241,12 @@ class Step:
             )
 
     def _fail(
-        self, report: ErrorReport, *, may_resume: bool = True, rewind: Rewind | None = None
+        self,
+        report: ErrorReport,
+        *,
+        may_resume: bool = True,
+        rewind: Rewind | None = None,
+        wants_budget: bool = False,
     ) -> None:
         draft, kept = self._draft, may_resume and not self._node.is_leaf
         draft.sent, draft.parked = {}, {}
@@ -226,6 +254,7 @@ class Step:
             report=self._stamped(report),
             kept_until=self.step_state.services.now() + FAILED_FRAME_MEMORY if kept else None,
             rewind=rewind if kept else None,
+            wants_budget=wants_budget or None,
         )
 
     def _stamped(self, report: ErrorReport) -> ErrorReport:
