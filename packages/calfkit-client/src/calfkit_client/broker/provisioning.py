@@ -1,14 +1,15 @@
 """Creates topics with the settings that their part in a run calls for."""
 
-import asyncio
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from calfkit_client.broker.transport import ProvisionReport, TopicInfo, TopicSpec, Transport
 from calfkit_core.exceptions import MissingTopicsError
 from calfkit_core.formats import topics as names
 from calfkit_core.formats.topics import NodeTopics
 from calfkit_core.limits import check_count, check_topic
+from calfkit_core.polling import poll
 
 _MINUTE_MS = 60_000
 _DAY_MS = 24 * 60 * _MINUTE_MS
@@ -127,12 +128,10 @@ class Topics:
 
     async def _appeared(self, topics: Sequence[str], seconds: int) -> dict[str, TopicInfo]:
         # Brokers learn of a new topic a moment after the controller has made it.
-        found: dict[str, TopicInfo] = {}
-        for _ in range(seconds * 10):
-            if not topics or len(found := await self._transport.describe(topics)) == len(topics):
-                break
-            await asyncio.sleep(0.1)
-        return found
+        if not topics:
+            return {}
+        describe = partial(self._transport.describe, topics)
+        return await poll(describe, lambda found: len(found) == len(topics), times=seconds * 10)
 
 
 def _size(family: NodeTopics | None, found: Mapping[str, TopicInfo]) -> int | None:

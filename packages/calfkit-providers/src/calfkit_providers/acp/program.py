@@ -11,6 +11,8 @@ from typing import Self
 
 import psutil
 
+from calfkit_core.polling import poll
+
 _GRACE_SECONDS = 2
 _POLL_SECONDS = 0.05
 _STDERR_BYTES_KEPT = 1500
@@ -45,8 +47,7 @@ class Program:
         # `wait()` also waits for the pipes, which a child of the program may hold open for ever.
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout):
-                while self.status is None:  # noqa: ASYNC110
-                    await asyncio.sleep(_POLL_SECONDS)
+                await poll(lambda: self.status is not None, every=_POLL_SECONDS)
 
     async def end(self) -> None:
         """Ask the whole tree to stop, then kill what is left."""

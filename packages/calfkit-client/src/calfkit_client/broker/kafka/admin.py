@@ -24,6 +24,7 @@ from calfkit_core.exceptions import (
     TopicConfigError,
 )
 from calfkit_core.logs import get_logger
+from calfkit_core.polling import poll
 
 logger = get_logger("kafka")
 
@@ -171,12 +172,13 @@ class KafkaAdmin:
     async def _config_entries(self, topic: str) -> list[tuple[Any, ...]] | None:
         # Asking for particular keys makes Tansu drop the connection, so ask for all.
         resource = ConfigResource(ConfigResourceType.TOPIC, topic)
-        for _ in range(2 * LOOKS):
+
+        async def look() -> Any:
             [response] = await self._ask(lambda admin: admin.describe_configs([resource]), topic)
-            code, _, _, _, entries = response.resources[0]
-            if code != errors.UnknownTopicOrPartitionError.errno:
-                break
-            await asyncio.sleep(0.1)  # Not every broker has heard of a new topic yet.
+            return response.resources[0]
+
+        unheard_of = errors.UnknownTopicOrPartitionError.errno  # A new topic, at some brokers.
+        code, *_, entries = await poll(look, lambda seen: seen[0] != unheard_of, times=2 * LOOKS)
         return None if code else entries
 
     async def _create(self, topics: list[TopicSpec], timeout_ms: int) -> Any:
