@@ -88,11 +88,12 @@ async def test_consumer_gets_it(scripted, shape, answer, value):
 
 
 @each_answer
-async def test_custom_node_passes_it_on_in_its_parts(scripted, run, shape, answer, value):
+@pytest.mark.parametrize("what", ["parts", "value"])
+async def test_custom_node_passes_it_on(scripted, run, shape, answer, value, what):
     class Front(NodeDef):
         async def run(self, ctx):
             if ctx.callee_result:
-                return ctx.callee_result.parts
+                return getattr(ctx.callee_result, what)
             return Call("agent.clerk.private.input", ctx.state)
 
     clerk = scripted("clerk", [answer], final_output_type=shape)
@@ -181,11 +182,15 @@ async def test_secret_is_typed_for_its_reader_and_masked_as_json(scripted, run):
     assert (await run(clerk())).output == '{"owner":"ada","pin":"**********"}'
 
 
-async def test_what_is_redacted_from_a_part_is_not_read_from_its_snapshot(scripted, run):
+@pytest.mark.parametrize("in_place", [False, True])
+async def test_what_a_node_redacts_is_not_read_from_the_snapshot(scripted, run, in_place):
     class Front(NodeDef):
         async def run(self, ctx):
             if ctx.callee_result is None:
                 return Call("agent.clerk.private.input", ctx.state, isolate_state=True)
+            if in_place:
+                ctx.callee_result.value["reason"] = "[hidden]"
+                return ctx.callee_result.value
             [part] = ctx.callee_result.parts
             return [part.model_copy(update={"data": {"reason": "[hidden]"}})]
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from types import GeneratorType
 from typing import Any
 
-from calfkit_core.content.parts import to_parts
+from calfkit_core.content.parts import snapshot_of, to_parts
 from calfkit_core.content.state import copy_state
 from calfkit_core.exceptions import NodeFaultError, SeamContractError, fault
 from calfkit_core.faults import ErrorReport, FaultTypes, caused_by, with_details
@@ -160,10 +160,19 @@ async def _conclude(
     if is_action(replacement):
         raise SeamContractError("after_node may replace the output, but may not return an action.")
     from_seam = from_seam or replacement is not None
-    parts = node.parts_of(result if replacement is None else replacement, from_seam=from_seam)
+    output = result if replacement is None else replacement
+    if from_seam or not node.converses:  # A model's answer is its own, though a peer gave the same.
+        output = _with_its_type(ctx, output)
+    parts = node.parts_of(output, from_seam=from_seam)
     if from_seam:
         node.record_output(ctx, parts)
     return Ending(parts=parts)
+
+
+def _with_its_type(ctx: SeamContext, output: Any) -> Any:
+    """A callee's value that is passed on unchanged keeps its snapshot."""
+    same = (result.parts for result in ctx.callee_results if result.value is output)
+    return next(filter(snapshot_of, same), output)
 
 
 def _batch(result: Batch | Call | Sequence[Any], ctx: SeamContext) -> Batch:
