@@ -65,8 +65,9 @@ async def test_worker_starts_without_the_refused_settings_and_says_which(
     assert configs["cleanup.policy"] == "compact"
     assert int(configs["max.message.bytes"]) < 6 * 2**20
     assert (configs["min.compaction.lag.ms"] == "0") == ("min.compaction.lag.ms" in left_out)
-    [warning] = [line for line in caplog.messages if "refused settings" in line]
-    assert {name for name in TUNING if name in warning} == left_out
+    warnings = [line for line in caplog.messages if "refused settings" in line]
+    assert len(warnings) in (1, 2)  # The worker's, and the caller's if it made a table.
+    assert {name for name in TUNING if name in warnings[0]} == left_out
 
 
 @pytest.mark.parametrize("setting", ["cleanup.policy", "segment.ms"])
