@@ -1,10 +1,9 @@
 """Clusters that take only some of a topic's settings, as the serverless ones do."""
 
-from types import SimpleNamespace
+from functools import partial
 
 import pytest
 from aiokafka import errors
-from aiokafka.admin import AIOKafkaAdminClient
 
 from calfkit import Client, ProvisioningConfig, Worker
 from calfkit.exceptions import TopicConfigError
@@ -12,6 +11,7 @@ from calfkit.provisioning import provision_topics
 from calfkit_client.client import connection_of
 from harness import unique
 from harness.authoring import agent
+from harness.other_systems import refuse_settings
 
 pytestmark = pytest.mark.xdist_group("kafka")
 
@@ -27,21 +27,7 @@ INVALID, POLICY = errors.InvalidConfigurationError, errors.PolicyViolationError
 
 @pytest.fixture
 def refuse(monkeypatch):
-    create = AIOKafkaAdminClient.create_topics
-
-    def from_now_on(settings, error, wording):
-        async def create_if_allowed(admin, topics, *options):
-            answers = []
-            for topic in topics:
-                if refused := sorted(settings & topic.topic_configs.keys()):
-                    answers.append((topic.name, error.errno, wording.format(refused[0])))
-                else:
-                    answers += (await create(admin, [topic], *options)).topic_errors
-            return SimpleNamespace(topic_errors=answers)
-
-        monkeypatch.setattr(AIOKafkaAdminClient, "create_topics", create_if_allowed)
-
-    return from_now_on
+    return partial(refuse_settings, monkeypatch)
 
 
 @pytest.mark.parametrize(

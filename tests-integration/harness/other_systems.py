@@ -2,10 +2,12 @@
 
 import struct
 from contextlib import asynccontextmanager
+from types import SimpleNamespace
 
 import aiokafka
 from aiokafka.admin import AIOKafkaAdminClient, NewPartitions, RecordsToDelete
 from aiokafka.client import AIOKafkaClient
+from aiokafka.errors import PolicyViolationError
 from aiokafka.protocol.produce import ProduceRequest
 from aiokafka.record.default_records import DefaultRecordBatchBuilder
 from aiokafka.record.util import calc_crc32c
@@ -83,3 +85,19 @@ async def _client_of(broker):
         yield client
     finally:
         await client.close()
+
+
+def refuse_settings(monkeypatch, settings, error=PolicyViolationError, wording="Cannot set {}"):
+    """From now on, answer as a cluster does that takes none of these settings for a new topic."""
+    create = AIOKafkaAdminClient.create_topics
+
+    async def create_if_allowed(admin, topics, *options):
+        answers = []
+        for topic in topics:
+            if refused := sorted(settings & topic.topic_configs.keys()):
+                answers.append((topic.name, error.errno, wording.format(refused[0])))
+            else:
+                answers += (await create(admin, [topic], *options)).topic_errors
+        return SimpleNamespace(topic_errors=answers)
+
+    monkeypatch.setattr(AIOKafkaAdminClient, "create_topics", create_if_allowed)

@@ -56,7 +56,7 @@ class Client:
         firehose_buffer_size: int = limits.DEFAULT_FIREHOSE_BUFFER_SIZE,
         provisioning: ProvisioningConfig | None = None,
         enable_idempotence: bool | None = None,
-        max_message_bytes: int = limits.DEFAULT_MAX_MESSAGE_BYTES,
+        max_message_bytes: int | None = None,
         **broker_kwargs: Any,
     ) -> Self:
         """Make a client. It reaches the broker on first use, so errors of connection come then.
@@ -71,7 +71,8 @@ class Client:
             firehose_buffer_size: How many events each `events()` stream holds.
             provisioning: Whether to create your topics, and the shape of all that are created.
             enable_idempotence: For every producer, a worker's too. Default: aiokafka's.
-            max_message_bytes: The largest message that is sent, and that can be read.
+            max_message_bytes: The largest message that is sent, each as one record. Default:
+                up to 64 MiB of text and files, in pieces where one record will not do.
             **broker_kwargs: `security=`, `broker_profile=`, and aiokafka's options.
         """
         from calfkit_client.broker.kafka.options import KafkaOptions
@@ -79,7 +80,8 @@ class Client:
 
         if enable_idempotence is not None:
             broker_kwargs["enable_idempotence"] = enable_idempotence
-        limits.check_count("max_message_bytes", max_message_bytes)
+        if max_message_bytes is not None:
+            limits.check_count("max_message_bytes", max_message_bytes)
         options = KafkaOptions.parse(parse_servers(server_urls), max_message_bytes, broker_kwargs)
         return cls(
             KafkaTransport(options),

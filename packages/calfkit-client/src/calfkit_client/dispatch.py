@@ -4,6 +4,7 @@ from collections import deque
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
+from calfkit_client.broker.pieces import send_value
 from calfkit_client.broker.provisioning import Topics
 from calfkit_client.broker.transport import TopicInfo, TopicPartition, Transport, partition_of
 from calfkit_client.inbox.feed import Feed
@@ -138,7 +139,7 @@ class Dispatcher:
         key, now = feed.correlation_id.encode(), self._transport.now()
         if number is None or number >= info.partitions:
             number = partition_of(key, info.partitions)
-        offset = await self._transport.send(topic, key, value, partition=number)
+        offset = await send_value(self._transport, topic, key, value, partition=number)
         partition = TopicPartition(topic, number)
         self.watched[feed] = SentStart(value, partition, offset, info.id, now, now)
 

@@ -4,9 +4,11 @@ import re
 import sys
 
 DEFAULT_MAX_MESSAGE_BYTES = 5 * 1024 * 1024
-"""The largest message that a client and its workers send, unless told otherwise."""
+"""The largest record that a client and its workers write. A larger message goes in pieces."""
 MAX_CONTENT_BYTES = 64 * 1024 * 1024
 """The most text and files that a message holds, when it is sent in pieces."""
+MAX_ENCODED_BYTES = 2 * MAX_CONTENT_BYTES
+"""The same as JSON. It is also the room that large messages share in each place that holds any."""
 DEFAULT_FIREHOSE_BUFFER_SIZE = 1024
 """How many events an `events()` stream holds, unless told otherwise."""
 DEFAULT_MAX_TURNS = 100

@@ -9,6 +9,7 @@ from pydantic import TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema
 
 from calfkit_client.control.deadletters import Cause, Origin
+from calfkit_core.formats.pieces import Head
 from calfkit_core.formats.rows import ApprovalsRow, Bookmark, Cancellation, Heartbeat, Lease
 from calfkit_core.formats.wire import WireMessage
 from calfkit_worker.engine.entries import JournalRecord, Seal
@@ -16,6 +17,7 @@ from calfkit_worker.engine.entries import JournalRecord, Seal
 FOLDER = Path(__file__).parents[4] / "docs/schemas"
 FORMATS = {
     "message": WireMessage,
+    "head": Head,
     "advert": Heartbeat,
     "cancellation": Cancellation,
     "approval": ApprovalsRow,

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from calfkit_client.broker.transport import (
@@ -15,6 +15,7 @@ from calfkit_client.broker.transport import (
     OnJump,
     OnRecords,
     OnRow,
+    PlainRecord,
     ProvisionReport,
     Reader,
     Record,
@@ -45,6 +46,10 @@ class NamespacedTransport:
     @property
     def max_message_bytes(self) -> int:
         return self._broker.max_message_bytes
+
+    @property
+    def sends_pieces(self) -> bool:
+        return self._broker.sends_pieces
 
     @property
     def waits_for_replicas(self) -> bool:
@@ -152,7 +157,10 @@ class NamespacedTransport:
             at = names.plain(real)
             on_records(
                 at,
-                [_Record(*at, r.offset, r.timestamp, r.key, r.value, r.headers) for r in records],
+                [
+                    PlainRecord(*at, r.offset, r.timestamp, r.key, r.value, r.headers)
+                    for r in records
+                ],
             )
 
         def jump(real: TopicPartition, moved: Jump) -> None:
@@ -210,17 +218,6 @@ class _Names:
     def plain(self, partition: TopicPartition) -> TopicPartition:
         topic = self._asked.get(partition.topic) or self._namespace.plain(partition.topic)
         return TopicPartition(topic, partition.partition)
-
-
-@dataclass(slots=True)
-class _Record:
-    topic: str
-    partition: int
-    offset: int
-    timestamp: int
-    key: bytes | None
-    value: bytes | None
-    headers: Headers
 
 
 class _Reader:

@@ -28,6 +28,17 @@ class Record(Protocol):
     headers: Headers
 
 
+@dataclass(slots=True)
+class PlainRecord:
+    topic: str
+    partition: int
+    offset: int
+    timestamp: int
+    key: bytes | None
+    value: bytes | None
+    headers: Headers
+
+
 JumpCause: TypeAlias = Literal["deleted", "remade", "expired", "unreadable", "empty"]
 
 
@@ -163,7 +174,12 @@ class Transport(Protocol):
     """
 
     @property
-    def max_message_bytes(self) -> int: ...
+    def max_message_bytes(self) -> int:
+        """Of one record."""
+
+    @property
+    def sends_pieces(self) -> bool:
+        """Whether a message may be larger than a record. Not if the user has set the limit."""
 
     @property
     def waits_for_replicas(self) -> bool: ...

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from pydantic import ValidationError
 
+from calfkit_client.broker.pieces import send_value, whole
 from calfkit_client.broker.transport import Headers, Record, TopicPartition, Transport, read_range
 from calfkit_core.content.parts import explain
 from calfkit_core.faults import ErrorReport
@@ -102,10 +103,10 @@ async def read_dead_letters(transport: Transport) -> list[DeadLetter]:
 
 async def replay(transport: Transport, letter: DeadLetter) -> None:
     """Give the record to its node again, as a new frame with the same idempotency keys."""
-    cause, record = letter.cause, letter.record
+    cause, record = letter.cause, await whole(transport, letter.record)
     if cause.replay_to is None or cause.origin is None:
         raise ValueError(f"Dead letter {record.offset} holds no call, so it cannot be replayed.")
     headers = [*producers_headers(record), (REPLAY_HEADER, new_id().encode())]
     if cause.origin.topic != cause.replay_to:
         headers.append((ORIGIN_HEADER, cause.origin.encode()))
-    await transport.send(cause.replay_to, record.key or b"", record.value, headers=headers)
+    await send_value(transport, cause.replay_to, record.key or b"", record.value, headers=headers)

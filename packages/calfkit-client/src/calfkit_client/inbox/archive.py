@@ -6,6 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from zlib import crc32
 
+from calfkit_client.broker.pieces import whole
 from calfkit_client.broker.transport import (
     KTableReaderTuning,
     RangeReader,
@@ -81,9 +82,9 @@ class Archive:
                     found = await self._scan(topic, shelf, {each.key for each in batch})
                     for each in batch:
                         each.records = found[each.key]
-            return request.records or []
         finally:
             shelf.requests.remove(request)
+        return [await whole(self._transport, record) for record in request.records or ()]
 
     def keep_only(self, topics: Collection[str]) -> None:
         self._shelves = {topic: shelf for topic, shelf in self._shelves.items() if topic in topics}

@@ -5,6 +5,7 @@ from collections import deque
 from weakref import WeakSet
 
 from calfkit_core.formats.wire import EventMessage, ReplyMessage, WireMessage
+from calfkit_core.limits import MAX_ENCODED_BYTES
 
 _REMEMBERED_REPLIES = 4096
 
@@ -16,13 +17,20 @@ class Subscription:
         self.dropped = 0
         self.is_closed = False
         self._terminal_only = terminal_only
-        self._buffer: deque[EventMessage | ReplyMessage] = deque(maxlen=size)
+        self._buffer: deque[tuple[EventMessage | ReplyMessage, int]] = deque()
+        self._size = size
+        self._bytes = 0
         self._changed = asyncio.Event()
 
-    def offer(self, message: EventMessage | ReplyMessage) -> None:
+    def offer(self, message: EventMessage | ReplyMessage, size: int) -> None:
         if not self._terminal_only or isinstance(message, ReplyMessage):
-            self.dropped += len(self._buffer) == self._buffer.maxlen
-            self._buffer.append(message)
+            self._bytes += size
+            while self._buffer and (
+                len(self._buffer) >= self._size or self._bytes > MAX_ENCODED_BYTES
+            ):
+                self.dropped += 1
+                self._pop()
+            self._buffer.append((message, size))
             self._changed.set()
 
     async def take(self) -> EventMessage | ReplyMessage | None:
@@ -30,11 +38,16 @@ class Subscription:
         while not (self._buffer or self.is_closed):
             self._changed.clear()
             await self._changed.wait()
-        return self._buffer.popleft() if self._buffer else None
+        return self._pop() if self._buffer else None
 
     def close(self) -> None:
         self.is_closed = True
         self._changed.set()
+
+    def _pop(self) -> EventMessage | ReplyMessage:
+        message, size = self._buffer.popleft()
+        self._bytes -= size
+        return message
 
 
 class Broadcast:
@@ -44,12 +57,12 @@ class Broadcast:
         self.subscriptions: WeakSet[Subscription] = WeakSet()
         self._endings: dict[tuple[str | None, ...], None] = {}
 
-    def offer(self, message: WireMessage) -> None:
+    def offer(self, message: WireMessage, size: int = 0) -> None:
         if isinstance(message, EventMessage) or (
             isinstance(message, ReplyMessage) and self._is_news(message)
         ):
             for subscription in self.subscriptions:
-                subscription.offer(message)
+                subscription.offer(message, size)
 
     def close(self) -> None:
         for subscription in self.subscriptions:

@@ -1,10 +1,15 @@
 """The topic that a client's runs report to."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Coroutine, Sequence
+from functools import partial
+from itertools import filterfalse
 from weakref import WeakSet, WeakValueDictionary
 
+from calfkit_client.broker.pieces import Room, is_piece, size_of, whole
 from calfkit_client.broker.provisioning import Topics
+from calfkit_client.broker.retry import BrokerRetry
 from calfkit_client.broker.transport import (
     Jump,
     Reader,
@@ -18,6 +23,7 @@ from calfkit_client.inbox.broadcast import Broadcast
 from calfkit_client.inbox.feed import Arrival, Feed
 from calfkit_core.exceptions import CalfkitError, ClientClosedError, MissingTopicsError
 from calfkit_core.faults import FaultTypes
+from calfkit_core.formats.pieces import is_head
 from calfkit_core.formats.wire import DuplicateMessage
 
 _DIFFERS = (
@@ -55,7 +61,10 @@ class Inbox:
         self._feeds: WeakValueDictionary[bytes, WeakSet[Feed]] = WeakValueDictionary()
         self._guests: dict[str, WeakSet[Feed]] = {}
         self._followed: dict[str, int] = {}
-        self._catching_up: set[asyncio.Task[None]] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._behind: dict[tuple[str, bytes | None], deque[Record]] = {}
+        """The records of a run that wait while a large one of it is fetched."""
+        self._room, self._retry = Room(), BrokerRetry()
         self._reader: Reader | None = None
         self._looking = asyncio.Lock()
         self._is_deleted = False
@@ -82,9 +91,9 @@ class Inbox:
         for feed in [feed for feeds in self._feeds.values() for feed in feeds]:
             feed.abort()
         self.broadcast.close()
-        for task in self._catching_up:
+        for task in self._tasks:
             task.cancel()
-        await asyncio.gather(*self._catching_up, return_exceptions=True)
+        await asyncio.gather(*self._tasks, return_exceptions=True)
         async with self._looking:
             reader, self._reader = self._reader, None
         await asyncio.gather(self._archive.close(), *([reader.close()] if reader else []))
@@ -103,9 +112,12 @@ class Inbox:
     def catch_up(self, feed: Feed, repeat: DuplicateMessage | None = None) -> None:
         """Fill a feed with what its run has reported already."""
         feed.hold()
-        task = asyncio.create_task(self._catch_up(feed, repeat))
-        self._catching_up.add(task)
-        task.add_done_callback(self._catching_up.discard)
+        self._start(self._catch_up(feed, repeat))
+
+    def _start(self, work: Coroutine[None, None, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
 
     async def _catch_up(self, feed: Feed, repeat: DuplicateMessage | None) -> None:
         topic = repeat.inbox if repeat else self.topic
@@ -205,19 +217,54 @@ class Inbox:
         self._on_loss()
 
     def _on_records(self, partition: TopicPartition, records: Sequence[Record]) -> None:
-        is_own, guests = partition.topic == self.topic, self._guests.get(partition.topic, ())
-        is_wanted = is_own and bool(self.broadcast.subscriptions)
-        for record in records:
-            feeds = [f for f in self._feeds.get(record.key or b"", ()) if is_own or f in guests]
-            if not (feeds or is_wanted) or not (arrival := Arrival.of(record)):
-                continue
-            for feed in feeds:
-                if isinstance(arrival.message, DuplicateMessage):
-                    self._on_repeat(feed, arrival.message)
-                else:
-                    feed.add_live(arrival)
-            if is_wanted:
-                self.broadcast.offer(arrival.message)
+        for record in filterfalse(is_piece, records):
+            lane = record.topic, record.key
+            if lane in self._behind:
+                self._behind[lane].append(record)
+            elif is_head(record.value):
+                self._behind[lane] = deque([record])
+                for feed in (feeds := self._feeds_for(record)):
+                    feed.hold()  # A result that has come is not late while it is fetched.
+                self._start(self._pass_on_large(lane, feeds))
+            else:
+                self._pass_on(record)
+
+    async def _pass_on_large(self, lane: tuple[str, bytes | None], held: list[Feed]) -> None:
+        records = self._behind[lane]
+        try:
+            while records:
+                record = records.popleft()
+                waiting = [feed for feed in self._feeds_for(record) if not feed.ended]
+                for feed in waiting:
+                    feed.is_heard |= not feed.has_handle
+                if not is_head(record.value):
+                    self._pass_on(record)
+                elif self._is_watched(record) or any(feed.has_handle for feed in waiting):
+                    async with self._room.taken(size_of(record)):
+                        self._pass_on(await self._retry(partial(whole, self._transport, record)))
+        finally:
+            del self._behind[lane]
+            for feed in held:
+                feed.release()
+
+    def _feeds_for(self, record: Record) -> list[Feed]:
+        is_own, guests = record.topic == self.topic, self._guests.get(record.topic, ())
+        return [feed for feed in self._feeds.get(record.key or b"", ()) if is_own or feed in guests]
+
+    def _is_watched(self, record: Record) -> bool:
+        return record.topic == self.topic and bool(self.broadcast.subscriptions)
+
+    def _pass_on(self, record: Record) -> None:
+        feeds, is_watched = self._feeds_for(record), self._is_watched(record)
+        if not (feeds or is_watched) or not (arrival := Arrival.of(record)):
+            return
+        for feed in feeds:
+            if isinstance(arrival.message, DuplicateMessage):
+                self._on_repeat(feed, arrival.message)
+            else:
+                feed.add_live(arrival)
+        if is_watched:
+            self.broadcast.offer(arrival.message, len(record.value or b""))
 
     def _on_repeat(self, feed: Feed, repeat: DuplicateMessage) -> None:
         if feed.ended or repeat.start_id is None or repeat.start_id != feed.own_start_id:

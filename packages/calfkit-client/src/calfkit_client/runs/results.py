@@ -37,7 +37,7 @@ class InvocationResult(Generic[OutputT]):
         if self.state_elided:
             raise StateElidedError(
                 f"The history of run {self.correlation_id!r} did not fit in a message, so only "
-                "its output was sent. Trim it in a seam, or raise max_message_bytes."
+                "its output was sent. Trim it in a seam, or raise max_message_bytes if you set it."
             )
         return self._state
 

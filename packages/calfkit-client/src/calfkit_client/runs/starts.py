@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, TypedDict
 
 from calfkit_client.connection import Connection
-from calfkit_client.runs.prompts import Prompt, check_text, content_of
+from calfkit_client.runs.prompts import Prompt, check_size, check_text, content_of
 from calfkit_core.budget import Budget
 from calfkit_core.content import transcript
 from calfkit_core.content.history import History, HistoryItem, raw_messages
@@ -43,6 +43,8 @@ def start_of(connection: Connection, prompt: Prompt, options: RunOptions) -> Cal
         raise TypeError(f"Unknown argument {min(unknown)!r}. A run takes {known}.")
     given_id = options.get("correlation_id")
     correlation_id = new_id() if given_id is None else check_correlation_id(given_id)
+    if connection.transport.sends_pieces:
+        check_size(prompt)
     state, deps = _state(prompt, options), _deps(connection, options.get("deps"))
     seconds = check_seconds("deadline", options.get("deadline"))
     json_value(options.get("budget"), "The budget")

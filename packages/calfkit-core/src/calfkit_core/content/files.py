@@ -68,7 +68,9 @@ def is_raw_file(piece: Any) -> bool:
 def files_in(parts: Iterable[dict[str, Any]]) -> list[RawFile]:
     """List the files in the prompts and the tools' results among a message's parts."""
     contents = (part.get("content") for part in parts)
-    pieces: Iterable[Any] = (p for held in contents for p in (held if isinstance(held, list) else [held]))
+    pieces: Iterable[Any] = (
+        p for held in contents for p in (held if isinstance(held, list) else [held])
+    )
     return list(filter(is_raw_file, pieces))
 
 

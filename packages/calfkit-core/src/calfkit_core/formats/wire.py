@@ -9,6 +9,7 @@ from calfkit_core.content.parts import ContentPart, adapter_for, explain
 from calfkit_core.content.state import State
 from calfkit_core.events import Allow, Deny, RetryEvent
 from calfkit_core.faults import ErrorReport, FaultTypes, FrameRef
+from calfkit_core.formats.pieces import is_head
 from calfkit_core.formats.run_events import StepEvent
 from calfkit_core.limits import check_topic
 from calfkit_core.values import Frozen, Versioned
@@ -184,6 +185,11 @@ WireMessage: TypeAlias = Annotated[
 
 def decode(data: bytes | None) -> WireMessage:
     """Read a message, or raise a `ValueError` that says why it is not one."""
+    if is_head(data):
+        raise ValueError(
+            "it was sent in pieces, which could not be put together. Either the topic's retention "
+            "has removed some, or the worker ran out of memory at each try"
+        )
     try:
         message: WireMessage = adapter_for(WireMessage).validate_json(data or b"")
     except ValidationError as error:

@@ -48,7 +48,7 @@ def state_too_large(request: Request) -> ErrorReport:
         error_type=FaultTypes.DELIVERY_FAILED,
         message=(
             f"The node on {request.topic!r} answered, but its state is too large for a message. "
-            "Call it with isolate_state=True, or raise max_message_bytes."
+            "Call it with isolate_state=True, or raise max_message_bytes if you set it."
         ),
     )
 

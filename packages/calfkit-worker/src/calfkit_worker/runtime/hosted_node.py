@@ -1,10 +1,12 @@
 """What the parts of a running worker share."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from calfkit_client.broker.pieces import Room
 from calfkit_client.broker.provisioning import Topics
 from calfkit_client.broker.retry import BrokerRetry
 from calfkit_client.broker.transport import Transport
@@ -48,6 +50,8 @@ class HostedNode:
     hosted: Any
     pool: Pool
     open_frames: FrameCount = field(default_factory=FrameCount)
+    rooms: Mapping[str, Room] = field(default_factory=lambda: defaultdict(Room))
+    """For large messages. Calls and replies each have one, so that a run can always go on."""
     throttle: Throttle = field(default_factory=Throttle)
 
     @cached_property

@@ -17,6 +17,7 @@ from calfkit_core.content.files import prompt_in, words_of
 from calfkit_core.content.parts import value_of
 from calfkit_core.faults import ErrorReport, FaultTypes, report_exception
 from calfkit_core.formats import wire
+from calfkit_core.formats.pieces import is_head
 from calfkit_core.formats.wire import Address, CallMessage, ReplyMessage, SignalMessage, WireMessage
 from calfkit_core.ids import derive_id
 from calfkit_core.values import check_message_depth, json_value
@@ -87,7 +88,7 @@ def read(node: Node, topic: SourceTopic, record: Record) -> Delivery:
         delivery.message = _observed(message, record)
     elif isinstance(message, CallMessage):
         delivery.message = message
-    elif forwarded and node.prompt_from and not _is_broken_call(record):
+    elif forwarded and node.prompt_from and not _is_our_own(record):
         delivery.message, delivery.needs_prompt = _triggered(node, record), True
     elif forwarded and isinstance(message, ReplyMessage):
         delivery.message = None if message.report else _chained(node, message, record)
@@ -126,9 +127,9 @@ def _undecodable(reason: str) -> ErrorReport:
     return ErrorReport(error_type=FaultTypes.DELIVERY_UNDECODABLE, message=message)
 
 
-def _is_broken_call(record: Record) -> bool:
+def _is_our_own(record: Record) -> bool:
     found = wire.salvage(record.value)
-    return found is not None and found.kind == "call" and found.reply_to is not None
+    return is_head(record.value) or bool(found and found.kind == "call" and found.reply_to)
 
 
 def _record_id(record: Record) -> str:

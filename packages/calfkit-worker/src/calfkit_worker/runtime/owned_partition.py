@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import suppress
 from enum import StrEnum, auto
 
+from calfkit_client.broker.pieces import is_piece
 from calfkit_client.broker.transport import Jump, Reader, Record, TopicPartition
 from calfkit_core.faults import ErrorReport, FaultTypes
 from calfkit_core.formats.wire import CallMessage
@@ -12,12 +13,12 @@ from calfkit_core.logs import current_run
 from calfkit_worker import telemetry
 from calfkit_worker.engine.entries import SOURCE_TOPICS, Position, SourceTopic
 from calfkit_worker.engine.states import Wait
-from calfkit_worker.runtime import intake
 from calfkit_worker.runtime.admission import admit
 from calfkit_worker.runtime.attempt import Attempt, PartitionParts
 from calfkit_worker.runtime.buffer import Buffer
 from calfkit_worker.runtime.hosted_node import HostedNode
 from calfkit_worker.runtime.intake import Delivery
+from calfkit_worker.runtime.large_inputs import LargeInputs
 from calfkit_worker.runtime.scheduler import Turns
 from calfkit_worker.runtime.sender import Sender
 from calfkit_worker.runtime.step_services import PartitionServices
@@ -61,6 +62,7 @@ class OwnedPartition:
         self._waits = Waits(
             waker, transport, services.control, services.retry, hosted.throttle, self._is_held_up_by
         )
+        self._large = LargeInputs(hosted, self.journal, self._waits.keys.sweep)
         for_steps = PartitionServices(hosted, number, self._waits.approvals)
         sender = Sender(hosted, number, for_steps, self._waits.lost_calls)
         self._parts = PartitionParts(hosted, self.journal, self._waits, for_steps, sender, Turns())
@@ -118,10 +120,14 @@ class OwnedPartition:
         offsets = self.journal.offsets[topic]
         was_rereading = offsets.is_rereading
         for record in records:
-            if offsets.admit(record.offset, record.timestamp):
+            if not offsets.admit(record.offset, record.timestamp):
+                continue
+            if is_piece(record):
+                offsets.finish(record.offset)
+                self.journal.flush_later()
+            else:
                 self._buffers[topic].add(record)
-                delivery = intake.read(self._hosted.node, topic, record)
-                self._tasks.start(self._handle(delivery, offsets))
+                self._tasks.start(self._take(topic, record, offsets))
         if was_rereading and not offsets.is_rereading:
             self._waits.keys.sweep()
 
@@ -164,6 +170,12 @@ class OwnedPartition:
         for topic, offsets in self.journal.offsets.items():
             self._reader.follow(self.topics[topic], offsets.resume_at, offsets.topic_id)
 
+    async def _take(self, topic: SourceTopic, record: Record, offsets: OffsetTracker) -> None:
+        async with self._large.delivery(topic, record, offsets) as delivery:
+            await self._handle(delivery, offsets)
+        self._buffers[topic].remove(record)
+        self._waits.keys.make_way()
+
     async def _handle(self, delivery: Delivery, offsets: OffsetTracker) -> None:
         message, node = delivery.message, self._hosted.node
         current_run.set(message.correlation_id if message else None)
@@ -182,14 +194,14 @@ class OwnedPartition:
             self.journal.flush_soon()  # Nothing else keeps a crash from running it again.
         else:
             self.journal.flush_later()
-        self._buffers[delivery.topic].remove(delivery.record)
-        self._waits.keys.make_way()
 
     def _source_of(self, name: str) -> SourceTopic:
         return "input" if name == self.topics["input"].topic else "returns"
 
     def _is_held_up_by(self, waiters: int) -> bool:
         """Whether slots stand free only because this many calls, which wait, fill the buffer."""
+        if self._large.calls_held:
+            return True  # A large call that waited in memory would keep the room from the others.
         buffer, hosted = self._buffers["input"], self._hosted
         has_free_slots = buffer.records - waiters < hosted.services.max_workers
         return buffer.is_paused and has_free_slots and not hosted.open_frames.is_full

@@ -15,6 +15,9 @@ class Turns:
         self._locks: dict[Hashable, asyncio.Lock] = {}
         self._users: Counter[Hashable] = Counter()
 
+    def is_taken(self, key: Hashable) -> bool:
+        return key in self._locks
+
     @asynccontextmanager
     async def of(self, key: Hashable) -> AsyncIterator[None]:
         self._users[key] += 1

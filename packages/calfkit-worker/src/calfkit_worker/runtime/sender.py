@@ -100,6 +100,7 @@ class Sender:
             abandoned = own and report.error_type == FaultTypes.DELIVERY_ABANDONED
             unheard = call.reply_to is None and entry.step == 0
             if kept := entry.source == cause.source and (abandoned or unheard):
-                await self._outbox.dead_letter(name, report, cause.record, cause.replay_to)
+                record = await self._outbox.whole(cause.record)
+                await self._outbox.dead_letter(name, report, record, cause.replay_to)
         if call.reply_to or not kept:
             await self._outbox.reply(name, call.reply_to, reply)

@@ -5,15 +5,17 @@ from contextlib import suppress
 
 from aiokafka.errors import MessageSizeTooLargeError
 
+from calfkit_client.broker.pieces import Room, send_value, whole
 from calfkit_client.broker.provisioning import Topics
 from calfkit_client.broker.retry import BrokerRetry
 from calfkit_client.broker.transport import Headers, Record, Transport
 from calfkit_client.control.deadletters import DEAD_HEADER, Cause, Origin, producers_headers
+from calfkit_core.content.parts import TextPart
 from calfkit_core.exceptions import ForbiddenTopicError, MissingTopicsError, TopicConfigError
 from calfkit_core.faults import ErrorReport, FaultTypes, stripped, with_details
 from calfkit_core.formats import topics as names
 from calfkit_core.formats import wire
-from calfkit_core.formats.wire import Address, CallMessage, Envelope, ReplyMessage
+from calfkit_core.formats.wire import Address, CallMessage, Envelope, EventMessage, ReplyMessage
 from calfkit_core.logs import get_logger
 from calfkit_worker import telemetry
 from calfkit_worker.engine.endings import is_cancel_of, stamped
@@ -47,6 +49,7 @@ class Outbox:
         self._retry = retry
         self._notices = Tasks(lambda error: logger.debug("A step event was dropped: %r", error))
         self._notice_bytes = 0
+        self._room = Room()
         self._gone: dict[str, float] = {}
         self._handoffs: set[tuple[str, str]] = set()
 
@@ -133,8 +136,18 @@ class Outbox:
         await self._dead_letter(Cause(node=node, report=report), b"", b"")
 
     async def send(self, address: Address, message: Envelope) -> None:
-        key = message.correlation_id.encode()
-        await self.send_bytes(address.topic, key, message.encode(), address.partition)
+        key, value = message.correlation_id.encode(), message.encode()
+        if (size := len(value)) <= self._transport.max_message_bytes:
+            return await self.send_bytes(address.topic, key, value, address.partition)
+        if not self._room.has(size):
+            value = b""  # Many may be waiting, so none keeps a second copy meanwhile.
+        async with self._room.taken(size):
+            value = value or message.encode()
+            return await self.send_bytes(address.topic, key, value, address.partition)
+
+    async def whole(self, record: Record) -> Record:
+        """Fetch what a record stands for, if it was sent in pieces."""
+        return await self._retry(lambda: whole(self._transport, record))
 
     async def send_bytes(
         self,
@@ -147,7 +160,9 @@ class Outbox:
         """Wait for the broker for as long as it takes. Raises only what is in `REFUSED`."""
 
         async def attempt() -> None:
-            await self._transport.send(topic, key, value, partition=partition, headers=headers)
+            await send_value(
+                self._transport, topic, key, value, partition=partition, headers=headers
+            )
 
         await self._retry(lambda: remaking(self._topics, topic, attempt))
 
@@ -159,13 +174,18 @@ class Outbox:
             or self._notice_bytes >= _MAX_NOTICE_BYTES_IN_FLIGHT
         )
         if not (gone or is_full):
-            value = message.encode()
+            if len(value := message.encode()) > self._transport.max_message_bytes:
+                value = (message := _abridged(message)).encode()
             self._notice_bytes += len(value)
-            self._notices.start(self._notify(topic, message.correlation_id.encode(), value))
+            self._notices.start(self._notify(topic, message, value))
 
-    async def _notify(self, topic: str, key: bytes, value: bytes) -> None:
+    async def _notify(self, topic: str, message: Envelope, value: bytes) -> None:
+        key = message.correlation_id.encode()
         try:
-            await self._transport.send(topic, key, value)
+            try:
+                await self._transport.send(topic, key, value)
+            except MessageSizeTooLargeError:
+                await self._transport.send(topic, key, _abridged(message).encode())
         except MissingTopicsError:
             now = self._transport.now()
             self._gone = {name: until for name, until in self._gone.items() if until > now}
@@ -195,13 +215,25 @@ class Outbox:
         return await send(bare, short_key, b"", ())
 
 
+def _abridged(message: Envelope) -> Envelope:
+    """An event is never sent in pieces, as the run's end would then overtake it."""
+    if not isinstance(message, EventMessage):
+        return message
+    blanks = {"parts": [TextPart("[Too large to show]")], "args": None}
+    changes = {name: blank for name, blank in blanks.items() if hasattr(message.event, name)}
+    return message.model_copy(update={"event": message.event.model_copy(update=changes)})
+
+
 def _ever_smaller(node: str, reply: ReplyMessage) -> Iterator[ReplyMessage]:
     yield reply
     reply = reply.model_copy(update={"state": None, "deps": None, "state_elided": True})
     yield reply
     report = reply.report or ErrorReport(
         error_type=FaultTypes.DELIVERY_FAILED,
-        message="The output is too large for a message. Return less, or raise max_message_bytes.",
+        message=(
+            "The output is too large for a message. Return less than 64 MiB, or than "
+            "max_message_bytes if that is set."
+        ),
         origin_node_id=node,
     )
     yield reply.model_copy(update={"parts": [], "report": stripped(report)})

@@ -14,7 +14,8 @@ fenced, so one is written only after whatever makes it right is confirmed.
 
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, TypeAlias
 
 from pydantic import ValidationError
 
@@ -22,13 +23,16 @@ from calfkit_client.broker.retry import BrokerRetry
 from calfkit_client.broker.transport import Record, TopicPartition, Transport, read_range
 from calfkit_core.content.parts import adapter_for, explain
 from calfkit_core.exceptions import TopicConfigError
+from calfkit_core.formats.pieces import PIECE_BYTES
 from calfkit_core.ids import new_id
 from calfkit_worker.config import FanoutConfig
 from calfkit_worker.engine.entries import Seal
 from calfkit_worker.store.chunks import Chunks, Keys, Name, key_of
 
 _CLAIM = b"claim."
-_CHUNK_BYTES = 512 * 1024
+_BYTES_AT_ONCE = 4 * 1024 * 1024
+
+_Records: TypeAlias = Sequence[tuple[bytes, bytes | memoryview | None]]
 
 
 class FencedError(Exception):
@@ -50,12 +54,12 @@ class FencedLog:
         self._partition = partition
         self._config = config
         self._retry = retry
-        self._chunk_bytes = min(_CHUNK_BYTES, transport.max_message_bytes // 2)
+        self._chunk_bytes = min(PIECE_BYTES, transport.max_message_bytes // 2)
         self._epoch = 0
         self._expected = 0
         """The offset of the next record, if nobody else has written."""
         self._appends = 0
-        self._added: list[tuple[bytes, bytes | None]] = []
+        self._added: list[tuple[bytes, memoryview]] = []
         self._superseded: Keys = []
         """To be removed once `_added` is confirmed."""
         self._garbage: Keys = []
@@ -95,8 +99,8 @@ class FencedLog:
 
     def add(self, value: bytes) -> Keys:
         """Put a value in the next append."""
-        size = self._chunk_bytes
-        chunks = [value[start : start + size] for start in range(0, len(value), size)]
+        size, view = self._chunk_bytes, memoryview(value)
+        chunks = [view[start : start + size] for start in range(0, len(value), size)]
         name = Name(self._epoch, self._appends, len(self._added))
         keys = [key_of(name, number, len(chunks)) for number in range(len(chunks))]
         self._added += zip(keys, chunks, strict=True)
@@ -112,7 +116,7 @@ class FencedLog:
 
     async def append(self) -> None:
         """Write what was added, and return once it is sure to count. Call it one at a time."""
-        records = [*((key, None) for key in self._garbage), *self._added]
+        records: _Records = [*((key, None) for key in self._garbage), *self._added]
         superseded = self._superseded
         self._added, self._superseded, self._garbage = [], [], []
         self._appends += 1
@@ -122,10 +126,13 @@ class FencedLog:
             self._expected = offsets[-1] + 1
         self._garbage += superseded
 
-    async def _write(self, records: Sequence[tuple[bytes, bytes | None]]) -> list[int]:
-        offsets = await self._retry(lambda: self._transport.append(self._partition, records))
-        if offsets[0] < self._expected:
-            raise FencedError()  # The log was cut short, and may have lost the claim.
+    async def _write(self, records: _Records) -> list[int]:
+        offsets: list[int] = []
+        for some in _copied_in_groups(records):
+            written = await self._retry(partial(self._transport.append, self._partition, some))
+            if written[0] < (offsets[-1] if offsets else self._expected):
+                raise FencedError()  # The log was cut short, and may have lost the claim.
+            offsets += written
         return offsets
 
     async def _check(self, offsets: list[int]) -> None:
@@ -161,6 +168,19 @@ def unreadable(keys: Keys, reason: str) -> TopicConfigError:
         f"The journal record {keys[0].decode()} cannot be read ({reason}). If a newer Calfkit "
         "wrote it, upgrade this worker."
     )
+
+
+def _copied_in_groups(records: _Records) -> Iterator[list[tuple[bytes, bytes | None]]]:
+    """A large value is not to be in memory a second time, as its chunks."""
+    group: list[tuple[bytes, bytes | None]] = []
+    size = 0
+    for key, value in records:
+        if size >= _BYTES_AT_ONCE:
+            yield group
+            group, size = [], 0
+        group.append((key, None if value is None else bytes(value)))
+        size += len(value or b"")
+    yield group
 
 
 def _yield_to_claim(record: Record) -> None:

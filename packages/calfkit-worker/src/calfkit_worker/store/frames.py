@@ -18,6 +18,8 @@ Queue: TypeAlias = Literal["due", "retry"]
 
 _DECODED_BYTES = 2 * 1024 * 1024
 """Of entries. The last frame that was used stays decoded, however large it is."""
+_BOUND_BYTES = 1024 * 1024
+"""SQLite copies a value that is bound to a statement, twice. A larger one goes in as a blob."""
 
 _SCHEMA = """
 CREATE TABLE entries (frame, step, keys, value);
@@ -62,15 +64,27 @@ class OpenFrames:
         return frame
 
     def replay(self, frame_id: str) -> Frame:
-        query = "SELECT value FROM entries WHERE frame = ? ORDER BY step"
-        return replay(self._node, self._column(query, frame_id))
+        query = (
+            "SELECT rowid, CASE WHEN length(value) <= ? THEN value END FROM entries "
+            "WHERE frame = ? ORDER BY step"
+        )
+        rows = self._db.execute(query, [_BOUND_BYTES, frame_id]).fetchall()
+        return replay(self._node, (value or self._value_in(row) for row, value in rows))
 
     def add_entry(self, frame_id: str, step: int, keys: Keys, value: bytes) -> None:
+        is_large = len(value) > _BOUND_BYTES
         self._db.execute(
-            "INSERT INTO entries VALUES (?, ?, ?, ?) ON CONFLICT (frame, step) "
+            f"INSERT INTO entries VALUES (?, ?, ?, {'zeroblob(?)' if is_large else '?'}) "
+            "ON CONFLICT (frame, step) "
             "DO UPDATE SET keys = keys || ' ' || excluded.keys, value = excluded.value",
-            [frame_id, step, b" ".join(keys).decode(), value],
+            [frame_id, step, b" ".join(keys).decode(), len(value) if is_large else value],
         )
+        if is_large:
+            query = "SELECT rowid FROM entries WHERE frame = ? AND step = ?"
+            with self._db.blobopen(
+                "entries", "value", *self._column(query, frame_id, step)
+            ) as blob:
+                blob.write(value)
 
     def with_entries(self) -> Iterator[tuple[str, bool]]:
         """Give each frame that has entries, oldest first, and whether it has them all."""
@@ -171,6 +185,10 @@ class OpenFrames:
         self._decoded_bytes += size
         while self._decoded_bytes > _DECODED_BYTES and len(self._decoded) > 1:
             self._decoded_bytes -= self._decoded.popitem(last=False)[1][1]
+
+    def _value_in(self, row: int) -> bytes:
+        with self._db.blobopen("entries", "value", row, readonly=True) as blob:
+            return blob.read()
 
     def _column(self, query: str, *parameters: object) -> list[Any]:
         return [row[0] for row in self._db.execute(query, parameters)]

@@ -1,5 +1,7 @@
 """Which records of one partition are finished."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -21,6 +23,8 @@ class OffsetTracker:
         """Every unfinished offset that is known, in order."""
         self._awaited = list(reversed(self._open))
         """Those that were restored and are not yet read again, the lowest last."""
+        self._restored = position.next
+        self._being_read: set[int] = set()
         self._next = position.next
         """Nothing from here on was started or finished."""
         self._newest = position.newest or 0
@@ -35,7 +39,17 @@ class OffsetTracker:
     @property
     def is_rereading(self) -> bool:
         """Whether a record that an earlier owner left unfinished has yet to come again."""
-        return bool(self._awaited)
+        return bool(self._awaited or self._being_read)
+
+    @contextmanager
+    def reading(self, offset: int) -> Iterator[bool]:
+        """Cover a record that takes time to read. Give whether an earlier owner had it."""
+        if is_read_again := offset < self._restored:
+            self._being_read.add(offset)
+        try:
+            yield is_read_again
+        finally:
+            self._being_read.discard(offset)
 
     def admit(self, offset: int, timestamp: int) -> bool:
         """Return whether a record that was just read is to be handled."""
@@ -67,6 +81,10 @@ class OffsetTracker:
 
     def start(self, offset: int) -> None:
         self._count(offset, 1, 1)
+
+    def blame(self, offset: int) -> None:
+        """Count a crash from now on against a record, though its step has not started."""
+        self._count(offset, 0, 1)
 
     def forgive_crash(self, offset: int) -> None:
         """The attempt was stopped from outside, so the record is not to blame."""

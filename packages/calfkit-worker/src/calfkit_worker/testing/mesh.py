@@ -7,7 +7,6 @@ from typing import Any
 from calfkit_client.broker.provisioning import ProvisioningConfig
 from calfkit_client.client import Client
 from calfkit_core.formats.topics import NodeTopics
-from calfkit_core.limits import DEFAULT_MAX_MESSAGE_BYTES
 from calfkit_core.logs import get_logger
 from calfkit_worker.contract.node import node_of
 from calfkit_worker.nodes.definition import BaseNodeDef
@@ -29,7 +28,7 @@ class MemoryMesh:
         self,
         *nodes: BaseNodeDef,
         max_workers: int = 32,
-        max_message_bytes: int = DEFAULT_MAX_MESSAGE_BYTES,
+        max_message_bytes: int | None = None,
         **client_options: Any,
     ) -> None:
         transport = MemoryTransport(MemoryBroker(), max_message_bytes)

@@ -37,11 +37,10 @@ class MemoryTransport:
 
     waits_for_replicas = True
 
-    def __init__(
-        self, broker: MemoryBroker, max_message_bytes: int = DEFAULT_MAX_MESSAGE_BYTES
-    ) -> None:
+    def __init__(self, broker: MemoryBroker, max_message_bytes: int | None = None) -> None:
         self.broker = broker
-        self.max_message_bytes = max_message_bytes
+        self.max_message_bytes = max_message_bytes or DEFAULT_MAX_MESSAGE_BYTES
+        self.sends_pieces = max_message_bytes is None
         self.reported: list[Trouble] = []
 
     def troubles(self) -> list[Trouble]:

@@ -2,11 +2,13 @@
 
 from aiokafka.errors import MessageSizeTooLargeError
 
+from calfkit_client.broker.pieces import Room, is_piece, size_of
 from calfkit_client.broker.transport import Jump, Record, TopicPartition
 from calfkit_client.control.deadletters import ORIGIN_HEADER, Origin, producers_headers
 from calfkit_core.faults import ErrorReport, FaultTypes
 from calfkit_core.formats import wire
 from calfkit_core.formats.namespace import NAMESPACE_HEADER, Namespace
+from calfkit_core.formats.pieces import is_head
 from calfkit_core.formats.wire import Address, ReplyMessage
 from calfkit_core.ids import derive_id
 from calfkit_core.limits import MAX_HANDOFFS
@@ -29,12 +31,19 @@ class Copier:
         self._node = node
         self._outbox = outbox
         self._namespace = namespace
+        self._room = Room()
         self._has_met_stranger = False
 
     async def copy(self, record: Record) -> None:
-        node = self._node
-        if self._is_anothers_call(record):
+        if is_piece(record) or self._is_anothers_call(record):
             return None
+        if not is_head(record.value):
+            return await self._copy(record)
+        async with self._room.taken(size_of(record)):
+            return await self._copy(await self._outbox.whole(record))
+
+    async def _copy(self, record: Record) -> None:
+        node = self._node
         if not (node.only_observes or node.prompt_from) and (fault := _fault_in(record)):
             return await self._pass_on(fault)
         origin = Origin.at(record).model_copy(update={"namespace": self._namespace.name})

@@ -12,6 +12,7 @@ from aiokafka import AIOKafkaConsumer, AIOKafkaProducer
 from aiokafka.admin import AIOKafkaAdminClient
 
 from calfkit_client.broker.kafka.profile import PROFILES, BrokerProfile
+from calfkit_core.limits import DEFAULT_MAX_MESSAGE_BYTES
 from calfkit_core.optional import require
 
 _DEFAULT_FETCH_BYTES = 50 * 1024 * 1024
@@ -62,7 +63,7 @@ def check_options(options: Mapping[str, Any], where: str, *clients: type) -> dic
 @dataclass(frozen=True)
 class KafkaOptions:
     servers: tuple[str, ...]
-    max_message_bytes: int
+    chosen_limit: int | None
     profile: BrokerProfile | None
     security: Any = field(repr=False)
     shared: Mapping[str, Any] = field(repr=False)
@@ -71,7 +72,7 @@ class KafkaOptions:
 
     @classmethod
     def parse(
-        cls, servers: tuple[str, ...], max_message_bytes: int, broker_kwargs: Mapping[str, Any]
+        cls, servers: tuple[str, ...], chosen_limit: int | None, broker_kwargs: Mapping[str, Any]
     ) -> "KafkaOptions":
         given = dict(broker_kwargs)
         security, profile = given.pop("security", None), given.pop("broker_profile", None)
@@ -82,7 +83,11 @@ class KafkaOptions:
             shared |= _security_options(security)
             security = copy.copy(security)
             security.ssl_context = shared["ssl_context"]  # FastStream supplies no default one.
-        return cls(servers, max_message_bytes, PROFILES.get(profile), security, shared)
+        return cls(servers, chosen_limit, PROFILES.get(profile), security, shared)
+
+    @property
+    def max_message_bytes(self) -> int:
+        return self.chosen_limit or DEFAULT_MAX_MESSAGE_BYTES
 
     @property
     def request_timeout(self) -> float:

@@ -60,6 +60,10 @@ class KafkaTransport:
         return self.options.max_message_bytes
 
     @property
+    def sends_pieces(self) -> bool:
+        return self.options.chosen_limit is None
+
+    @property
     def waits_for_replicas(self) -> bool:
         return self.options.producer()["acks"] in ("all", -1)
 
