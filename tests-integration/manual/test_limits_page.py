@@ -70,6 +70,7 @@ def test_page_agrees_with_the_code():
         ],
         "The same, for a consult that was handed off": [WINDOWS.handed_off],
         "Memory of a cancel": [frame.CANCEL_MEMORY],
+        "A `delay=` or a `Sleep`": [limits.MAX_DELAY_DAYS * UNITS["days"]],
         "Life of a dead letter": [int(letters.configs["retention.ms"]) / 1000],
         "A node's name": [longest(limits.check_node_name)],
         "A tool's name": [longest(limits.check_tool_name)],

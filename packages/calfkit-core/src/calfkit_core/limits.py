@@ -24,6 +24,7 @@ MAX_STEPS_PER_FRAME = 100_000
 MAX_OPEN_FRAMES = 50_000
 MAX_ATTEMPTS = 3
 FAILED_FRAME_MEMORY = 7 * 24 * 3600.0
+MAX_DELAY_DAYS = 3650
 MAX_SPARE_THREADS = 3
 MAX_DESCRIPTION_CHARS = 512
 MAX_CORRELATION_ID_CHARS = 256
@@ -72,6 +73,16 @@ def check_seconds(name: str, value: float | None) -> float | None:
         isinstance(value, int | float) and 0 < value <= sys.float_info.max
     ):
         raise ValueError(f"{name} must be a positive number of seconds, not {value!r}.")
+    return value
+
+
+def check_delay(name: str, value: float) -> float:
+    is_number = isinstance(value, int | float) and not isinstance(value, bool)
+    if not (is_number and 0 <= value <= MAX_DELAY_DAYS * 24 * 3600):
+        raise ValueError(
+            f"{name} must be a number of seconds, from 0 up to {MAX_DELAY_DAYS:,} days, and not "
+            f"{value!r:.80}."
+        )
     return value
 
 

@@ -40,6 +40,7 @@ class NamespacedTransport:
 
     def __init__(self, broker: Transport, namespace: Namespace) -> None:
         self._broker = broker
+        self.clock = broker.clock
         self._namespace = namespace
         self._topic = namespace.topic
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
+from calfkit_client.broker.clock import Clock
 from calfkit_core.exceptions import MeshUnavailableError, TopicConfigError
 from calfkit_core.limits import check_count
 
@@ -183,6 +184,9 @@ class Transport(Protocol):
 
     @property
     def waits_for_replicas(self) -> bool: ...
+
+    @property
+    def clock(self) -> Clock: ...
 
     def troubles(self) -> list[Trouble]:
         """Say what keeps this connection from making progress, without asking the broker."""

@@ -117,9 +117,10 @@ class Attempt:
         if stop := stop or reason_to_refuse(situation):
             return self._halt(message, stop)
         run, deadline = frame.call.correlation_id, frame.call.deadline
-        limit = Interruption(asyncio.timeout(deadline and deadline - situation.now))
+        seconds = deadline and deadline - situation.now
         try:
-            async with limit.timeout:
+            async with self._services.transport.clock.timeout(seconds, "work") as timeout:
+                limit = Interruption(timeout)
                 with self._parts.waits.cancels.interruptible(run, limit):
                     return await self._take_in_turn(message, limit)
         except TimeoutError:

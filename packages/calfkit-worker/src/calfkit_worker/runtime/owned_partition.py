@@ -58,7 +58,9 @@ class OwnedPartition:
         self._frame_turns = Turns()
         self._attempts: dict[Attempt, None] = {}
         self._frames_counted = 0
-        waker = Waker(node, number, self.journal, services.outbox, self._tasks, transport.now)
+        waker = Waker(
+            node, number, self.journal, services.outbox, self._tasks, transport.now, transport.clock
+        )
         self._waits = Waits(
             waker, transport, services.control, services.retry, hosted.throttle, self._is_held_up_by
         )

@@ -113,7 +113,9 @@ class Presence:
     async def _keep_beating(self) -> None:
         while True:
             with suppress(TimeoutError):
-                async with asyncio.timeout(self._config.heartbeat_interval):
+                async with self._transport.clock.timeout(
+                    self._config.heartbeat_interval, "routine"
+                ):
                     await self._changed.wait()
             try:
                 await self._retry(self._beat)

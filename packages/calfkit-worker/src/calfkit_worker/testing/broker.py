@@ -9,6 +9,7 @@ from itertools import count
 
 from calfkit_client.broker.transport import GroupListener, Headers, TopicPartition, TopicSpec
 from calfkit_core.exceptions import MissingTopicsError
+from calfkit_worker.testing.clock import MovableClock
 
 _RECORDS_PER_READ = 500
 
@@ -38,7 +39,8 @@ class Log:
 
 class MemoryBroker:
     def __init__(self, now: Callable[[], float] = time.time) -> None:
-        self.now = now
+        self.clock = MovableClock(now)
+        self.now: Callable[[], float] = self.clock.now
         self.specs: dict[str, TopicSpec] = {}
         self.logs: dict[TopicPartition, Log] = {}
         self.groups: dict[str, Group] = {}
@@ -115,6 +117,7 @@ class MemoryBroker:
         """Use up an offset, as the end of a transaction or an aborted record does."""
         log = self.log(partition)
         log.end += 1
+        self.clock.stir()
         for wake in log.on_append:
             wake()
         return log.end - 1

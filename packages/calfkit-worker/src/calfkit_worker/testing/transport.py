@@ -41,6 +41,7 @@ class MemoryTransport:
         self.broker = broker
         self.max_message_bytes = max_message_bytes or DEFAULT_MAX_MESSAGE_BYTES
         self.sends_pieces = max_message_bytes is None
+        self.clock = broker.clock
         self.reported: list[Trouble] = []
 
     def troubles(self) -> list[Trouble]:

@@ -31,7 +31,8 @@ class Approvals:
             await self._control.put(self._table, approval_id, row)
             on_listed()
             try:
-                async with asyncio.timeout(row.expires and row.expires - self._waker.now()):
+                seconds = row.expires and row.expires - self._waker.now()
+                async with self._waker.clock.timeout(seconds, "wait"):
                     await decided.wait()
             except TimeoutError:
                 await self._deny_as_late(approval_id)

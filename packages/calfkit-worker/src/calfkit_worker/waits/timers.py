@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable
-from contextlib import suppress
 from math import inf
 
 from calfkit_worker.engine.frame import THROTTLED, Frame
@@ -65,11 +64,7 @@ class Timers:
     async def _sleep_until(self, due: float) -> None:
         self._sleeps_until = due
         self._is_overtaken.clear()
-        # The wall clock may jump, as when a machine wakes, and the loop's own clock does not.
-        seconds = min(max(due - self._waker.now(), 0) + 0.001, control.SWEEP_INTERVAL)
-        with suppress(TimeoutError):
-            async with asyncio.timeout(None if due == inf else seconds):
-                await self._is_overtaken.wait()
+        await self._waker.sleep_until(due, self._is_overtaken)
 
     def _fire(self, frame: Frame) -> None:
         now, timers = self._waker.now(), [t for t in timers_of(frame) if not t.is_retry]

@@ -9,6 +9,7 @@ from typing import Any
 import aiokafka
 from aiokafka import errors
 
+from calfkit_client.broker.clock import Clock
 from calfkit_client.broker.kafka.admin import KafkaAdmin
 from calfkit_client.broker.kafka.cluster import FIRST, LAST, Cluster
 from calfkit_client.broker.kafka.errors import explain_failure_to_connect, translated
@@ -45,6 +46,7 @@ _CONNECT_TIMEOUT = 8.0
 class KafkaTransport:
     """`Transport` on Kafka."""
 
+    clock = Clock()
     _cluster: Cluster
     _writer: KafkaWriter
     _admin: KafkaAdmin
