@@ -47,6 +47,7 @@ SECTIONS = [
 UNEXPORTED = {
     "calfkit_client.control.approvals": "Approvals",
     "calfkit_client.control.directory": "Mesh",
+    "calfkit_client.runs.gateway": "Starter",
     "calfkit_client.runs.starts": "RunOptions",
     "calfkit_core.events": "Backend StatefulBackend",
     "calfkit_core.permissions": "PermissionPolicy",
@@ -57,7 +58,7 @@ UNEXPORTED = {
 }
 MADE_BY_CALFKIT = {
     *("AgentGateway", "Approvals", "BaseNodeDef", "Client", "EventStream", "InvocationHandle"),
-    *("InvocationResult", "Lifecycle", "Mesh"),
+    *("Conversation", "Starter", "InvocationResult", "Lifecycle", "Mesh"),
 }
 SHOWN_DUNDERS = {"__init__", "__call__", "__aenter__", "__aiter__", "__add__"}
 FUNCTIONS = ast.FunctionDef | ast.AsyncFunctionDef

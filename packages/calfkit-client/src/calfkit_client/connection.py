@@ -16,6 +16,7 @@ from calfkit_client.inbox.leases import RENEW_EVERY, Leases
 from calfkit_client.inbox.reader import Inbox
 from calfkit_client.tables.approvals import ApprovalTable
 from calfkit_client.tables.directory import Directory
+from calfkit_client.tables.spreads import Spreads
 from calfkit_core.exceptions import CalfkitError, ClientClosedError, MissingTopicsError
 from calfkit_core.formats.namespace import Namespace
 from calfkit_core.formats.rows import Cancellation
@@ -70,8 +71,9 @@ class Connection:
         self._loss = asyncio.Event()
         inbox_topic = settings.named_inbox or settings.own_inbox
         self.inbox = Inbox(transport, self.topics, inbox_topic, self._loss.set)
+        self._spreads = Spreads(transport, self.topics, timeout)
         self.dispatcher = Dispatcher(
-            transport, self.namespace, self.topics, self.directory, self.inbox
+            transport, self.namespace, self.topics, self.directory, self.inbox, self._spreads
         )
         self._upkeep: asyncio.Task[None] | None = None
         self._opening = asyncio.Lock()
@@ -97,7 +99,7 @@ class Connection:
         """Go on following a run that another event loop's connection was following."""
         await self.open_inbox()
         taken = self.inbox.feed(feed.correlation_id, feed.own_start_id)
-        taken.expires_at = feed.expires_at
+        taken.expires_at, taken.conversation = feed.expires_at, feed.conversation
         if start := earlier.dispatcher.watched.get(feed):
             self.dispatcher.watched[taken] = start
         self.inbox.catch_up(taken)
@@ -122,7 +124,7 @@ class Connection:
             self._upkeep.cancel()
         parts = self.inbox, self.directory, self.approvals, self.cancellations, self.leases
         try:
-            await asyncio.gather(*(part.close() for part in parts))
+            await asyncio.gather(*(part.close() for part in parts), self._spreads.close())
             if self._upkeep:
                 await asyncio.wait([self._upkeep])
             if delete_inbox:

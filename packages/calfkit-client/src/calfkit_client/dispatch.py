@@ -1,8 +1,10 @@
 """Hands starts to the broker, and sends again those that the broker may have lost."""
 
+import asyncio
 from collections import deque
+from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from calfkit_client.broker.pieces import send_value
 from calfkit_client.broker.provisioning import Topics
@@ -10,10 +12,11 @@ from calfkit_client.broker.transport import TopicInfo, TopicPartition, Transport
 from calfkit_client.inbox.feed import Feed
 from calfkit_client.inbox.reader import Inbox
 from calfkit_client.tables.directory import Directory
+from calfkit_client.tables.spreads import Spreads
 from calfkit_core.exceptions import MissingTopicsError
 from calfkit_core.faults import FaultTypes
 from calfkit_core.formats.namespace import Namespace
-from calfkit_core.formats.wire import ReplyMessage
+from calfkit_core.formats.wire import CONVERSATION_HEADER, ReplyMessage
 from calfkit_core.logs import get_logger
 
 logger = get_logger("client")
@@ -53,6 +56,7 @@ class Dispatcher:
         topics: Topics,
         directory: Directory,
         inbox: Inbox,
+        spreads: Spreads,
     ) -> None:
         self.watched: WeakKeyDictionary[Feed, SentStart] = WeakKeyDictionary()
         self._transport = transport
@@ -60,9 +64,17 @@ class Dispatcher:
         self._topics = topics
         self._directory = directory
         self._inbox = inbox
+        self._spreads = spreads
+        self._turns: WeakValueDictionary[tuple[str, str], asyncio.Lock] = WeakValueDictionary()
         self._known: dict[str, TopicInfo] = {}
         self._unheard: deque[tuple[Feed, int]] = deque()
         self._unheard_bytes = 0
+
+    def in_order(self, topic: str, conversation: str | None) -> AbstractAsyncContextManager[None]:
+        """Keeps the order of turns that are sent at once."""
+        if conversation is None:
+            return nullcontext()
+        return self._turns.setdefault((topic, conversation), asyncio.Lock())
 
     async def send(self, feed: Feed, topic: str, agent: str | None, value: bytes) -> None:
         if info := self._known.get(topic):
@@ -137,9 +149,14 @@ class Dispatcher:
         self, feed: Feed, topic: str, info: TopicInfo, value: bytes, number: int | None = None
     ) -> None:
         key, now = feed.correlation_id.encode(), self._transport.now()
-        if number is None or number >= info.partitions:
+        headers = [(CONVERSATION_HEADER, feed.conversation.encode())] if feed.conversation else []
+        if feed.conversation:
+            number = await self._spreads.partition(topic, feed.conversation, info.partitions)
+        elif number is None or number >= info.partitions:
             number = partition_of(key, info.partitions)
-        offset = await send_value(self._transport, topic, key, value, partition=number)
+        offset = await send_value(
+            self._transport, topic, key, value, partition=number, headers=headers
+        )
         partition = TopicPartition(topic, number)
         self.watched[feed] = SentStart(value, partition, offset, info.id, now, now)
 

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from calfkit_client.control.approvals import PendingApproval
     from calfkit_client.control.directory import AgentInfo, ToolboxInfo, ToolNodeInfo
     from calfkit_client.runs.event_stream import EventStream
-    from calfkit_client.runs.gateway import AgentGateway, Dispatch
+    from calfkit_client.runs.gateway import AgentGateway, Conversation, Dispatch
     from calfkit_client.runs.handles import InvocationHandle
     from calfkit_client.runs.results import InvocationResult
     from calfkit_core.budget import Budget, Pricing
@@ -83,7 +83,7 @@ else:
             "calfkit_client.client": "Client",
             "calfkit_client.control.directory": "AgentInfo ToolNodeInfo ToolboxInfo",
             "calfkit_client.runs.event_stream": "EventStream",
-            "calfkit_client.runs.gateway": "AgentGateway Dispatch",
+            "calfkit_client.runs.gateway": "AgentGateway Conversation Dispatch",
             "calfkit_client.runs.handles": "InvocationHandle",
             "calfkit_client.broker.provisioning": "ProvisioningConfig",
             "calfkit_client.runs.results": "InvocationResult",
@@ -149,6 +149,7 @@ __all__ = [
     "ConsumerFn",
     "ConsumerNode",
     "ControlPlaneConfig",
+    "Conversation",
     "Deny",
     "DenyAll",
     "DeserializationError",

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from calfkit_client.control.approvals import PendingApproval
     from calfkit_client.control.directory import AgentInfo, ToolboxInfo, ToolNodeInfo
     from calfkit_client.runs.event_stream import EventStream
-    from calfkit_client.runs.gateway import AgentGateway, Dispatch
+    from calfkit_client.runs.gateway import AgentGateway, Conversation, Dispatch
     from calfkit_client.runs.handles import InvocationHandle
     from calfkit_client.runs.results import InvocationResult
     from calfkit_core.formats.run_events import (
@@ -31,7 +31,7 @@ else:
             "calfkit_client.client": "Client",
             "calfkit_client.control.directory": "AgentInfo ToolboxInfo ToolNodeInfo",
             "calfkit_client.runs.event_stream": "EventStream",
-            "calfkit_client.runs.gateway": "AgentGateway Dispatch",
+            "calfkit_client.runs.gateway": "AgentGateway Conversation Dispatch",
             "calfkit_client.runs.handles": "InvocationHandle",
             "calfkit_client.runs.results": "InvocationResult",
             "calfkit_core.limits": "DEFAULT_FIREHOSE_BUFFER_SIZE DEFAULT_MAX_MESSAGE_BYTES",
@@ -49,6 +49,7 @@ __all__ = [
     "AgentInfo",
     "AgentMessageEvent",
     "Client",
+    "Conversation",
     "Dispatch",
     "EventStream",
     "HandoffEvent",

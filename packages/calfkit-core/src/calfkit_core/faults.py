@@ -49,6 +49,7 @@ class FaultTypes:
     DEADLINE_EXCEEDED: Final = "calf.deadline.exceeded"
     RUN_CANCELLED: Final = "calf.run.cancelled"
     RUN_DUPLICATE: Final = "calf.run.duplicate"
+    RUN_ERASED: Final = "calf.run.erased"
     RUN_NOT_RESUMABLE: Final = "calf.run.not_resumable"
 
     SEAM_ERRORS: Final = "calf.seam_errors"

@@ -25,6 +25,8 @@ MAX_OPEN_FRAMES = 50_000
 MAX_ATTEMPTS = 3
 FAILED_FRAME_MEMORY = 7 * 24 * 3600.0
 MAX_DELAY_DAYS = 3650
+LATE_ANSWER_PATIENCE = 10.0
+"""How long a conversation waits to learn what became of the calls of a turn that was cut off."""
 MAX_SPARE_THREADS = 3
 MAX_DESCRIPTION_CHARS = 512
 MAX_CORRELATION_ID_CHARS = 256
@@ -56,13 +58,21 @@ def _check(pattern: re.Pattern[str], name: str, what: str, rule: str) -> str:
 
 
 def check_correlation_id(value: str) -> str:
+    return _check_id(value, "correlation id")
+
+
+def check_conversation_id(value: str) -> str:
+    return _check_id(value, "conversation id")
+
+
+def _check_id(value: str, what: str) -> str:
     if not (
         isinstance(value, str)
         and 0 < len(value) <= MAX_CORRELATION_ID_CHARS
         and value.isprintable()
     ):
         raise ValueError(
-            f"{value!r:.80} is not a valid correlation id. Use a string of 1 to "
+            f"{value!r:.80} is not a valid {what}. Use a string of 1 to "
             f"{MAX_CORRELATION_ID_CHARS} printable characters."
         )
     return value

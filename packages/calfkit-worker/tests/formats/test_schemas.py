@@ -10,7 +10,7 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from calfkit_client.control.deadletters import Cause, Origin
 from calfkit_core.formats.pieces import Head
-from calfkit_core.formats.rows import ApprovalsRow, Bookmark, Cancellation, Heartbeat, Lease
+from calfkit_core.formats.rows import ApprovalsRow, Bookmark, Cancellation, Heartbeat, Lease, Spread
 from calfkit_core.formats.wire import WireMessage
 from calfkit_worker.engine.entries import JournalRecord, Seal
 
@@ -23,6 +23,7 @@ FORMATS = {
     "approval": ApprovalsRow,
     "bookmark": Bookmark,
     "lease": Lease,
+    "spread": Spread,
     "dead-letter": Cause,
     "origin": Origin,
     "journal": JournalRecord,

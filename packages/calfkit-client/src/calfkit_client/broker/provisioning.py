@@ -22,6 +22,8 @@ _COMPACTION_TUNING = {
     "min.cleanable.dirty.ratio": "0.1",
     # A writer reads back what it did not expect, which must not have been cleaned by then.
     "min.compaction.lag.ms": str(5 * _MINUTE_MS),
+    # However little has changed, what was erased is gone within this time.
+    "max.compaction.lag.ms": str(60 * _MINUTE_MS),
     "delete.retention.ms": str(10 * _MINUTE_MS),
 }
 

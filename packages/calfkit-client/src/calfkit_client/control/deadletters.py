@@ -1,5 +1,6 @@
 """Records that no node could handle, kept whole with the reason."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 from pydantic import ValidationError
@@ -8,8 +9,10 @@ from calfkit_client.broker.pieces import send_value, whole
 from calfkit_client.broker.transport import Headers, Record, TopicPartition, Transport, read_range
 from calfkit_core.content.parts import explain
 from calfkit_core.faults import ErrorReport
+from calfkit_core.formats import wire
 from calfkit_core.formats.namespace import Namespace
 from calfkit_core.formats.topics import DEAD_LETTERS
+from calfkit_core.formats.wire import CallMessage
 from calfkit_core.ids import new_id
 from calfkit_core.logs import get_logger
 from calfkit_core.values import Versioned
@@ -109,4 +112,15 @@ async def replay(transport: Transport, letter: DeadLetter) -> None:
     headers = [*producers_headers(record), (REPLAY_HEADER, new_id().encode())]
     if cause.origin.topic != cause.replay_to:
         headers.append((ORIGIN_HEADER, cause.origin.encode()))
-    await send_value(transport, cause.replay_to, record.key or b"", record.value, headers=headers)
+    # A turn must go to the partition that has its conversation.
+    partition = cause.origin.partition if _is_turn(record) else None
+    key = record.key or b""
+    await send_value(
+        transport, cause.replay_to, key, record.value, partition=partition, headers=headers
+    )
+
+
+def _is_turn(record: Record) -> bool:
+    with suppress(ValueError):
+        return isinstance(call := wire.decode(record.value), CallMessage) and bool(call.turn_of)
+    return False

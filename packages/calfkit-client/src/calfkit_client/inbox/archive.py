@@ -15,6 +15,7 @@ from calfkit_client.broker.transport import (
     Transport,
 )
 from calfkit_core.exceptions import MissingTopicsError
+from calfkit_core.formats.wire import ERASURE_HEADER
 
 _SLOTS = 2**16
 # A reader moves to another offset only once its fetch in flight is answered.
@@ -84,7 +85,8 @@ class Archive:
                         each.records = found[each.key]
         finally:
             shelf.requests.remove(request)
-        return [await whole(self._transport, record) for record in request.records or ()]
+        records = _since_erasure(request.records or [])
+        return [await whole(self._transport, record) for record in records]
 
     def keep_only(self, topics: Collection[str]) -> None:
         self._shelves = {topic: shelf for topic, shelf in self._shelves.items() if topic in topics}
@@ -126,3 +128,9 @@ class Archive:
                 partition, range(max(span.start, stored.start), span.stop), keep
             )
         return found
+
+
+def _since_erasure(records: list[Record]) -> list[Record]:
+    """Of a run that was erased, only word of that remains, until its id is used again."""
+    marks = [n for n, record in enumerate(records) if ERASURE_HEADER in dict(record.headers)]
+    return (records[marks[-1] + 1 :] or records[-1:]) if marks else records

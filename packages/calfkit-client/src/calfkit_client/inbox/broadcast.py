@@ -4,7 +4,7 @@ import asyncio
 from collections import deque
 from weakref import WeakSet
 
-from calfkit_core.formats.wire import EventMessage, ReplyMessage, WireMessage
+from calfkit_core.formats.wire import KEEPER, EventMessage, ReplyMessage, WireMessage
 from calfkit_core.limits import MAX_ENCODED_BYTES
 
 _REMEMBERED_REPLIES = 4096
@@ -59,7 +59,9 @@ class Broadcast:
 
     def offer(self, message: WireMessage, size: int = 0) -> None:
         if isinstance(message, EventMessage) or (
-            isinstance(message, ReplyMessage) and self._is_news(message)
+            isinstance(message, ReplyMessage)
+            and message.emitter_node_kind != KEEPER
+            and self._is_news(message)
         ):
             for subscription in self.subscriptions:
                 subscription.offer(message, size)

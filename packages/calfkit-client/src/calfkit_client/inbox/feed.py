@@ -10,7 +10,7 @@ from calfkit_core.exceptions import ClientClosedError
 from calfkit_core.faults import ErrorReport, FaultTypes
 from calfkit_core.formats import wire
 from calfkit_core.formats.run_events import StepEvent
-from calfkit_core.formats.wire import EventMessage, ReplyMessage, WireMessage
+from calfkit_core.formats.wire import ErasureMessage, EventMessage, ReplyMessage, WireMessage
 from calfkit_core.logs import get_logger
 
 logger = get_logger("client")
@@ -50,6 +50,7 @@ class Feed:
         self.start_id = start_id
         self.own_start_id = start_id
         """The start that it was made for, which a retry gives up for the first."""
+        self.conversation: str | None = None
         self.reply: ReplyMessage | None = None
         self.expires_at: float | None = None
         """By the event loop's clock. It takes no timer, so a feed that is dropped leaves none."""
@@ -109,6 +110,8 @@ class Feed:
             self._events.append(message.event)
         elif isinstance(message, ReplyMessage):
             self.reply = message
+        elif isinstance(message, ErasureMessage):
+            self.fail(FaultTypes.RUN_ERASED, "The run's conversation has been erased.")
         self._changed.set()
 
     def fail(self, error_type: str, message: str) -> None:

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Generic, Unpack
+from typing import Generic, Literal, Unpack
 
 from calfkit_client.connection import Connection
 from calfkit_client.inbox.feed import Feed
@@ -11,8 +11,10 @@ from calfkit_client.loops import Connections
 from calfkit_client.runs.handles import InvocationHandle
 from calfkit_client.runs.prompts import Prompt
 from calfkit_client.runs.results import InvocationResult, OutputT
-from calfkit_client.runs.starts import RunOptions, start_of
-from calfkit_core.formats.wire import CallMessage
+from calfkit_client.runs.starts import RunOptions, request_of, start_of
+from calfkit_core.content.history import History
+from calfkit_core.formats.wire import CallMessage, ConversationRef
+from calfkit_core.limits import check_conversation_id
 
 _DEADLINE_GRACE = 3.0
 
@@ -24,8 +26,10 @@ class Dispatch:
     correlation_id: str
 
 
-class AgentGateway(Generic[OutputT]):
-    """Starts runs on one agent, and reads their output as one type."""
+class Starter(Generic[OutputT]):
+    """What an agent's gateway and a conversation share."""
+
+    _conversation: str | None = None
 
     def __init__(
         self, connections: Connections, name: str | None, topic: str, output_type: type[OutputT]
@@ -45,7 +49,7 @@ class AgentGateway(Generic[OutputT]):
     async def send(self, prompt: Prompt, **options: Unpack[RunOptions]) -> Dispatch:
         """Start a run and do not follow it."""
         connection = self._connections.current()
-        call = start_of(connection, prompt, options)
+        call = start_of(connection, prompt, options, self._conversation)
         await self._dispatch(connection, call, connection.dispatcher.send_unfollowed)
         return Dispatch(call.correlation_id)
 
@@ -54,7 +58,7 @@ class AgentGateway(Generic[OutputT]):
     ) -> InvocationHandle[OutputT]:
         """Start a run, and return once the broker holds it."""
         connection = self._connections.current()
-        call = start_of(connection, prompt, options)
+        call = start_of(connection, prompt, options, self._conversation)
         feed = await self._dispatch(connection, call, connection.dispatcher.send)
         return InvocationHandle(self._connections, feed, self._output_type, self._name)
 
@@ -67,6 +71,7 @@ class AgentGateway(Generic[OutputT]):
         from calfkit_client import tracing  # Loading OpenTelemetry would slow the client's import.
 
         feed = connection.inbox.feed(call.correlation_id, call.start_id)
+        feed.conversation = self._conversation
         if call.deadline is not None:
             # The agent reports a missed deadline itself, unless it is down.
             seconds = call.deadline - connection.transport.now() + _DEADLINE_GRACE
@@ -79,6 +84,45 @@ class AgentGateway(Generic[OutputT]):
         }
         with tracing.span(f"send {destination}", attributes, kind=tracing.SpanKind.PRODUCER):
             value = call.model_copy(update={"trace": tracing.current_trace()}).encode()
-            await connection.open_inbox()
-            await send(feed, self._topic, self._name, value)
+            async with connection.dispatcher.in_order(self._topic, self._conversation):
+                await connection.open_inbox()
+                await send(feed, self._topic, self._name, value)
         return feed
+
+
+class Conversation(Starter[OutputT]):
+    """A history that the agent keeps. Its turns run one at a time, in the order sent."""
+
+    def __init__(
+        self, connections: Connections, name: str, topic: str, output_type: type[OutputT], id: str
+    ) -> None:
+        super().__init__(connections, name, topic, output_type)
+        self.id: str = check_conversation_id(id)
+        self._conversation = id
+
+    async def history(self, *, timeout: float | None = None) -> History:
+        """Return the messages of the turns that have ended. An unknown id has none."""
+        return (await self._ask("read", timeout)).message_history
+
+    async def erase(self, *, timeout: float | None = None) -> None:
+        """Erase it, once the turns that were sent before have ended. A later one starts afresh."""
+        await self._ask("erase", timeout)
+
+    async def _ask(
+        self, action: Literal["read", "erase"], timeout: float | None
+    ) -> InvocationResult[str]:
+        connection = self._connections.current()
+        call = request_of(connection, ConversationRef(id=self.id, action=action))
+        feed = await self._dispatch(connection, call, connection.dispatcher.send)
+        handle = InvocationHandle(self._connections, feed, str, self._name)
+        return await handle.result(timeout=timeout)
+
+
+class AgentGateway(Starter[OutputT]):
+    """Starts runs on one agent, and reads their output as one type."""
+
+    def conversation(self, id: str) -> Conversation[OutputT]:
+        """Address one of the agent's conversations. It begins with its first turn."""
+        if self._name is None:
+            raise ValueError("One agent keeps a conversation. Give client.agent() its name.")
+        return Conversation(self._connections, self._name, self._topic, self._output_type, id)

@@ -43,7 +43,10 @@ class InvocationResult(Generic[OutputT]):
 
     @property
     def message_history(self) -> History:
-        """The whole conversation. Pass it as `message_history=` to carry on from here."""
+        """All that was said. Pass it as `message_history=` to carry on from here.
+
+        For a turn of a `conversation()`, it is what that turn added.
+        """
         return self.state.message_history
 
     @property

@@ -14,7 +14,7 @@ from calfkit_core.budget import Budget
 from calfkit_core.content import transcript
 from calfkit_core.content.history import History, HistoryItem, raw_messages
 from calfkit_core.content.state import State
-from calfkit_core.formats.wire import Address, CallMessage
+from calfkit_core.formats.wire import Address, CallMessage, ConversationRef
 from calfkit_core.ids import new_id
 from calfkit_core.limits import check_correlation_id, check_seconds
 from calfkit_core.values import exact_json, json_value
@@ -37,7 +37,11 @@ class RunOptions(TypedDict, total=False):
     budget: Budget | None
 
 
-def start_of(connection: Connection, prompt: Prompt, options: RunOptions) -> CallMessage:
+def start_of(
+    connection: Connection, prompt: Prompt, options: RunOptions, conversation: str | None
+) -> CallMessage:
+    if conversation and options.get("message_history") is not None:
+        raise TypeError("A conversation keeps its own history. Leave out message_history=.")
     if unknown := options.keys() - RunOptions.__annotations__.keys():
         known = ", ".join(RunOptions.__annotations__)
         raise TypeError(f"Unknown argument {min(unknown)!r}. A run takes {known}.")
@@ -49,6 +53,8 @@ def start_of(connection: Connection, prompt: Prompt, options: RunOptions) -> Cal
     seconds = check_seconds("deadline", options.get("deadline"))
     json_value(options.get("budget"), "The budget")
     return CallMessage(
+        v=2 if conversation else 1,
+        conversation=ConversationRef(id=conversation) if conversation else None,
         correlation_id=correlation_id,
         frame_id=connection.namespace.derive_id("run", correlation_id),
         start_id=new_id(),
@@ -57,11 +63,26 @@ def start_of(connection: Connection, prompt: Prompt, options: RunOptions) -> Cal
         deps=deps,
         state=state,
         wants_state=True,
-        digest=_digest(correlation_id, state, deps),
+        digest=_digest(correlation_id, state, deps, conversation),
         inbox=connection.inbox.topic,
         progress=options.get("progress") or None,
         deadline=seconds and connection.transport.now() + seconds,
         budget=options.get("budget"),
+    )
+
+
+def request_of(connection: Connection, conversation: ConversationRef) -> CallMessage:
+    """The message that reads or erases a conversation."""
+    request_id = new_id()
+    return CallMessage(
+        v=2,
+        conversation=conversation,
+        correlation_id=request_id,
+        frame_id=request_id,
+        start_id=request_id,
+        reply_to=Address(topic=connection.inbox.topic),
+        emitter_node_kind="client",
+        inbox=connection.inbox.topic,
     )
 
 
@@ -89,13 +110,16 @@ def _deps(connection: Connection, given: object) -> dict[str, Any]:
     return checked
 
 
-def _digest(correlation_id: str, state: State, deps: dict[str, Any]) -> str:
+def _digest(
+    correlation_id: str, state: State, deps: dict[str, Any], conversation: str | None
+) -> str:
     """The same for a retry, which has built its messages anew and so stamped them later."""
     messages = [
         _timeless(message) | {"parts": list(map(_timeless, message["parts"]))}
         for message in raw_messages(state.message_history)
     ]
-    asked = json.dumps([correlation_id, messages, state.temp_instructions, deps], sort_keys=True)
+    fields = [correlation_id, messages, state.temp_instructions, deps]
+    asked = json.dumps([*fields, conversation] if conversation else fields, sort_keys=True)
     return hashlib.blake2b(asked.encode(), digest_size=12).hexdigest()
 
 

@@ -42,6 +42,18 @@ class Cancellation(Versioned):
     """A run that must stop. Keyed by its correlation id."""
 
     at: Timestamp
+    erased: bool | None = Field(
+        default=None, description="It has ended, and no peer is to keep a frame of it. Version 2."
+    )
+
+
+class Spread(Versioned):
+    """How many partitions hold an agent's conversations. Keyed by `<input topic>/<any id>`.
+
+    The first in the log stands.
+    """
+
+    partitions: int = Field(ge=1)
 
 
 class Bookmark(Versioned):

@@ -14,6 +14,8 @@ BOOKMARKS = "calf.bookmarks"
 """A table that only the nodes with subscriptions use, and that they can do without."""
 INBOX_LEASES = "calf.inboxes"
 """A table that only the clients with an unnamed inbox use, and that they can do without."""
+CONVERSATIONS = "calf.conversations"
+"""A table that only the clients of conversations use."""
 
 EPHEMERAL_INBOX = "calf.inbox."
 JOURNAL = "calf.journal."
@@ -80,11 +82,11 @@ def is_reserved_name(name: str) -> bool:
 
 
 def is_shared(topic: str) -> bool:
-    return topic in (*SHARED, BOOKMARKS, INBOX_LEASES)
+    return topic in (*SHARED, BOOKMARKS, INBOX_LEASES, CONVERSATIONS)
 
 
 def is_compacted(topic: str) -> bool:
-    return topic in (*TABLES, BOOKMARKS, INBOX_LEASES) or topic.startswith(JOURNAL)
+    return topic in (*TABLES, BOOKMARKS, INBOX_LEASES, CONVERSATIONS) or topic.startswith(JOURNAL)
 
 
 def is_own(topic: str) -> bool:

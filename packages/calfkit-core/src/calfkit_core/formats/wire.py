@@ -14,6 +14,11 @@ from calfkit_core.formats.run_events import StepEvent
 from calfkit_core.limits import check_topic
 from calfkit_core.values import Frozen, Versioned
 
+CONVERSATION_HEADER = "calf.conversation"
+ERASURE_HEADER = "calf.erasure"
+KEEPER = "conversation"
+"""The `emitter_node_kind` of a reply that ends no run, but a read or an erase."""
+
 Topic: TypeAlias = Annotated[str, AfterValidator(check_topic)]
 Timestamp: TypeAlias = Annotated[float, Field(allow_inf_nan=False)]
 
@@ -65,6 +70,13 @@ class Decision(Frozen):
         return self.deny or self.allow or Deny()
 
 
+class ConversationRef(Frozen):
+    """The conversation that a call is a turn of, or that it reads or erases."""
+
+    id: str
+    action: Literal["read", "erase"] | None = None
+
+
 class Envelope(Versioned):
     """What every message has."""
 
@@ -87,6 +99,7 @@ class CallMessage(Envelope):
     emitter_node_kind: str | None = None
     callers: list[FrameRef] = Field(default_factory=list)
     handoffs: int | None = None
+    conversation: ConversationRef | None = Field(default=None, description="In a root, version 2.")
 
     route: str | None = None
     body: Any = None
@@ -118,6 +131,17 @@ class CallMessage(Envelope):
     def is_root(self) -> bool:
         """Whether this frame's reply ends the run."""
         return self.reply_to is None or self.reply_to.frame_id is None
+
+    @property
+    def turn_of(self) -> str | None:
+        """The conversation that it adds to. An agent that a turn is handed to keeps none."""
+        ref = self.conversation
+        return ref.id if ref and self.is_root and not ref.action else None
+
+    @property
+    def action(self) -> Literal["read", "erase"] | None:
+        """What it does to a conversation, if it is no run."""
+        return self.conversation.action if self.conversation else None
 
 
 class ReplyMessage(Envelope):
@@ -177,8 +201,15 @@ class DuplicateMessage(Envelope):
     )
 
 
+class ErasureMessage(Envelope):
+    """Tells the readers of a topic to show nothing of this run that came before."""
+
+    kind: Literal["erasure"] = "erasure"
+    at: Timestamp
+
+
 WireMessage: TypeAlias = Annotated[
-    CallMessage | ReplyMessage | SignalMessage | EventMessage | DuplicateMessage,
+    CallMessage | ReplyMessage | SignalMessage | EventMessage | DuplicateMessage | ErasureMessage,
     Field(discriminator="kind"),
 ]
 

@@ -73,6 +73,8 @@ class Answer(Frozen):
     denied: bool | None = None
     resume_at: Address | None = None
     wants_budget: bool | None = None
+    emitter: tuple[str | None, str | None] | None = None
+    """The name and kind of the node that answered in the frame's place."""
 
 
 class Request(Frozen):
@@ -89,6 +91,8 @@ class Request(Frozen):
     shares_state: bool | None = None
     """Send the frame's own state, which the journal has already."""
     takes_state: bool | None = None
+    hands_over: bool | None = None
+    """A handoff whose answer must come back, since the frame keeps the conversation."""
 
     tool_call: ToolCallRef | None = None
     """The model's call that this stands for."""

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Protocol, TypeAlias
 
 from calfkit_core.budget import Budget
 from calfkit_core.content.parts import ContentPart, to_parts
+from calfkit_core.content.transcript import RawMessage
 from calfkit_core.content.typed.writing import typed_parts
 from calfkit_core.exceptions import NodeFaultError
 from calfkit_core.faults import ErrorReport, FaultTypes, report_exception
@@ -17,7 +18,7 @@ from calfkit_core.formats.wire import CallMessage
 from calfkit_core.permissions import PermissionPolicy
 from calfkit_core.retry import Retry
 from calfkit_worker.contract.actions import Request
-from calfkit_worker.contract.context import SeamContext
+from calfkit_worker.contract.context import SeamContext, ToolCallResult
 from calfkit_worker.contract.triggers import TriggerRecord
 
 Seam: TypeAlias = Callable[..., Any]
@@ -56,6 +57,7 @@ class Node(ABC):
     parallel = False
     """One run's calls to it may overlap."""
     retry: Retry | None = None
+    keep_conversations: float | None = None
     permission: PermissionPolicy | None = None
     prompt_from: Callable[[TriggerRecord], Any] | None = None
 
@@ -113,7 +115,9 @@ class Node(ABC):
 
         A node that makes calls cannot use the run's id: a consult that came back would deadlock.
         """
-        return call.correlation_id if self.is_leaf and not self.parallel else None
+        if self.is_leaf:
+            return None if self.parallel else call.correlation_id
+        return call.conversation.id if call.conversation and call.is_root else None
 
     def withholds_text(self) -> bool:
         """Whether its caller may see no model's words but the output, not even a callee's."""
@@ -139,6 +143,10 @@ class Node(ABC):
 
     def record_output(self, ctx: SeamContext, parts: list[ContentPart]) -> None:  # noqa: B027
         """Bring the state into line with an output that came from a seam."""
+
+    def record_results(self, results: list[ToolCallResult]) -> list[RawMessage]:
+        """Make the messages that answer these calls of a model's."""
+        return []
 
     def describe(self, error: BaseException) -> ErrorReport:
         return report_exception(error)

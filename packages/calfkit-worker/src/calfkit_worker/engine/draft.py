@@ -5,6 +5,7 @@ from typing import Any
 
 from calfkit_client.tracing import current_trace
 from calfkit_core.budget import Budget, share
+from calfkit_core.content.history import history_of
 from calfkit_core.content.state import State
 from calfkit_core.formats.wire import CallMessage, ReplyMessage
 from calfkit_worker.contract.actions import Answer, Request
@@ -20,6 +21,7 @@ class Draft:
         is_new = frame.status is Status.NEW
         self.call: CallMessage = frame.call
         self.state: State | None = frame.state() if is_new else None
+        self.inherits: int | None = None
         self.memo = dict(frame.memo)
         self.spent = (frame.call.spent if is_new else None) or frame.spent
         self.batch: dict[str, Request] | None = None
@@ -38,6 +40,16 @@ class Draft:
     def requests(self) -> dict[str, Request]:
         return self._frame.batch if self.batch is None else self.batch
 
+    def begin_turn(self) -> None:
+        """Put the conversation so far ahead of the frame's own messages."""
+        past, own = self._frame.past(), self._frame.state()
+        self.inherits = len(past.messages)
+        self.state = State(
+            message_history=history_of(past.messages) + own.message_history,
+            temp_instructions=own.temp_instructions,
+            metadata=past.metadata,
+        )
+
     def note(self, reply: ReplyMessage) -> Answer:
         """Take in a reply as it is."""
         call_id = reply.call_id or ""
@@ -46,13 +58,16 @@ class Draft:
             self.spent += reply.spent
         if request.takes_state and reply.state_elided:
             report = report or endings.state_too_large(request)
-        if request.takes_state and reply.state and not report:
+        if request.takes_state and reply.state and (request.hands_over or not report):
             self.state = reply.state
         self.answers[call_id] = answer = Answer(
             parts=None if report else reply.parts,
             report=report,
             resume_at=reply.resume_at,
             wants_budget=(reply.resume_at and reply.wants_budget) or None,
+            emitter=(reply.emitter_node_id, reply.emitter_node_kind)
+            if request.hands_over
+            else None,
         )
         return answer
 
@@ -76,7 +91,9 @@ class Draft:
 
     def entry(self) -> Entry:
         frame = self._frame
-        change: dict[str, Any] = state_change(frame, self.state) if self.state else {}
+        change: dict[str, Any] = (
+            state_change(frame, self.state, self.inherits) if self.state else {}
+        )
         has_call = frame.status is Status.NEW or self.call is not frame.call
         return Entry(
             v=2 if self._would_be_misread() else 1,

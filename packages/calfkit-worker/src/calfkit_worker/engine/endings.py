@@ -79,6 +79,11 @@ def not_resumable() -> ErrorReport:
     return ErrorReport(error_type=FaultTypes.RUN_NOT_RESUMABLE, message=message)
 
 
+def overtaken() -> ErrorReport:
+    message = "Its conversation has gone on, been erased or expired. Send a new turn."
+    return ErrorReport(error_type=FaultTypes.RUN_NOT_RESUMABLE, message=message)
+
+
 def abandoned() -> ErrorReport:
     return ErrorReport(
         error_type=FaultTypes.DELIVERY_ABANDONED,

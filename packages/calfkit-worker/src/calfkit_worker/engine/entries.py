@@ -9,7 +9,7 @@ from calfkit_core.content.history import History
 from calfkit_core.content.parts import ContentPart
 from calfkit_core.events import PermissionRequest, RetryEvent
 from calfkit_core.faults import ErrorReport
-from calfkit_core.formats.wire import Address, CallMessage, Decision, Timestamp
+from calfkit_core.formats.wire import Address, CallMessage, Decision, Timestamp, Topic
 from calfkit_core.values import Frozen, Versioned
 from calfkit_worker.contract.actions import Answer, Request
 
@@ -96,6 +96,9 @@ class Entry(EntryHead):
 
     call: CallMessage | None = Field(default=None, description="In step 0 and a resume. No state.")
 
+    inherits: int | None = Field(
+        default=None, description="So many of its conversation's messages come first. Version 2."
+    )
     keep: int | None = Field(default=None, description="How many earlier messages remain.")
     added: History | None = None
     extras: Extras | None = None
@@ -130,6 +133,30 @@ class Closed(Versioned):
     undone: bool | None = Field(default=None, description="It failed, and had no effect.")
 
 
+class TurnHead(Versioned):
+    """One run of a conversation, with what is needed to erase it from other topics. Version 2."""
+
+    kind: Literal["turn"] = "turn"
+    conversation: str
+    frame_id: str = Field(description="A later turn with the same id replaces this one.")
+    run: str
+    at: Timestamp
+    attempt: int | None = None
+    inboxes: list[Topic] = Field(default_factory=list)
+    has_peers: bool | None = Field(default=None, description="They may keep frames that failed.")
+    is_kept: bool | None = Field(default=None, description="Its own frame failed, and is kept.")
+    keep: Count | None = Field(
+        default=None, description="How many earlier messages remain. Absent if it changed nothing."
+    )
+
+
+class Turn(TurnHead):
+    """What one run added to its conversation."""
+
+    added: History | None = None
+    extras: Extras | None = None
+
+
 class Position(Frozen):
     """How far a topic was handled. Below `next`, only the offsets in `open` are unfinished."""
 
@@ -159,4 +186,4 @@ class Seal(Versioned):
     )
 
 
-JournalRecord: TypeAlias = Annotated[Entry | Closed | Progress, Field(discriminator="kind")]
+JournalRecord: TypeAlias = Annotated[Entry | Closed | Turn | Progress, Field(discriminator="kind")]

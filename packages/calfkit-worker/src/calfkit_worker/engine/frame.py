@@ -1,7 +1,8 @@
 """One invocation of one node. It changes only by `apply`, both live and in a replay."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from calfkit_core.budget import Spend
 from calfkit_core.content.history import Cell, cells_of, history_of
@@ -9,8 +10,10 @@ from calfkit_core.content.state import State
 from calfkit_core.faults import FaultTypes
 from calfkit_core.formats.wire import CallMessage, ReplyMessage, SignalMessage
 from calfkit_core.ids import derive_id
+from calfkit_core.limits import LATE_ANSWER_PATIENCE
 from calfkit_worker.contract.actions import Answer, Request
 from calfkit_worker.engine import states
+from calfkit_worker.engine.endings import NO_ANSWER
 from calfkit_worker.engine.entries import Ending, Entry, Extras, Parked, Retrying, Rewind, Terms
 from calfkit_worker.engine.states import Input, Status, Wait
 
@@ -22,6 +25,13 @@ THROTTLED = "throttled"
 _UNDECODABLE = FaultTypes.DELIVERY_UNDECODABLE
 _NO_EXTRAS = Extras()
 _NO_SPEND = Spend()
+
+
+class Past(NamedTuple):
+    """What the earlier turns of a conversation have left."""
+
+    messages: Sequence[Cell] = ()
+    metadata: Any = None
 
 
 @dataclass(slots=True)
@@ -39,6 +49,10 @@ class Frame:
     is_queued: bool = False
     place: int = 0
     """The offset of its call, which orders the frames that share a key."""
+    past: Callable[[], Past] = Past
+    """It stays the same for as long as the frame holds its conversation's key."""
+    inherited: int | None = None
+    """How many messages of the past come before its own. `None` until its turn has begun."""
     messages: list[Cell] = field(default_factory=list)
     extras: Extras = _NO_EXTRAS
     memo: dict[str, Any] = field(default_factory=dict)
@@ -53,6 +67,9 @@ class Frame:
     """How each call of the batch was last sent, even if it has been answered."""
     left_parked: dict[str, Parked] = field(default_factory=dict)
     """What was parked as the frame failed."""
+
+    has_peers: bool = False
+    """It has called a node that is no tool."""
 
     retry: Retrying | None = None
     cancelled_at: float | None = None
@@ -83,16 +100,14 @@ class Frame:
             self.first_start_id = self.call.start_id
         self.retry = entry.retry
         self.idle_steps += bool(entry.retry or entry.queued)
-        if entry.keep is not None:
-            del self.messages[entry.keep :]
-        if entry.added:
-            self.messages += cells_of(entry.added)
+        self._apply_to_history(entry)
         self.extras = entry.extras or self.extras
         self.memo = self.memo if entry.memo is None else entry.memo
         self.spent = entry.spent or self.spent
         if entry.batch is not None:
             self.batch, self.answers, self.terms, self.has_run = entry.batch, {}, {}, True
             self.batch_step = entry.step
+            self.has_peers |= any(r.topic and not r.tool for r in entry.batch.values())
         for call_id, terms in (entry.sent or {}).items():
             self.terms[call_id] = terms
             self.answers.pop(call_id, None)
@@ -100,6 +115,15 @@ class Frame:
         self.cancelled_at = entry.cancelled_at or self.cancelled_at
         self.end = entry.end or self.end
         self.withdrawn = tuple(sorted(waited_for.keys() - self.approvals().keys()))
+
+    def _apply_to_history(self, entry: Entry) -> None:
+        if entry.inherits is not None or entry.queued:
+            self.inherited = entry.inherits
+        if entry.keep is not None:
+            del self.messages[max(entry.keep - (self.inherited or 0), 0) :]
+            self.inherited = self.inherited and min(self.inherited, entry.keep)
+        if entry.added:
+            self.messages += cells_of(entry.added)
 
     def _awaited_after(self, entry: Entry) -> tuple[dict[str, Terms], dict[str, Parked]]:
         sent, parked = (dict(self.sent), dict(self.parked)) if entry.batch is None else ({}, {})
@@ -114,10 +138,13 @@ class Frame:
         if self.status is Status.NEW:
             return self.call.state or State()
         return State(
-            message_history=history_of(self.messages),
+            message_history=history_of(self.history(self.inherited)),
             temp_instructions=self.extras.temp_instructions,
             metadata=self.extras.metadata,
         )
+
+    def history(self, inherited: int | None) -> list[Cell]:
+        return [*self.past().messages[:inherited], *self.messages] if inherited else self.messages
 
     def callee_id(self, node: str, step: int, place: int | str) -> str:
         """A correlation id that is used again after the dedup window gets calls of its own."""
@@ -150,7 +177,12 @@ class Frame:
 
     @property
     def waits_until(self) -> float | None:
-        return self.cancelled_at + CANCEL_MEMORY if self.cancelled_at else self.call.deadline
+        if not self.cancelled_at:
+            return self.call.deadline
+        if self.call.conversation is None:
+            return self.cancelled_at + CANCEL_MEMORY
+        # The next turn waits for this one, and this one for an agent that it was handed to.
+        return self.cancelled_at + LATE_ANSWER_PATIENCE / (1 if self.call.is_root else 2)
 
     @property
     def kept_until(self) -> float | None:
@@ -168,11 +200,13 @@ class Frame:
         call, end = self.call, self.end or Ending()
         in_pipeline = bool(call.handoffs and (call.inbox is None or call.also_to))
         passed_on = end.handoff or ((publishes or call.also_to) and end.parts is not None)
-        return call.is_root and not (in_pipeline or passed_on)
+        gave_up = self.has_peers or NO_ANSWER in self.answers.values()
+        may_have_calls_out = call.conversation and self.cancelled_at and gave_up
+        return call.is_root and not (in_pipeline or passed_on or may_have_calls_out)
 
     def expired(self, at: float) -> list[str]:
         """List the calls that are not waited for past this time."""
-        if self.cancelled_at and self.cancelled_at + CANCEL_MEMORY <= at:
+        if self.cancelled_at and (self.waits_until or 0) <= at:
             return list(self.sent)
         return [i for i, terms in self.sent.items() if terms.deadline and terms.deadline <= at]
 
@@ -206,9 +240,10 @@ def rewind_between(left: State, given: State) -> Rewind | None:
     return Rewind(**change) if any(value is not None for value in change.values()) else None
 
 
-def state_change(frame: Frame, state: State) -> dict[str, Any]:
+def state_change(frame: Frame, state: State, inherits: int | None) -> dict[str, Any]:
     """Return the fields of an entry that take the frame to `state`."""
-    return _change(frame.messages, frame.extras, state)
+    old = frame.history(frame.inherited if inherits is None else inherits)
+    return _change(old, frame.extras, state) | {"inherits": inherits}
 
 
 def _extras_of(state: State) -> Extras:

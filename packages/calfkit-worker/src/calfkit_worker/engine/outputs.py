@@ -10,7 +10,7 @@ from calfkit_core.formats import wire
 from calfkit_core.formats.rows import ApprovalRow
 from calfkit_core.formats.wire import Address, CallMessage, ReplyMessage, SignalMessage
 from calfkit_worker.contract.node import Node
-from calfkit_worker.engine import shares
+from calfkit_worker.engine import shares, turns
 from calfkit_worker.engine.entries import Entry, Terms
 from calfkit_worker.engine.frame import Frame
 
@@ -39,13 +39,15 @@ def outputs_of(node: Node, partition: int, frame: Frame, entry: Entry) -> Output
         successor = Address(topic=end.handoff, partition=end.partition)
         outputs.calls.append((successor, _handoff(node, frame, entry)))
     elif end and (end.report or end.parts is not None):
+        handed = turns.answer_of_successor(frame.batch, frame.answers)
+        name, kind = (handed and handed.emitter) or (node.name, node.kind)
         whole = wire.reply_to(
             call,
-            emitter_node_id=node.name,
-            emitter_node_kind=node.kind,
+            emitter_node_id=name,
+            emitter_node_kind=wire.KEEPER if call.action else kind,
             parts=end.parts or [],
             report=end.report,
-            state=None if node.is_leaf else frame.state(),
+            state=None if node.is_leaf else turns.final_state(node, frame),
             deps=call.deps or None,
             spent=frame.spent if frame.spent.turns else None,
             handoffs=call.handoffs,
@@ -56,7 +58,8 @@ def outputs_of(node: Node, partition: int, frame: Frame, entry: Entry) -> Output
         unwanted = {"state": None} if not call.wants_state else {}
         outputs.reply = whole.model_copy(update=unwanted | ({} if call.is_root else {"deps": None}))
         copy = whole.model_copy(update={"deps": None}) if node.is_leaf else whole
-        topics = {node.publish_topic, call.also_to} - {call.reply_to and call.reply_to.topic}
+        published = None if handed or call.action else node.publish_topic
+        topics = {published, call.also_to} - {call.reply_to and call.reply_to.topic}
         if not end.wants_budget:  # Its output may yet come.
             outputs.copies = [(topic, copy) for topic in sorted(filter(None, topics))]
     elif entry.retry and node.is_leaf and (caller := call.reply_to and call.reply_to.frame_id):
@@ -137,10 +140,18 @@ def _call(
         attempt=terms.attempt,
         trace=trace or call.trace,
     )
+    if request.hands_over:
+        made = made.model_copy(update=_as_successor(call))
     if (kept := terms.resumes) is None:
         return Address(topic=request.topic or "", partition=terms.partition), made
     made = made.model_copy(update={"body": None, "state": None, "deps": {}})
     return kept, made.model_copy(update={"frame_id": kept.frame_id, "resumes": True})
+
+
+def _as_successor(call: CallMessage) -> dict[str, object]:
+    """It speaks to the run's caller in the frame's place, as after any other handoff."""
+    same = {name: getattr(call, name) for name in ("callers", "withholds_text", "conversation")}
+    return same | {"handoffs": (call.handoffs or 0) + 1}
 
 
 def _handoff(node: Node, frame: Frame, entry: Entry) -> CallMessage:

@@ -14,7 +14,7 @@ from calfkit_worker.engine.entries import Ending, Entry, EntryHead
 from calfkit_worker.engine.frame import Frame
 from calfkit_worker.engine.states import IllegalMoveError
 
-_NEEDED_TO_ANSWER = (*Salvage.model_fields, "inbox")
+_NEEDED_TO_ANSWER = (*Salvage.model_fields, "inbox", "conversation")
 
 
 def replay(node: Node, values: Iterable[bytes]) -> Frame:

@@ -7,7 +7,7 @@ failed or went unanswered, under the same ids, or else runs its body again.
 from calfkit_core.budget import Spend
 from calfkit_core.formats.wire import Address, CallMessage, ReplyMessage
 from calfkit_worker.contract.node import Node
-from calfkit_worker.engine import shares
+from calfkit_worker.engine import shares, turns
 from calfkit_worker.engine.draft import Draft
 from calfkit_worker.engine.entries import Entry, Source
 from calfkit_worker.engine.frame import Frame
@@ -34,6 +34,8 @@ def entry_for(
 def _resumed(node: Node, frame: Frame, source: Source, message: CallMessage, now: float) -> Entry:
     draft = Draft(node, frame, source)
     draft.call = shares.raised(node, _renewed(frame.call, message), frame.spent)
+    if frame.call.turn_of and not turns.has_acted(node, frame):
+        draft.queued = True  # It left no mark on its conversation, so it can go to the back.
     if not frame.call.is_root:
         draft.spent = Spend()  # Its caller has counted the rest, and gives a share of what is left.
     again = _to_repeat(frame)

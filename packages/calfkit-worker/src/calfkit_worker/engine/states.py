@@ -39,7 +39,7 @@ class Move(Enum):
     """What an entry does to its frame."""
 
     QUEUE = auto()
-    """Another frame holds its key."""
+    """Another frame holds its key, or it is a turn that is resumed and must take it again."""
     CALL = auto()
     """The body made calls, of which some are sent or wait for a person."""
     GO_ON = auto()
@@ -78,6 +78,7 @@ TRANSITIONS: dict[Status, dict[Move, Status]] = {
     Status.FAILED: {
         **_IF_SENDING_KILLS,
         Move.HEAR: Status.FAILED,
+        Move.QUEUE: Status.WAITING,
         Move.RESEND: Status.WAITING,
         Move.RERUN: Status.RUNNING,
     },

@@ -22,7 +22,7 @@ from calfkit_worker.contract.context import (
     ToolCallResult,
 )
 from calfkit_worker.contract.node import Node
-from calfkit_worker.engine import endings, shares
+from calfkit_worker.engine import endings, shares, turns
 from calfkit_worker.engine.contexts import context_of, result_of
 from calfkit_worker.engine.draft import Draft
 from calfkit_worker.engine.entries import Ending, Entry, Parked, Retrying, Rewind, Source
@@ -43,11 +43,14 @@ class Step:
         services: StepServices,
         *,
         repeated: bool = False,
+        begins_turn: bool = False,
     ) -> None:
         self._node = node
         self._frame = frame
         self._source = source
         self._draft = Draft(node, frame, source)
+        if begins_turn:
+            self._draft.begin_turn()
         self.step_state = StepState(
             node=node.name,
             call=frame.call,
@@ -86,6 +89,11 @@ class Step:
         self._draft.queued = True
         return self._draft.entry()
 
+    def acknowledge(self) -> Entry:
+        """End a frame whose call asked nothing of its node's body."""
+        self._draft.end = Ending(parts=[])
+        return self._draft.entry()
+
     def halt(self, message: Input | None, report: ErrorReport, *, may_resume: bool = True) -> Entry:
         """End the frame with a fault that no seam may recover from."""
         frame, draft = self._frame, self._draft
@@ -94,7 +102,7 @@ class Step:
             draft.note(message)
         elif isinstance(message, SignalMessage) and is_cancel:
             draft.answers = dict.fromkeys(frame.expired(message.at), endings.NO_ANSWER)
-        if is_cancel or not may_resume:
+        if (is_cancel and not frame.call.conversation) or not may_resume:
             draft.answers = dict.fromkeys(draft.answers, endings.NO_ANSWER)
         if is_cancel:
             draft.cancelled_at = frame.cancelled_at or self.step_state.services.now()
@@ -124,7 +132,7 @@ class Step:
             return self._settle(call_id, answer)
         report = self._stamped(answer.report)
         answer = answer.model_copy(update={"report": report})
-        if self._node.seams["on_callee_error"]:
+        if self._node.seams["on_callee_error"] and not self._frame.batch[call_id].hands_over:
             self._draft.answers.pop(call_id, None)  # The seam sees it as the failing call alone.
             ctx = self._context("fault")
             ctx.failing_call = result_of(call_id, self._frame.batch[call_id], answer)
@@ -141,6 +149,9 @@ class Step:
         answers = frame.answers | self._draft.answers
         if report := endings.escalation(frame.batch, answers):
             return self._fail(report)
+        if handed := turns.answer_of_successor(frame.batch, answers):
+            self._draft.end = Ending(parts=handed.parts or [])
+            return None
         faulted = any(answer.report for answer in answers.values())
         ctx = self._context("call" if not frame.has_run else "fault" if faulted else "return")
         outcome = body.held_back() or await run_node(self._node, ctx, body, raise_if_cut_short)
@@ -170,9 +181,12 @@ class Step:
         given.spent = self.step_state.spent
         left = copy_state(ctx.state)
         if isinstance(outcome, Ending) and outcome.report:
-            # The fault shows the state that the body left. A resume needs what the body was given.
-            rewind = rewind_between(left, given.state or self._frame.state())
-            given.state = left
+            # The fault shows the state that the body left. A resume needs what the body was given,
+            # and so does a conversation, which must not keep an answer that was rejected.
+            rewind = None
+            if not self._frame.call.conversation:
+                rewind = rewind_between(left, given.state or self._frame.state())
+                given.state = left
             is_short = outcome.report.error_type == FaultTypes.BUDGET_EXCEEDED and shares.is_short(
                 self._node, self._frame.call, given.spent
             )
@@ -180,6 +194,8 @@ class Step:
         self._draft = draft = copy(given)
         # The body has seen the answers, so the journal need not.
         draft.state, draft.memo, draft.answers = left, self.step_state.memo, {}
+        if isinstance(outcome, Ending) and outcome.handoff and self._frame.call.turn_of:
+            outcome = turns.hand_over(outcome.handoff)
         if isinstance(outcome, Ending):
             draft.end = outcome
             return None

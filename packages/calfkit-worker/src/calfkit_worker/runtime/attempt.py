@@ -16,6 +16,7 @@ from calfkit_worker.engine.entries import Entry
 from calfkit_worker.engine.frame import Frame
 from calfkit_worker.engine.states import Input, Situation, Status, reason_to_refuse, reason_to_stop
 from calfkit_worker.engine.step import Step
+from calfkit_worker.runtime.conversations import ConversationKeeper
 from calfkit_worker.runtime.hosted_node import HostedNode
 from calfkit_worker.runtime.intake import Delivery, prompt_of
 from calfkit_worker.runtime.scheduler import Turns
@@ -39,6 +40,7 @@ class PartitionParts:
     services: PartitionServices
     sender: Sender
     runs: Turns
+    conversations: ConversationKeeper
 
 
 class Attempt:
@@ -51,7 +53,7 @@ class Attempt:
         self._services = parts.hosted.services
         self._journal = parts.journal
         self._delivery = delivery
-        self._frame = frame
+        self._frame = parts.journal.with_past(frame)
         self._offsets = offsets
         self._offset = delivery.record.offset
         self._earlier = offsets.attempts(self._offset)
@@ -167,6 +169,8 @@ class Attempt:
             if not await self._parts.waits.keys.wait_for_turn(frame, self._offset):
                 step = self._step()
                 return step, step.queue()
+        if decided := await self._open_conversation(message):
+            return decided
         await self._begin()
         if stop := reason_to_stop(self._situation(message)):
             return self._halt(message, stop)
@@ -183,6 +187,16 @@ class Attempt:
                 self._may_have_acted |= step.step_state.may_have_acted
         raise_if_cut_short()  # User code can swallow a cancel.
         return step, entry
+
+    async def _open_conversation(self, message: Input | None) -> _Decided | None:
+        call, keeper = self._frame.call, self._parts.conversations
+        if call.conversation and call.action == "erase":
+            await keeper.erase(call.conversation.id)
+            step = self._step()
+            return step, step.acknowledge()
+        is_unopened = call.turn_of and self._frame.inherited is None
+        report = await keeper.open_turn(self._frame) if is_unopened else None
+        return self._halt(message, report) if report else None
 
     async def _begin(self) -> None:
         """Wait for a slot, and write down that something which may kill the process comes next."""
@@ -269,7 +283,10 @@ class Attempt:
 
     def _step(self) -> Step:
         source, repeated = self._delivery.source, self._earlier.starts > 0
-        return Step(self._node, self._frame, source, self._parts.services, repeated=repeated)
+        frame, services = self._frame, self._parts.services
+        reader = self._journal.conversations.under_way.get(frame.call.turn_of or "")
+        begins = frame.inherited is None and reader == frame.call.frame_id
+        return Step(self._node, frame, source, services, repeated=repeated, begins_turn=begins)
 
     def _forgive(self) -> None:
         if self._may_be_blamed:

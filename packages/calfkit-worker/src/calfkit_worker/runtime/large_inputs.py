@@ -6,6 +6,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from calfkit_client.broker.pieces import size_of
 from calfkit_client.broker.transport import Record
 from calfkit_core.formats.pieces import is_head
+from calfkit_core.formats.wire import CONVERSATION_HEADER
 from calfkit_core.limits import MAX_ATTEMPTS
 from calfkit_worker.engine.entries import SourceTopic
 from calfkit_worker.runtime import intake
@@ -17,7 +18,7 @@ from calfkit_worker.store.offsets import OffsetTracker
 
 
 class LargeInputs:
-    """Only the records with the same key wait behind one, and only until it has been read."""
+    """Only the records of its run or conversation wait behind one, and until it is read."""
 
     def __init__(self, hosted: HostedNode, journal: Journal, on_reread: Callable[[], None]) -> None:
         self.calls_held = 0
@@ -30,7 +31,8 @@ class LargeInputs:
     async def delivery(
         self, topic: SourceTopic, record: Record, offsets: OffsetTracker
     ) -> AsyncIterator[Delivery]:
-        node, lane, is_large = self._hosted.node, (topic, record.key), is_head(record.value)
+        node, is_large = self._hosted.node, is_head(record.value)
+        lane = topic, dict(record.headers).get(CONVERSATION_HEADER, record.key)
         if not (is_large or self._turns.is_taken(lane)):
             yield intake.read(node, topic, record)
             return

@@ -16,6 +16,7 @@ from calfkit_worker.engine.states import Wait
 from calfkit_worker.runtime.admission import admit
 from calfkit_worker.runtime.attempt import Attempt, PartitionParts
 from calfkit_worker.runtime.buffer import Buffer
+from calfkit_worker.runtime.conversations import ConversationKeeper
 from calfkit_worker.runtime.hosted_node import HostedNode
 from calfkit_worker.runtime.intake import Delivery
 from calfkit_worker.runtime.large_inputs import LargeInputs
@@ -67,7 +68,12 @@ class OwnedPartition:
         self._large = LargeInputs(hosted, self.journal, self._waits.keys.sweep)
         for_steps = PartitionServices(hosted, number, self._waits.approvals)
         sender = Sender(hosted, number, for_steps, self._waits.lost_calls)
-        self._parts = PartitionParts(hosted, self.journal, self._waits, for_steps, sender, Turns())
+        self._conversations = ConversationKeeper(
+            hosted, self.journal, self._waits.keys, self._frame_turns, self._tasks
+        )
+        self._parts = PartitionParts(
+            hosted, self.journal, self._waits, for_steps, sender, Turns(), self._conversations
+        )
 
     @property
     def is_serving(self) -> bool:
@@ -167,6 +173,7 @@ class OwnedPartition:
         self.phase = Phase.SERVING
         self._writer.start(self.journal.run())
         self._waits.open()
+        self._conversations.open()
         self._count_frames(self.journal.frames.count)
         self.journal.flush_later()  # The ids of its topics are to be in the log before any stop.
         for topic, offsets in self.journal.offsets.items():
@@ -182,7 +189,10 @@ class OwnedPartition:
         message, node = delivery.message, self._hosted.node
         current_run.set(message.correlation_id if message else None)
         async with self._frame_turns.of(message and message.frame_id):
-            if frame := await admit(node, self.journal, self._hosted.services.outbox, delivery):
+            is_answered = await self._conversations.intercept(delivery)
+            if not is_answered and (
+                frame := await admit(node, self.journal, self._hosted.services.outbox, delivery)
+            ):
                 attempt = Attempt(self._parts, delivery, offsets, frame)
                 self._attempts[attempt] = None
                 try:
@@ -235,6 +245,7 @@ class OwnedPartition:
         for topic in self.topics.values():
             self._reader.drop(topic)
         self._waits.close()
+        self._conversations.close()
         self._count_frames(0)
         if is_fenced:
             await self._writer.cancel()

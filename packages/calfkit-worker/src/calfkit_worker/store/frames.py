@@ -139,6 +139,10 @@ class OpenFrames:
         )
         return self._db.execute(query, [kind, name, before]).fetchall()
 
+    def kept_runs(self) -> list[str]:
+        query = "SELECT DISTINCT run FROM waits JOIN frames ON id = frame WHERE kind = ?"
+        return self._column(query, Wait.RESUME)
+
     def awaited(self, kind: Wait, before: float = inf) -> list[str]:
         """Name what has been waited for since before that time."""
         query = "SELECT DISTINCT name FROM waits WHERE kind = ? AND since < ?"

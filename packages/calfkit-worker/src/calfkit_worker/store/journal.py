@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from typing import Annotated, TypeAlias
 
 from pydantic import Field
@@ -10,6 +11,7 @@ from pydantic import Field
 from calfkit_core.exceptions import TopicConfigError
 from calfkit_core.limits import MAX_MESSAGE_DEPTH
 from calfkit_worker.contract.node import Node
+from calfkit_worker.engine import turns
 from calfkit_worker.engine.entries import (
     SOURCE_TOPICS,
     Closed,
@@ -18,23 +20,28 @@ from calfkit_worker.engine.entries import (
     Position,
     Progress,
     SourceTopic,
+    TurnHead,
 )
 from calfkit_worker.engine.frame import Frame
 from calfkit_worker.engine.recovery import read_leniently
 from calfkit_worker.store.chunks import Keys
+from calfkit_worker.store.conversations import Conversations
 from calfkit_worker.store.fenced_log import FencedLog, decode, unreadable
 from calfkit_worker.store.frames import OpenFrames
 from calfkit_worker.store.key_queues import KeyQueues
 from calfkit_worker.store.marks import Marks
 from calfkit_worker.store.offsets import OffsetTracker
-from calfkit_worker.store.scratch import open_scratch
+from calfkit_worker.store.scratch import open_scratch, scrub
 
 _GARBAGE_DELAY = 1.0
 _PROGRESS_DELAY = 0.05
+_ROLL_DELAY = 15 * 60.0
+"""Kafka compacts no open segment, and closes one only as it is written to."""
 _MAX_ENTRY_DEPTH = MAX_MESSAGE_DEPTH + 10
 """An entry wraps what a message held, and the messages that it calls for wrap that again."""
 
-_Head: TypeAlias = Annotated[EntryHead | Closed | Progress, Field(discriminator="kind")]
+_AnyHead: TypeAlias = EntryHead | Closed | TurnHead | Progress
+_Head: TypeAlias = Annotated[_AnyHead, Field(discriminator="kind")]
 
 
 class JournalClosedError(Exception):
@@ -57,6 +64,7 @@ class Journal:
         self.frames = OpenFrames(self._scratch, node, now)
         self.marks = Marks(self._scratch, node)
         self.keys = KeyQueues(self._scratch)
+        self.conversations = Conversations(self._scratch, log)
         self.offsets: dict[SourceTopic, OffsetTracker] = {}
         self.committable: dict[SourceTopic, int] = {}
         """The finished prefix of each topic, as far as the log has it."""
@@ -68,6 +76,7 @@ class Journal:
         self._waiters: list[asyncio.Future[None]] = []
         self._dirty = asyncio.Event()
         self._due: asyncio.TimerHandle | None = None
+        self._has_open_segment = True
         self._is_closed = False
 
     async def restore(
@@ -93,6 +102,8 @@ class Journal:
                     self.frames.add_entry(entry.frame_id, entry.step, keys, value)
                 case Closed() as mark:
                     self.marks.add(mark, keys, value)
+                case TurnHead() as turn:
+                    self.conversations.restore(turn, keys, value)
                 case Progress() as found:
                     self._progress_keys += keys
                     if found.serial > self._serial:
@@ -121,6 +132,27 @@ class Journal:
         if not frame.kept_until and (key := self._node.key_of(frame.call)) is not None:
             run = frame.call.correlation_id
             self.keys.join(frame_id, run, key, frame.place, holds=not frame.is_queued)
+        if frame.call.turn_of:
+            known = frame.kept_until and self.conversations.head(frame_id)
+            if not (known and known.attempt == frame.call.attempt):
+                self._note_turn(self.with_past(frame))
+
+    def with_past(self, frame: Frame) -> Frame:
+        if conversation := frame.call.turn_of:
+            frame.past = partial(self.conversations.past, conversation, frame.call.frame_id)
+        return frame
+
+    def _note_turn(self, frame: Frame) -> None:
+        """A turn follows from its frame's entries, so its reply need not wait for the log."""
+        frame_id, under_way = frame.call.frame_id, self.conversations.under_way
+        if not (conversation := frame.call.turn_of):
+            return
+        if frame.end and self.conversations.may_change(conversation, frame_id):
+            self.conversations.add(turns.turn_of(self._node, frame, self._now()))
+        if frame.inherited is not None and not frame.has_ended:
+            under_way[conversation] = frame_id
+        elif frame.has_ended and under_way.get(conversation) == frame_id:
+            del under_way[conversation]
 
     async def write(self, frame: Frame, entry: Entry) -> None:
         """Apply an entry to its frame, once the log has it."""
@@ -134,6 +166,7 @@ class Journal:
         frame.apply(entry)
         self.frames.add_entry(entry.frame_id, entry.step, keys, value)
         self.frames.put(frame, len(value))
+        self._note_turn(frame)
 
     def retire(self, frame: Frame, *, may_have_acted: bool) -> None:
         """Replace an ended frame's entries with a mark. Its outputs must have been acknowledged."""
@@ -153,6 +186,12 @@ class Journal:
         value = mark.encode()
         self.marks.add(mark, self._log.add(value), value)
         self._log.supersede(self.frames.remove(call.frame_id))
+        if call.turn_of:
+            self.conversations.drop_replaced(call.turn_of, call.frame_id, self.frames.get)
+
+    def scrub(self) -> None:
+        """Leave nothing on the disk of what has been removed."""
+        scrub(self._scratch)
 
     def flush_soon(self) -> None:
         self._dirty.set()
@@ -190,11 +229,13 @@ class Journal:
                 waiter.set_exception(JournalClosedError())
 
     async def _write_once(self) -> None:
+        has_garbage, idle = self._log.has_garbage, _ROLL_DELAY if self._has_open_segment else None
         with suppress(TimeoutError):
-            async with asyncio.timeout(_GARBAGE_DELAY if self._log.has_garbage else None):
+            async with asyncio.timeout(_GARBAGE_DELAY if has_garbage else idle):
                 await self._dirty.wait()
-        if not self._dirty.is_set():
+        if not self._dirty.is_set() and has_garbage:
             return await self._log.append()
+        self._has_open_segment = self._dirty.is_set()
         self._dirty.clear()
         served = len(self._waiters)
         await self._append()
@@ -221,9 +262,9 @@ class Journal:
         self._log.expire(self.marks.forget_old(self._now()))
 
 
-def _head_of(keys: Keys, value: bytes) -> EntryHead | Closed | Progress:
+def _head_of(keys: Keys, value: bytes) -> _AnyHead:
     try:
-        head: EntryHead | Closed | Progress = decode(keys, value, _Head)
+        head: _AnyHead = decode(keys, value, _Head)
     except TopicConfigError as refusal:
         try:
             return EntryHead.model_validate(read_leniently(value))

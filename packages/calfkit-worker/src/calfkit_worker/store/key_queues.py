@@ -46,6 +46,11 @@ class KeyQueues:
         first = self._first(key)
         return first if first and first.waits else None
 
+    def frames_at(self, key: str) -> list[str]:
+        """List the frames that hold this key or wait for it."""
+        query = "SELECT frame FROM key_queues WHERE key = ?"
+        return [frame_id for (frame_id,) in self._db.execute(query, [key])]
+
     def next_in_turn(self) -> list[First]:
         """List the frames that wait for a key which nobody holds."""
         keys = self._db.execute("SELECT DISTINCT key FROM key_queues").fetchall()

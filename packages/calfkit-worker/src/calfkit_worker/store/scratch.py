@@ -16,4 +16,15 @@ def open_scratch() -> sqlite3.Connection:
         path = ""
     scratch = sqlite3.connect(path, isolation_level=None)
     scratch.executescript(f"PRAGMA journal_mode = OFF; PRAGMA cache_size = -{_PAGE_CACHE_KIB}")
+    scratch.execute("PRAGMA secure_delete = ON")
     return scratch
+
+
+def scrub(scratch: sqlite3.Connection) -> None:
+    """Overwrite in the file what has been deleted.
+
+    SQLite writes out a nameless database only at a commit that finds its cache largely dirty.
+    """
+    scratch.executescript(
+        f"PRAGMA cache_size = 1; PRAGMA user_version = 1; PRAGMA cache_size = -{_PAGE_CACHE_KIB}"
+    )

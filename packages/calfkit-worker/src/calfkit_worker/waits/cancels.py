@@ -25,7 +25,8 @@ class Cancels:
         self._steps: dict[str, list[Interruption]] = {}
 
     def is_cancelled(self, run: str) -> bool:
-        return run in self._control.cancellations.rows and not self._waker.node.only_observes
+        row = self._control.cancellations.rows.get(run)
+        return row is not None and not (row.erased or self._waker.node.only_observes)
 
     @contextmanager
     def interruptible(self, run: str, interruption: Interruption) -> Iterator[None]:

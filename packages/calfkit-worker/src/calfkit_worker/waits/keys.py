@@ -1,7 +1,7 @@
 """Serves the calls that share a key one after another.
 
-A call waits in memory, which costs nothing. Only when such calls keep others from being read are
-they moved to the journal, as frames that a signal wakes in their turn.
+A tool's call waits in memory, which costs nothing. Only when such calls keep others from being
+read are they moved to the journal, as frames that a signal wakes in their turn.
 """
 
 import asyncio
@@ -28,6 +28,8 @@ class Keys:
         self._queues.join(call.frame_id, call.correlation_id, key, place)
         if self._queues.take(call.frame_id):
             return True
+        if call.conversation:
+            return False  # A turn may wait for days, which its record would not last.
         woken = self._in_memory[call.frame_id] = asyncio.get_running_loop().create_future()
         self.make_way()
         try:
@@ -44,7 +46,10 @@ class Keys:
 
     def release(self, frame: Frame) -> None:
         if self._waker.node.key_of(frame.call) is not None:
-            self._wake(self._queues.leave(frame.call.frame_id))
+            self.leave(frame.call.frame_id)
+
+    def leave(self, holder: str) -> None:
+        self._wake(self._queues.leave(holder))
 
     def wake_if_first(self, frame: Frame) -> None:
         first = self._queues.first_beside(frame.call.frame_id)

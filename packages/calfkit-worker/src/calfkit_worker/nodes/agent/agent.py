@@ -27,7 +27,7 @@ OutputT = TypeVar("OutputT", default=Any)
 
 
 class StatelessAgent(BaseNodeDef, Generic[OutputT]):
-    """A model with tools and peers. It keeps nothing between runs.
+    """A model with tools and peers. Between runs it keeps only its conversations.
 
     Args:
         name: Its identity. Clients and peers reach it by this name.
@@ -45,6 +45,7 @@ class StatelessAgent(BaseNodeDef, Generic[OutputT]):
             model sees, and never what is stored.
         stream_held_text: Send callers the text that a gate, validator or seam may yet reject.
         retry: How to repeat a turn whose failure may pass. With `None`, the run faults at once.
+        keep_conversations: Erase each this many seconds after its last turn. Default: never.
     """
 
     def __init__(
@@ -68,6 +69,7 @@ class StatelessAgent(BaseNodeDef, Generic[OutputT]):
         history_processors: Sequence[Callable[..., Any]] | None = None,
         stream_held_text: bool = False,
         retry: Retry | None = DEFAULT_RETRY,
+        keep_conversations: float | None = None,
         before_node: Seams = None,
         after_node: Seams = None,
         on_node_error: Seams = None,
@@ -90,6 +92,7 @@ class StatelessAgent(BaseNodeDef, Generic[OutputT]):
             prompt_from=prompt_from,
             history_processors=history_processors or (),
             stream_held_text=stream_held_text,
+            keep_conversations=keep_conversations,
             retry=retry,
         )
         self._define(

@@ -1,19 +1,21 @@
 """What model agents and backend agents share: a conversation, a budget and a directory entry."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from calfkit_core.budget import Budget, Pricing, tighter
 from calfkit_core.content import transcript
 from calfkit_core.content.files import prompt_in, words_of
 from calfkit_core.content.history import Cell, cells_of, history_of
-from calfkit_core.content.parts import ContentPart
+from calfkit_core.content.parts import ContentPart, to_parts
 from calfkit_core.content.transcript import RawMessage
-from calfkit_core.limits import MAX_DESCRIPTION_CHARS
+from calfkit_core.limits import MAX_DESCRIPTION_CHARS, check_seconds
 from calfkit_core.values import json_text
-from calfkit_worker.contract.context import SeamContext, StepState, step_of
+from calfkit_worker.contract.context import SeamContext, StepState, ToolCallResult, step_of
 from calfkit_worker.contract.node import Definition, Node
 from calfkit_worker.contract.triggers import TriggerRecord
+from calfkit_worker.nodes.agent.results import results_messages
 from calfkit_worker.nodes.agent.tool_errors import AgentSeamContext
 from calfkit_worker.nodes.model.meter import Meter
 
@@ -34,6 +36,7 @@ class AgentNode(Node):
         model: object,
         prompt_from: Callable[[TriggerRecord], Any] | None,
         stream_held_text: bool,
+        keep_conversations: float | None,
     ) -> None:
         super().__init__(definition)
         name, description = self.name, definition.description
@@ -52,6 +55,7 @@ class AgentNode(Node):
         self._meter = Meter(name, pricing, model)
         self._stream_held_text = stream_held_text
         self.prompt_from = prompt_from
+        self.keep_conversations = check_seconds("keep_conversations", keep_conversations)
         self._meter.check_prices(budget)
 
     @property
@@ -79,6 +83,13 @@ class AgentNode(Node):
         kept = (c for c in cells_of(ctx.state.message_history) if c not in step_of(ctx).answer)
         ctx.state.message_history = history_of(kept)
         self._say(ctx, transcript.answer(words_of(parts), None))
+
+    def record_results(self, results: list[ToolCallResult]) -> list[RawMessage]:
+        try:
+            return results_messages(results)
+        except (ValueError, TypeError):  # It may be what failed the turn, which must still end.
+            unreadable = to_parts("The call ended, but its result cannot be shown.")
+            return results_messages([replace(result, parts=unreadable) for result in results])
 
     def _say(self, ctx: SeamContext, *messages: RawMessage) -> list[Cell]:
         cells = [Cell(transcript.signed(message, self.name)) for message in messages]

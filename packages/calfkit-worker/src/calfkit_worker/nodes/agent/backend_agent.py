@@ -64,6 +64,7 @@ class BackendAgent(BaseNodeDef):
         pricing: Pricing | None = None,
         prompt_from: Callable[[TriggerRecord], Any] | None = None,
         stream_held_text: bool = False,
+        keep_conversations: float | None = None,
         before_node: Seams = None,
         after_node: Seams = None,
         on_node_error: Seams = None,
@@ -78,6 +79,7 @@ class BackendAgent(BaseNodeDef):
             pricing=pricing,
             prompt_from=prompt_from,
             stream_held_text=stream_held_text,
+            keep_conversations=keep_conversations,
         )
         self._define(
             node, before_node=before_node, after_node=after_node, on_node_error=on_node_error

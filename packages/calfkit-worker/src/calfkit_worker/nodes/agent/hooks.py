@@ -44,14 +44,17 @@ class HistoryProcessors:
         if not self._hooks:
             return None
         messages = list(History(ctx.state.message_history))  # Copies, which they may change.
+        metadata = {} if ctx.state.metadata is None else ctx.state.metadata
         for hook in self._hooks:
-            result = await hook(ctx, messages, messages=messages)
+            result = await hook(ctx, messages, messages=messages, metadata=metadata)
             if not (isinstance(result, list | tuple | History) and result):
                 raise TypeError(
                     f"The history processor {hook.name} must return a list of at least one "
                     f"message, not {result!r:.40}."
                 )
             messages = list(result)
+        if metadata:  # A conversation keeps it, so a summary need not be made again.
+            ctx.state.metadata = metadata
         return History(messages)
 
 

@@ -82,6 +82,8 @@ class RunContexts:
         """Enter the context of a function that runs in the agent's own step."""
         step = step_of(ctx)
         own = {"agent_name": ctx.node_id, "run_step": step.memo.get("turn", 0)}
+        if step.call.conversation:
+            own["conversation_id"] = step.call.conversation.id
         own_copy = History(ctx.state.message_history)  # So that no change to a message is stored.
         return self.open_with(ctx, own_copy, step.spent, own | known)
 

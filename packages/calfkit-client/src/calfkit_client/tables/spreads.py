@@ -1,0 +1,50 @@
+"""Which partition holds a conversation."""
+
+import asyncio
+
+from calfkit_client.broker.provisioning import Topics
+from calfkit_client.broker.table import Table
+from calfkit_client.broker.transport import Transport, partition_of
+from calfkit_core.formats.rows import Spread
+from calfkit_core.formats.topics import CONVERSATIONS
+from calfkit_core.ids import new_id
+
+
+class Spreads:
+    """An agent's conversations stay on the partitions that it had when the first one began.
+
+    Going by the count of the day would send a turn to an owner that lacks the earlier ones.
+    """
+
+    def __init__(self, transport: Transport, topics: Topics, timeout: float) -> None:
+        self._topics = topics
+        self._table: Table[Spread] = Table(transport, CONVERSATIONS, Spread, None, timeout)
+        self._table.wipe_listeners.append(lambda _: self._confirmed.clear())
+        self._counts: dict[str, int] = {}
+        self._confirmed: set[str] = set()
+        self._turn = asyncio.Lock()
+
+    async def close(self) -> None:
+        await self._table.close()
+
+    async def partition(self, topic: str, conversation: str, partitions: int) -> int:
+        async with self._turn:
+            if topic not in self._confirmed or self._counts[topic] > partitions:
+                self._counts[topic] = await self._agree(topic, partitions)
+                self._confirmed.add(topic)
+        return partition_of(conversation.encode(), self._counts[topic])
+
+    async def _agree(self, topic: str, partitions: int) -> int:
+        await self._table.sync()
+        while (count := self._recorded(topic, partitions)) is None:
+            await self._topics.require([CONVERSATIONS])
+            # If the table was deleted, this client still knows what it said.
+            proposed = min(self._counts.get(topic, partitions), partitions)
+            await self._table.put(f"{topic}/{new_id()}", Spread(partitions=proposed))
+            await self._table.sync()
+        return count
+
+    def _recorded(self, topic: str, partitions: int) -> int | None:
+        """A count above the topic's is from before the agent's topics were made anew."""
+        rows = (row for key, row in self._table.rows.items() if key.partition("/")[0] == topic)
+        return next((row.partitions for row in rows if row.partitions <= partitions), None)
