@@ -158,7 +158,8 @@ class Dispatcher:
             self._transport, topic, key, value, partition=number, headers=headers
         )
         partition = TopicPartition(topic, number)
-        self.watched[feed] = SentStart(value, partition, offset, info.id, now, now)
+        open_at = max(now, feed.not_before)
+        self.watched[feed] = SentStart(value, partition, offset, info.id, now, open_at)
 
     async def _find(self, topic: str, agent: str | None) -> TopicInfo:
         if topic not in (found := await self._transport.describe([topic])):

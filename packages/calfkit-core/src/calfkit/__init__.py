@@ -49,6 +49,7 @@ if TYPE_CHECKING:
         OpenAIResponsesModelClient,
     )
     from calfkit_worker.config import ControlPlaneConfig, FanoutConfig
+    from calfkit_worker.contract.actions import Sleep
     from calfkit_worker.contract.context import render_fault_for_model
     from calfkit_worker.health import Health
     from calfkit_worker.lifecycle import LifecycleContext, ResourceSetupContext, ServingContext
@@ -111,6 +112,7 @@ else:
             "calfkit_worker.health": "Health",
             "calfkit_worker.lifecycle": "LifecycleContext ResourceSetupContext ServingContext",
             "calfkit_worker.contract.context": "render_fault_for_model",
+            "calfkit_worker.contract.actions": "Sleep",
             "calfkit_worker.nodes.agent.agent": "Agent StatelessAgent",
             "calfkit_worker.nodes.agent.backend_agent": "BackendAgent",
             "calfkit_worker.nodes.consumer": "ConsumerFn ConsumerNode consumer",
@@ -187,6 +189,7 @@ __all__ = [
     "RunEvent",
     "RunFailed",
     "ServingContext",
+    "Sleep",
     "StatelessAgent",
     "ToolAllowlist",
     "ToolCall",

@@ -6,6 +6,7 @@ from calfkit_core.optional import lazy_exports
 
 if TYPE_CHECKING:
     from calfkit_core.content.parts import retry_text_part
+    from calfkit_worker.contract.actions import Sleep
     from calfkit_worker.contract.context import render_fault_for_model
     from calfkit_worker.nodes.agent.agent import Agent, StatelessAgent
     from calfkit_worker.nodes.agent.backend_agent import BackendAgent
@@ -26,6 +27,7 @@ else:
         {
             "calfkit_core.content.parts": "retry_text_part",
             "calfkit_worker.contract.context": "render_fault_for_model",
+            "calfkit_worker.contract.actions": "Sleep",
             "calfkit_worker.nodes.agent.agent": "Agent StatelessAgent",
             "calfkit_worker.nodes.agent.backend_agent": "BackendAgent",
             "calfkit_worker.nodes.consumer": "ConsumerFn ConsumerNode consumer",
@@ -49,6 +51,7 @@ __all__ = [
     "Handoff",
     "Messaging",
     "NodeDef",
+    "Sleep",
     "StatelessAgent",
     "ToolCall",
     "ToolErrorHandler",

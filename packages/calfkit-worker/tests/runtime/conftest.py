@@ -4,6 +4,7 @@ import pytest
 
 from calfkit import Agent, Client, ProvisioningConfig, Worker, agent_tool
 from calfkit.testing import ScriptedModel, tool_call
+from calfkit_worker.contract.node import node_of
 from calfkit_worker.runtime import host
 from calfkit_worker.testing.broker import MemoryBroker
 from calfkit_worker.testing.transport import MemoryTransport
@@ -65,11 +66,12 @@ def doomed(broker, client, monkeypatch):
 
     @asynccontextmanager
     async def doomed(nodes, **options):
+        journals = {node_of(node).topics.journal for node in nodes}
         with monkeypatch.context() as patch:
             patch.setattr(host, "DRAIN_SECONDS", 0)
             async with Worker(client, nodes, **options):
                 yield
-                ends = {p: log.end for p, log in broker.logs.items() if ".journal." in p.topic}
+                ends = {p: log.end for p, log in broker.logs.items() if p.topic in journals}
         for partition, end in ends.items():
             log = broker.logs[partition]
             log.records[:], log.end = [r for r in log.records if r.offset < end], end

@@ -54,6 +54,8 @@ class Feed:
         self.reply: ReplyMessage | None = None
         self.expires_at: float | None = None
         """By the event loop's clock. It takes no timer, so a feed that is dropped leaves none."""
+        self.not_before = 0.0
+        """The run sleeps until then, unless it fails."""
         self.is_heard = False
         """Whether a worker is known to have read the start."""
         self.on_fail: Callable[[ReplyMessage], None] | None = None

@@ -72,6 +72,7 @@ class Starter(Generic[OutputT]):
 
         feed = connection.inbox.feed(call.correlation_id, call.start_id)
         feed.conversation = self._conversation
+        feed.not_before = call.not_before or 0
         if call.deadline is not None:
             # The agent reports a missed deadline itself, unless it is down.
             seconds = call.deadline - connection.transport.now() + _DEADLINE_GRACE

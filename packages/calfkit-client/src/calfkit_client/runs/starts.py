@@ -16,7 +16,7 @@ from calfkit_core.content.history import History, HistoryItem, raw_messages
 from calfkit_core.content.state import State
 from calfkit_core.formats.wire import Address, CallMessage, ConversationRef
 from calfkit_core.ids import new_id
-from calfkit_core.limits import check_correlation_id, check_seconds
+from calfkit_core.limits import check_correlation_id, check_delay, check_seconds
 from calfkit_core.values import exact_json, json_value
 
 
@@ -32,8 +32,10 @@ class RunOptions(TypedDict, total=False):
     author: str | None
     progress: bool
     """Also stream `ProgressEvent`s, such as the answer's text as it is written."""
+    delay: float | None
+    """Seconds before the run begins. The agent keeps it, so this process need not stay."""
     deadline: float | None
-    """Seconds after which the run ends as `DEADLINE_EXCEEDED`."""
+    """Seconds from now after which the run ends as `DEADLINE_EXCEEDED`."""
     budget: Budget | None
 
 
@@ -51,9 +53,11 @@ def start_of(
         check_size(prompt)
     state, deps = _state(prompt, options), _deps(connection, options.get("deps"))
     seconds = check_seconds("deadline", options.get("deadline"))
+    if (delay := options.get("delay")) is not None:
+        check_delay("delay", delay)
     json_value(options.get("budget"), "The budget")
     return CallMessage(
-        v=2 if conversation else 1,
+        v=2 if conversation or delay else 1,
         conversation=ConversationRef(id=conversation) if conversation else None,
         correlation_id=correlation_id,
         frame_id=connection.namespace.derive_id("run", correlation_id),
@@ -66,6 +70,7 @@ def start_of(
         digest=_digest(correlation_id, state, deps, conversation),
         inbox=connection.inbox.topic,
         progress=options.get("progress") or None,
+        not_before=connection.transport.now() + delay if delay else None,
         deadline=seconds and connection.transport.now() + seconds,
         budget=options.get("budget"),
     )

@@ -117,6 +117,7 @@ class CallMessage(Envelope):
     inbox: Topic | None = Field(default=None, description="Where the run's step events go.")
     progress: bool | None = None
     withholds_text: bool | None = Field(default=None, description="Events hold no model's words.")
+    not_before: Timestamp | None = Field(default=None, description="It sleeps first. Version 2.")
     deadline: Timestamp | None = Field(default=None, description="When the frame must have ended.")
     budget: Budget | None = None
     share: Share | None = None
@@ -180,6 +181,7 @@ class SignalMessage(Envelope):
     decision: Decision | None = None
     resend: bool | None = Field(default=None, description="Its calls may have been lost.")
     retry: RetryEvent | None = Field(default=None, description="A tool waits to try again.")
+    asleep: str | None = Field(default=None, description="The call whose callee has gone to sleep.")
 
 
 class EventMessage(Envelope):

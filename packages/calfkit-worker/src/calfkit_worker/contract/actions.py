@@ -7,7 +7,7 @@ from calfkit_core.content.parts import ContentPart
 from calfkit_core.content.state import State
 from calfkit_core.faults import ErrorReport
 from calfkit_core.formats.wire import Address, ToolCallRef
-from calfkit_core.limits import check_topic
+from calfkit_core.limits import check_delay, check_topic
 from calfkit_core.values import Frozen
 
 
@@ -65,6 +65,19 @@ class Next:
     """Decline the call, so that a more general route may take it."""
 
 
+@dataclass(frozen=True)
+class Sleep:
+    """Return this from a tool: `result` is its result, `seconds` later. No worker waits for it."""
+
+    seconds: float
+    result: Any = None
+
+    def __post_init__(self) -> None:
+        check_delay("A Sleep's seconds", self.seconds)
+        if is_action(self.result):
+            raise TypeError("A Sleep ends in a result, and not in an action or another Sleep.")
+
+
 class Answer(Frozen):
     """How one call ended. `parts` beside a `report` is the substitute that a seam gave."""
 
@@ -111,7 +124,7 @@ class Batch:
 
 def is_action(value: object) -> bool:
     items = value if isinstance(value, list | tuple) else [value]
-    return any(isinstance(item, (Call, TailCall, ReturnCall, Next, Batch)) for item in items)
+    return any(isinstance(item, (Call, TailCall, ReturnCall, Next, Batch, Sleep)) for item in items)
 
 
 def _check_state(state: object) -> None:

@@ -58,6 +58,8 @@ class Node(ABC):
     """One run's calls to it may overlap."""
     retry: Retry | None = None
     keep_conversations: float | None = None
+    timeout: float | None = None
+    """The longest that it may sleep over a call."""
     permission: PermissionPolicy | None = None
     prompt_from: Callable[[TriggerRecord], Any] | None = None
 

@@ -11,7 +11,7 @@ from calfkit_core.formats.wire import CallMessage, ReplyMessage
 from calfkit_worker.contract.actions import Answer, Request
 from calfkit_worker.contract.node import Node
 from calfkit_worker.engine import endings
-from calfkit_worker.engine.entries import Ending, Entry, Parked, Retrying, Source, Terms
+from calfkit_worker.engine.entries import Ending, Entry, Parked, Retrying, Sleeping, Source, Terms
 from calfkit_worker.engine.frame import Frame, state_change
 from calfkit_worker.engine.states import Status
 
@@ -30,6 +30,8 @@ class Draft:
         self.answers: dict[str, Answer] = {}
         self.queued: bool | None = None
         self.retry: Retrying | None = None
+        self.sleep: Sleeping | None = None
+        self.asleep: str | None = None
         self.cancelled_at: float | None = None
         self.end: Ending | None = None
         self._node = node
@@ -109,6 +111,8 @@ class Draft:
             answers=self.answers or None,
             queued=self.queued,
             retry=self.retry,
+            sleep=self.sleep,
+            asleep=self.asleep,
             cancelled_at=self.cancelled_at,
             end=self.end,
             trace=current_trace(),
@@ -120,4 +124,5 @@ class Draft:
         needs_approval = any(request.needs_approval for request in (self.batch or {}).values())
         lends = any(terms.resumes for terms in self.sent.values())
         lends |= any(answer.wants_budget for answer in self.answers.values())
-        return bool(needs_approval or lends or self.queued or self.retry or self.call.v > 1)
+        waits = self.queued or self.retry or self.sleep
+        return bool(needs_approval or lends or waits or self.call.v > 1)

@@ -43,6 +43,11 @@ def timed_out(request: Request) -> ErrorReport:
     return ErrorReport(error_type=FaultTypes.DEADLINE_EXCEEDED, message=message)
 
 
+def overslept(tool: str, timeout: float) -> ErrorReport:
+    message = f"{tool!r} would sleep past its timeout of {timeout:g} s."
+    return ErrorReport(error_type=FaultTypes.DEADLINE_EXCEEDED, message=message)
+
+
 def state_too_large(request: Request) -> ErrorReport:
     return ErrorReport(
         error_type=FaultTypes.DELIVERY_FAILED,

@@ -82,6 +82,13 @@ class Ending(Frozen):
     wants_budget: bool | None = Field(default=None, description="With more, it would go on.")
 
 
+class Sleeping(Frozen):
+    """A frame that has nothing to do before a set time."""
+
+    until: Timestamp
+    then: Ending | None = Field(default=None, description="Without it, the body has yet to run.")
+
+
 class EntryHead(Versioned):
     """Where an entry belongs."""
 
@@ -112,6 +119,8 @@ class Entry(EntryHead):
 
     queued: bool | None = Field(default=None, description="It waits for its key. Version 2.")
     retry: Retrying | None = Field(default=None, description="Version 2.")
+    sleep: Sleeping | None = Field(default=None, description="Version 2.")
+    asleep: str | None = Field(default=None, description="A call whose callee has gone to sleep.")
     cancelled_at: float | None = None
     end: Ending | None = None
     trace: dict[str, str] | None = None

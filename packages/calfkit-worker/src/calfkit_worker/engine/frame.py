@@ -14,7 +14,16 @@ from calfkit_core.limits import LATE_ANSWER_PATIENCE
 from calfkit_worker.contract.actions import Answer, Request
 from calfkit_worker.engine import states
 from calfkit_worker.engine.endings import NO_ANSWER
-from calfkit_worker.engine.entries import Ending, Entry, Extras, Parked, Retrying, Rewind, Terms
+from calfkit_worker.engine.entries import (
+    Ending,
+    Entry,
+    Extras,
+    Parked,
+    Retrying,
+    Rewind,
+    Sleeping,
+    Terms,
+)
 from calfkit_worker.engine.states import Input, Status, Wait
 
 CANCEL_MEMORY = 7 * 24 * 3600.0
@@ -72,6 +81,9 @@ class Frame:
     """It has called a node that is no tool."""
 
     retry: Retrying | None = None
+    sleep: Sleeping | None = None
+    asleep: set[str] = field(default_factory=set)
+    """The calls whose callees have said that they sleep."""
     cancelled_at: float | None = None
     end: Ending | None = None
 
@@ -98,8 +110,10 @@ class Frame:
             self.call, self.place, self.end = entry.call, entry.source[1], None
         if entry.step == 0:
             self.first_start_id = self.call.start_id
-        self.retry = entry.retry
-        self.idle_steps += bool(entry.retry or entry.queued)
+        self.retry, self.sleep = entry.retry, entry.sleep
+        self.idle_steps += bool(entry.retry or entry.queued or entry.sleep)
+        self.has_run |= bool(entry.sleep and entry.sleep.then)
+        self.asleep = {i for i in self.sent if i in self.asleep or i == entry.asleep}
         self._apply_to_history(entry)
         self.extras = entry.extras or self.extras
         self.memo = self.memo if entry.memo is None else entry.memo
@@ -173,7 +187,19 @@ class Frame:
         if self.is_queued:
             return {(Wait.KEY, "")}
         waits = {(Wait.CALLEE, self.batch[call_id].topic or "") for call_id in self.sent}
+        if self.is_asleep:
+            waits.add((Wait.SLEEP, ""))
         return waits | {(Wait.PERSON, approval_id) for approval_id in self.approvals()}
+
+    def is_early(self, now: float) -> bool:
+        """Whether it is ready for its first step, but its call has a delay."""
+        is_ready = self.status in (Status.NEW, Status.RUNNING) and not self.has_run
+        return is_ready and now < (self.call.not_before or 0)
+
+    @property
+    def is_asleep(self) -> bool:
+        """Whether it sleeps, or waits for nothing but callees that do."""
+        return bool(self.sleep) or 0 < len(self.asleep) == len(self.sent) + len(self.parked)
 
     @property
     def waits_until(self) -> float | None:
@@ -217,6 +243,10 @@ class Frame:
                 return True
             case ReplyMessage():
                 return self.is_answered_by(message)
+            case SignalMessage(asleep=str() as call_id):
+                return call_id in self.sent.keys() - self.asleep and not self.cancelled_at
+            case SignalMessage() if self.sleep:
+                return message.at >= self.sleep.until
             case SignalMessage() if self.retry:
                 return message.at >= self.retry.due
             case SignalMessage():

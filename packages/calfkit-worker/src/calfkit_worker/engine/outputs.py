@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TypeAlias
 
 from calfkit_core.budget import Share
@@ -26,7 +27,7 @@ class Outputs:
     copies: list[tuple[str, ReplyMessage]] = field(default_factory=list)
     """For the topics to which the node publishes."""
     notice: SignalMessage | None = None
-    """Tells the caller that a tool will try again, which only the caller can tell a client."""
+    """Tells the calling frame why there is no answer yet."""
 
 
 def outputs_of(node: Node, partition: int, frame: Frame, entry: Entry) -> Outputs:
@@ -62,11 +63,21 @@ def outputs_of(node: Node, partition: int, frame: Frame, entry: Entry) -> Output
         topics = {published, call.also_to} - {call.reply_to and call.reply_to.topic}
         if not end.wants_budget:  # Its output may yet come.
             outputs.copies = [(topic, copy) for topic in sorted(filter(None, topics))]
-    elif entry.retry and node.is_leaf and (caller := call.reply_to and call.reply_to.frame_id):
-        outputs.notice = SignalMessage(
-            correlation_id=call.correlation_id, frame_id=caller, at=0, retry=entry.retry.event()
-        )
+    elif not end:
+        outputs.notice = _notice(node, frame, entry)
     return outputs
+
+
+def _notice(node: Node, frame: Frame, entry: Entry) -> SignalMessage | None:
+    caller = frame.call.reply_to
+    if not (caller and caller.frame_id):
+        return None
+    notice = partial(
+        SignalMessage, correlation_id=frame.call.correlation_id, frame_id=caller.frame_id, at=0
+    )
+    if entry.retry and node.is_leaf:  # Only its caller can tell a client.
+        return notice(retry=entry.retry.event())
+    return notice(asleep=caller.call_id) if frame.is_asleep else None
 
 
 def _resume_at(node: Node, partition: int, frame: Frame) -> Address | None:
@@ -165,6 +176,7 @@ def _handoff(node: Node, frame: Frame, entry: Entry) -> CallMessage:
         "route": None,
         "body": None,
         "approved": None,
+        "not_before": None,
         "state": frame.state(),
         "budget": node.budget_for(call.budget),
         "share": shares.handed_on(node, call),

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from types import GeneratorType
-from typing import Any
+from typing import Any, TypeAlias
 
 from calfkit_core.content.parts import snapshot_of, to_parts
 from calfkit_core.content.state import copy_state
@@ -18,22 +18,25 @@ from calfkit_worker.contract.actions import (
     Next,
     Request,
     ReturnCall,
+    Sleep,
     TailCall,
     is_action,
 )
 from calfkit_worker.contract.context import SeamContext, step_of
 from calfkit_worker.contract.node import Node, Seam
-from calfkit_worker.engine.endings import stamped
-from calfkit_worker.engine.entries import Ending, Retrying
+from calfkit_worker.engine.endings import overslept, stamped
+from calfkit_worker.engine.entries import Ending, Retrying, Sleeping
 from calfkit_worker.engine.retries import Try
 from calfkit_worker.user_code import call_user, is_failure, log_failure
 
 logger = get_logger("worker")
 
+Outcome: TypeAlias = Batch | Ending | Sleeping
+
 
 async def run_node(
     node: Node, ctx: SeamContext, body: Try, raise_if_cut_short: Callable[[], None]
-) -> Batch | Ending | Retrying:
+) -> Outcome | Retrying:
     try:
         node.prepare(ctx)
         result = await _first(node.seams["before_node"], ctx)
@@ -86,7 +89,7 @@ async def answer_fault(node: Node, ctx: SeamContext, report: ErrorReport) -> Ans
         return Answer(report=_from_here(node, ctx, caused_by(failed, report)))
 
 
-async def _on_error(node: Node, ctx: SeamContext, error: BaseException) -> Batch | Ending:
+async def _on_error(node: Node, ctx: SeamContext, error: BaseException) -> Outcome:
     described = _from_here(node, ctx, node.describe(error))
     ctx.exception = error
     value, report = await _recover(node, "on_node_error", ctx, described)
@@ -138,9 +141,7 @@ def _from_here(node: Node, ctx: SeamContext, report: ErrorReport) -> ErrorReport
     return stamped(report, node.name, node.topics.input, step_of(ctx).call)
 
 
-async def _conclude(
-    node: Node, ctx: SeamContext, result: Any, *, from_seam: bool
-) -> Batch | Ending:
+async def _conclude(node: Node, ctx: SeamContext, result: Any, *, from_seam: bool) -> Outcome:
     if isinstance(result, GeneratorType):  # Else a generator of calls would be sent as data.
         result = await call_user(list, result)
     if isinstance(result, ReturnCall | TailCall):
@@ -152,10 +153,16 @@ async def _conclude(
             raise fault(FaultTypes.DELIVERY_REJECTED, f"{node.name!r} declined the call.")
         case Next():
             return Ending()
+        case Sleep():
+            return _sleeping(node, ctx, result, await _output(node, ctx, result.result, from_seam))
         case ReturnCall():
             result = result.value
         case _ if is_action(result):
             return _batch(result, ctx)
+    return await _output(node, ctx, result, from_seam)
+
+
+async def _output(node: Node, ctx: SeamContext, result: Any, from_seam: bool) -> Ending:
     replacement = await _first(node.seams["after_node"], ctx, result)
     if is_action(replacement):
         raise SeamContractError("after_node may replace the output, but may not return an action.")
@@ -173,6 +180,17 @@ def _with_its_type(ctx: SeamContext, output: Any) -> Any:
     """A callee's value that is passed on unchanged keeps its snapshot."""
     same = (result.parts for result in ctx.callee_results if result.value is output)
     return next(filter(snapshot_of, same), output)
+
+
+def _sleeping(node: Node, ctx: SeamContext, sleep: Sleep, ending: Ending) -> Sleeping:
+    if not node.is_leaf:
+        raise TypeError("Only a tool can return a Sleep. Call a tool that does.")
+    now = step_of(ctx).services.now()
+    # An agent times its calls from their sending. A custom node does not know the timeout.
+    if node.timeout and node.timeout < sleep.seconds:
+        report = _from_here(node, ctx, overslept(node.name, node.timeout))
+        return Sleeping(until=now + node.timeout, then=Ending(report=report))
+    return Sleeping(until=now + sleep.seconds, then=ending)
 
 
 def _batch(result: Batch | Call | Sequence[Any], ctx: SeamContext) -> Batch:

@@ -19,6 +19,8 @@ class Status(Enum):
     """Its next step needs no input."""
     WAITING = auto()
     """For one or more kinds of `Wait`."""
+    ASLEEP = auto()
+    """Until a set time, before its body runs or after. It holds no key."""
     CANCELLING = auto()
     """Its callees have yet to answer. The cancel is kept until then, so that they all see it."""
     FAILED = auto()
@@ -32,6 +34,8 @@ class Wait(StrEnum):
     PERSON = auto()
     KEY = auto()
     TIME = auto()
+    SLEEP = auto()
+    """Its own, or that of every callee that it waits for."""
     RESUME = auto()
 
 
@@ -46,6 +50,8 @@ class Move(Enum):
     """The body left nothing to wait for, as when every call was denied."""
     RETRY = auto()
     """The body failed, or may not run yet, and is to be tried later."""
+    SLEEP = auto()
+    """Its call has a delay, or the body gave a result for later."""
     HEAR = auto()
     """A reply, a decision or a timeout came, and more is awaited."""
     END = auto()
@@ -64,6 +70,7 @@ _AFTER_A_STEP = {
     Move.CALL: Status.WAITING,
     Move.GO_ON: Status.RUNNING,
     Move.RETRY: Status.WAITING,
+    Move.SLEEP: Status.ASLEEP,
     Move.END: Status.CLOSED,
     Move.FAIL: Status.FAILED,
     Move.CANCEL: Status.CLOSED,
@@ -74,6 +81,7 @@ TRANSITIONS: dict[Status, dict[Move, Status]] = {
     Status.NEW: {**_AFTER_A_STEP, Move.QUEUE: Status.WAITING},
     Status.RUNNING: _AFTER_A_STEP,
     Status.WAITING: {**_AFTER_A_STEP, Move.HEAR: Status.WAITING, Move.RECALL: Status.CANCELLING},
+    Status.ASLEEP: {**_AFTER_A_STEP, Move.QUEUE: Status.WAITING},
     Status.CANCELLING: {Move.RECALL: Status.CANCELLING, Move.CANCEL: Status.CLOSED},
     Status.FAILED: {
         **_IF_SENDING_KILLS,
@@ -106,6 +114,8 @@ def move_of(entry: Entry, *, calls_out: bool, parked: bool) -> Move:
         return Move.QUEUE
     if entry.retry:
         return Move.RETRY
+    if entry.sleep:
+        return Move.SLEEP
     if entry.call and entry.step:
         return Move.RESEND if calls_out or parked else Move.RERUN
     if entry.batch is None:

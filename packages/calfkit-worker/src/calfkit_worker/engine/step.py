@@ -25,11 +25,11 @@ from calfkit_worker.contract.node import Node
 from calfkit_worker.engine import endings, shares, turns
 from calfkit_worker.engine.contexts import context_of, result_of
 from calfkit_worker.engine.draft import Draft
-from calfkit_worker.engine.entries import Ending, Entry, Parked, Retrying, Rewind, Source
+from calfkit_worker.engine.entries import Ending, Entry, Parked, Retrying, Rewind, Sleeping, Source
 from calfkit_worker.engine.frame import Frame, rewind_between
 from calfkit_worker.engine.permissions import check
 from calfkit_worker.engine.retries import Throttle, Try
-from calfkit_worker.engine.seams import answer_fault, run_node
+from calfkit_worker.engine.seams import Outcome, answer_fault, run_node
 from calfkit_worker.engine.states import Input
 from calfkit_worker.user_code import is_failure
 
@@ -89,9 +89,14 @@ class Step:
         self._draft.queued = True
         return self._draft.entry()
 
-    def acknowledge(self) -> Entry:
-        """End a frame whose call asked nothing of its node's body."""
-        self._draft.end = Ending(parts=[])
+    def postpone(self) -> Entry:
+        """Leave a frame to sleep until its call's delay is over."""
+        self._draft.sleep = Sleeping(until=self._frame.call.not_before or 0)
+        return self._draft.entry()
+
+    def finish(self, ending: Ending) -> Entry:
+        """End a frame that needs nothing more of its node's body."""
+        self._draft.end = ending
         return self._draft.entry()
 
     def halt(self, message: Input | None, report: ErrorReport, *, may_resume: bool = True) -> Entry:
@@ -121,6 +126,7 @@ class Step:
             if not answer.wants_budget:  # Which is settled when the whole batch has answered.
                 await self._hear(message.call_id or "", answer)
         elif isinstance(message, SignalMessage):
+            self._draft.asleep = message.asleep
             for call_id in frame.expired(message.at):
                 await self._hear(call_id, Answer(report=endings.timed_out(frame.batch[call_id])))
             parked = frame.approvals().get(message.approval_id or "")
@@ -176,7 +182,7 @@ class Step:
             await self._hear(call_id, answer.model_copy(update={"wants_budget": None}))
         return False
 
-    async def _conclude(self, outcome: Batch | Ending, ctx: SeamContext) -> None:
+    async def _conclude(self, outcome: Outcome, ctx: SeamContext) -> None:
         given = self._draft
         given.spent = self.step_state.spent
         left = copy_state(ctx.state)
@@ -198,6 +204,9 @@ class Step:
             outcome = turns.hand_over(outcome.handoff)
         if isinstance(outcome, Ending):
             draft.end = outcome
+            return None
+        if isinstance(outcome, Sleeping):
+            draft.sleep = outcome
             return None
         try:
             return await self._open(outcome)

@@ -16,7 +16,8 @@ class Timer(NamedTuple):
 def timers_of(frame: Frame) -> list[Timer]:
     if frame.has_ended:
         return [Timer(frame.kept_until)] if frame.kept_until else []
-    times = {frame.waits_until, *(terms.deadline for terms in frame.sent.values())}
+    wakes = frame.sleep and frame.sleep.until
+    times = {frame.waits_until, wakes, *(terms.deadline for terms in frame.sent.values())}
     timers = [Timer(at) for at in times if at]
     if retry := frame.retry:
         timers += [Timer(retry.due, is_retry=True), *map(Timer, filter(None, [retry.last_try]))]

@@ -12,7 +12,7 @@ from calfkit_core.formats.wire import SignalMessage
 from calfkit_core.limits import MAX_ATTEMPTS
 from calfkit_worker import telemetry
 from calfkit_worker.engine import endings, resuming
-from calfkit_worker.engine.entries import Entry
+from calfkit_worker.engine.entries import Ending, Entry
 from calfkit_worker.engine.frame import Frame
 from calfkit_worker.engine.states import Input, Situation, Status, reason_to_refuse, reason_to_stop
 from calfkit_worker.engine.step import Step
@@ -62,7 +62,7 @@ class Attempt:
         self._has_begun = False
         self._may_be_blamed = False
         self._is_cut_short = False
-        self._may_have_acted = self._earlier.starts > 0 or delivery.has_run
+        self._may_have_acted = self._earlier.starts > 0 or delivery.has_run or frame.has_run
 
     async def run(self) -> None:
         frame, message = self._frame, self._delivery.message
@@ -116,8 +116,12 @@ class Attempt:
         stop = reason_to_stop(situation)
         if not self._is_moved_by(message) and (stop is None or frame.cancelled_at):
             return None
+        if not stop and frame.sleep and frame.sleep.then:  # No code runs, so nothing is refused.
+            return (step := self._step()), step.finish(frame.sleep.then)
         if stop := stop or reason_to_refuse(situation):
             return self._halt(message, stop)
+        if frame.is_early(situation.now):
+            return (step := self._step()), step.postpone()
         run, deadline = frame.call.correlation_id, frame.call.deadline
         seconds = deadline and deadline - situation.now
         try:
@@ -167,8 +171,9 @@ class Attempt:
             if self._delivery.is_trigger and not self._node.is_leaf:
                 await self._held.enter_async_context(self._hosted.open_frames.room_for_one())
             if not await self._parts.waits.keys.wait_for_turn(frame, self._offset):
-                step = self._step()
-                return step, step.queue()
+                return (step := self._step()), step.queue()
+        elif frame.sleep and not self._parts.waits.keys.take_on_waking(frame):
+            return (step := self._step()), step.queue()
         if decided := await self._open_conversation(message):
             return decided
         await self._begin()
@@ -193,7 +198,7 @@ class Attempt:
         if call.conversation and call.action == "erase":
             await keeper.erase(call.conversation.id)
             step = self._step()
-            return step, step.acknowledge()
+            return step, step.finish(Ending(parts=[]))
         is_unopened = call.turn_of and self._frame.inherited is None
         report = await keeper.open_turn(self._frame) if is_unopened else None
         return self._halt(message, report) if report else None

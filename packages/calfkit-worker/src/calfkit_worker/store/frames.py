@@ -29,7 +29,7 @@ CREATE INDEX frames_by_retry ON frames (retry) WHERE retry IS NOT NULL;
 CREATE INDEX frames_by_run ON frames (run);
 CREATE INDEX frames_by_due ON frames (due) WHERE due IS NOT NULL;
 CREATE TABLE waits (frame, kind, name, since, PRIMARY KEY (frame, kind, name)) WITHOUT ROWID;
-CREATE INDEX waits_by_kind ON waits (kind, name);
+CREATE INDEX waits_by_kind ON waits (kind, name, since);
 """
 
 
@@ -47,8 +47,8 @@ class OpenFrames:
 
     @property
     def count(self) -> int:
-        """Leaves out the failed frames that are kept."""
-        return self._count - self.waiting[Wait.RESUME]
+        """Leaves out the frames that sleep, and the failed ones that are kept."""
+        return self._count - self.waiting[Wait.SLEEP] - self.waiting[Wait.RESUME]
 
     def get(self, frame_id: str) -> Frame | None:
         if frame_id in self._decoded:
@@ -131,13 +131,15 @@ class OpenFrames:
     def of_run(self, run: str) -> list[str]:
         return self._column("SELECT id FROM frames WHERE run = ?", run)
 
-    def waiting_for(self, kind: Wait, name: str, before: float = inf) -> list[tuple[str, str]]:
-        """Give the run and the id of each frame that has waited for this since before that time."""
+    def waiting_for(
+        self, kind: Wait, name: str, before: float = inf, not_before: float = -inf
+    ) -> list[tuple[str, str]]:
+        """Give the run and the id of each frame that began to wait for this between those times."""
         query = (
             "SELECT run, id FROM waits JOIN frames ON id = frame "
-            "WHERE kind = ? AND name = ? AND since < ?"
+            "WHERE kind = ? AND name = ? AND since < ? AND since >= ?"
         )
-        return self._db.execute(query, [kind, name, before]).fetchall()
+        return self._db.execute(query, [kind, name, before, not_before]).fetchall()
 
     def kept_runs(self) -> list[str]:
         query = "SELECT DISTINCT run FROM waits JOIN frames ON id = frame WHERE kind = ?"
@@ -145,8 +147,12 @@ class OpenFrames:
 
     def awaited(self, kind: Wait, before: float = inf) -> list[str]:
         """Name what has been waited for since before that time."""
-        query = "SELECT DISTINCT name FROM waits WHERE kind = ? AND since < ?"
-        return self._column(query, kind, before)
+        # From name to name along the index, since DISTINCT would pass by every frame.
+        query = "SELECT name, since FROM waits WHERE kind = ? AND name > ? ORDER BY 1, 2 LIMIT 1"
+        oldest = {"": inf}
+        while row := self._db.execute(query, [kind, next(reversed(oldest))]).fetchone():
+            oldest[row[0]] = row[1]
+        return [name for name, since in oldest.items() if since < before]
 
     def wait_anew(self, frame_id: str) -> None:
         self._db.execute("UPDATE waits SET since = ? WHERE frame = ?", [self._now(), frame_id])

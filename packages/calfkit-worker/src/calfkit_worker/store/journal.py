@@ -129,7 +129,8 @@ class Journal:
         self.frames.put(frame)
         if frame.unsent and not comes_again:
             self.frames.set_due(frame_id, "due", self._now())
-        if not frame.kept_until and (key := self._node.key_of(frame.call)) is not None:
+        key = None if frame.kept_until or frame.sleep else self._node.key_of(frame.call)
+        if key is not None:
             run = frame.call.correlation_id
             self.keys.join(frame_id, run, key, frame.place, holds=not frame.is_queued)
         if frame.call.turn_of:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 _SCHEMA = """
 CREATE TABLE key_queues (frame PRIMARY KEY, run, key, waits, place) WITHOUT ROWID;
 CREATE INDEX key_queues_in_order ON key_queues (key, waits, place);
+CREATE INDEX key_queues_waiting ON key_queues (key) WHERE waits;
 """
 
 
@@ -53,7 +54,8 @@ class KeyQueues:
 
     def next_in_turn(self) -> list[First]:
         """List the frames that wait for a key which nobody holds."""
-        keys = self._db.execute("SELECT DISTINCT key FROM key_queues").fetchall()
+        query = "SELECT DISTINCT key FROM key_queues INDEXED BY key_queues_waiting WHERE waits"
+        keys = self._db.execute(query).fetchall()
         return [first for (key,) in keys if (first := self._first(key)) and first.waits]
 
     def _key_of(self, frame_id: str) -> str | None:

@@ -47,7 +47,7 @@ class Cancels:
                 interruption.timeout.reschedule(0)
         frames = self._waker.journal.frames
         for frame in map(frames.get, frames.of_run(run)):
-            if frame and frame.status in (Status.RUNNING, Status.WAITING):
+            if frame and frame.status in (Status.RUNNING, Status.WAITING, Status.ASLEEP):
                 self._waker.signal_soon(run, frame.call.frame_id, cancel=True)
         self.forget_if_ended(run)
 

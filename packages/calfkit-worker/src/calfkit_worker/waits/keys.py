@@ -44,6 +44,14 @@ class Keys:
         is_rereading = self._journal.offsets["input"].is_rereading
         return not is_rereading and self._queues.take(frame.call.frame_id)
 
+    def take_on_waking(self, frame: Frame) -> bool:
+        """Return whether a delayed frame has its key. If not, it is to wait in the journal."""
+        call = frame.call
+        if (key := self._waker.node.key_of(call)) is None:
+            return True
+        self._queues.join(call.frame_id, call.correlation_id, key, frame.place)
+        return self.take(frame)
+
     def release(self, frame: Frame) -> None:
         if self._waker.node.key_of(frame.call) is not None:
             self.leave(frame.call.frame_id)

@@ -4,7 +4,6 @@ A caller may not read its callees' topics, so it goes by their offsets. A callee
 after all drops the repeat.
 """
 
-from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -39,54 +38,77 @@ class _Log:
         return kept[0][0] if span else now
 
 
+@dataclass
+class _Spread:
+    """The partitions of a topic to which the calls that were made before `until` went."""
+
+    size: int
+    until: float = -inf
+    numbers: set[int] = field(default_factory=set)
+
+
 class LostCalls:
+    """A check costs the same however many frames wait, unless their calls may be gone."""
+
     def __init__(self, waker: Waker, transport: Transport) -> None:
         self._waker = waker
         self._frames = waker.journal.frames
         self._transport = transport
         self._noted: set[str] = set()
         self._logs: dict[TopicPartition, _Log] = {}
+        self._spreads: dict[str, _Spread] = {}
 
     def note(self, run: str, topics: Iterable[str]) -> None:
         """Take a first look at topics that are about to be called, to tell when they change."""
         for topic in sorted(set(topics) - self._noted):
             self._noted.add(topic)
-            self._waker.tasks.start(self._look(topic, [run]))
+            self._waker.tasks.start(self._look_first(topic, run))
 
     async def check(self) -> None:
         # A call that has only just been decided may still be on its way.
         settled = self._waker.now() - CHECK_INTERVAL / 2
         for topic in self._frames.awaited(Wait.CALLEE, settled):
-            runs = [run for run, _ in self._frames.waiting_for(Wait.CALLEE, topic, settled)]
-            for before, among in await self._look(topic, runs):
-                await self._resend(topic, min(before, settled), among)
+            for number, before in await self._look(topic, settled):
+                await self._resend(topic, min(before, settled), number)
+                if number is not None and before >= settled:  # Each now waits anew.
+                    self._spreads[topic].numbers.discard(number)
 
     async def resend_all(self) -> None:
         """Replies were lost. A callee that has answered says so, and its caller stops waiting."""
         for topic in self._frames.awaited(Wait.CALLEE):
             await self._resend(topic, inf)
 
-    async def _look(self, topic: str, runs: list[str]) -> list[tuple[float, set[str]]]:
-        """Give runs, and the time before which their calls to this topic may be gone."""
+    async def _look_first(self, topic: str, run: str) -> None:
+        with suppress(CalfkitError):
+            if info := (await self._transport.describe([topic])).get(topic):
+                await self._look_at(topic, partition_of(run.encode(), info.partitions), info)
+
+    async def _look(self, topic: str, settled: float) -> list[tuple[int | None, float]]:
+        """Give partitions, or `None` for all, and the time before which calls may be gone."""
         with suppress(CalfkitError):  # The next check tries again.
             if info := (await self._transport.describe([topic])).get(topic):
-                placed = defaultdict(set)
-                for run in runs:
-                    placed[partition_of(run.encode(), info.partitions)].add(run)
-                return [
-                    (await self._look_at(TopicPartition(topic, number), info), among)
-                    for number, among in placed.items()
-                ]
-            return [(inf, set(runs))]
+                numbers = sorted(self._spread(topic, info.partitions, settled).numbers)
+                return [(number, await self._look_at(topic, number, info)) for number in numbers]
+            return [(None, inf)]
         return []
 
-    async def _look_at(self, partition: TopicPartition, info: TopicInfo) -> float:
+    def _spread(self, topic: str, size: int, until: float) -> _Spread:
+        if (spread := self._spreads.get(topic)) is None or spread.size != size:
+            spread = self._spreads[topic] = _Spread(size)
+        for run, _ in self._frames.waiting_for(Wait.CALLEE, topic, until, spread.until):
+            if len(spread.numbers) < size:
+                spread.numbers.add(partition_of(run.encode(), size))
+        spread.until = until
+        return spread
+
+    async def _look_at(self, topic: str, number: int, info: TopicInfo) -> float:
+        partition = TopicPartition(topic, number)
         span = await self._transport.offsets(partition)
         log = self._logs.setdefault(partition, _Log(info.id))
         return log.see(info.id, span, self._waker.now())
 
-    async def _resend(self, topic: str, before: float, among: set[str] | None = None) -> None:
+    async def _resend(self, topic: str, before: float, number: int | None = None) -> None:
         for run, frame_id in self._frames.waiting_for(Wait.CALLEE, topic, before):
-            if among is None or run in among:
+            if number is None or number == partition_of(run.encode(), self._spreads[topic].size):
                 self._frames.wait_anew(frame_id)
                 await self._waker.signal(run, frame_id, resend=True)

@@ -55,7 +55,7 @@ class Waits:
 
     def after_input(self, frame: Frame) -> None:
         """Act on what an input has made of a frame."""
-        if frame.has_ended or frame.status is Status.NEW:
+        if frame.has_ended or frame.status in (Status.NEW, Status.ASLEEP):
             self.keys.release(frame)
             self.cancels.forget_if_ended(frame.call.correlation_id)
         elif frame.is_queued and not self._waker.journal.offsets["input"].is_rereading:

@@ -48,6 +48,7 @@ class FunctionTool(ToolHost):
         self._validator_contexts = tool.args_validator and RunContexts(tool.args_validator)
         self.arguments = Arguments(tool)
         self.parallel = parallel
+        self.timeout = check_seconds("timeout", timeout)
         self.retry = check_retry(retry)
         self.repeat_safe = repeat_safe
         for_library = tool.args_validator or (contexts and contexts.is_for_library)
@@ -56,7 +57,7 @@ class FunctionTool(ToolHost):
             description=tool.description,
             parameters_schema=tool.tool_def.parameters_json_schema,
             topic=self.topics.input,
-            timeout=check_seconds("timeout", timeout),
+            timeout=self.timeout,
             history=history,
             run_context=True if for_library or tool.max_retries is not None else None,
             strict=tool.strict,
