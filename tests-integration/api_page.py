@@ -26,6 +26,7 @@ SECTIONS = [
         "client gateway starts handles results event_stream DEFAULT_FIREHOSE_BUFFER_SIZE "
         "DEFAULT_MAX_MESSAGE_BYTES __version__",
     ),
+    ("Listing and resuming runs", "runs", "catalog run_info"),
     ("A run's events", "streaming", "run_events"),
     ("Agents", "agents budgets triggers", "agent triggers budget gates"),
     ("Tools and peers", "tools peers", "tool ToolContext selectors directory"),
@@ -47,6 +48,7 @@ SECTIONS = [
 UNEXPORTED = {
     "calfkit_client.control.approvals": "Approvals",
     "calfkit_client.control.directory": "Mesh",
+    "calfkit_client.runs.catalog": "Runs",
     "calfkit_client.runs.gateway": "Starter",
     "calfkit_client.runs.starts": "RunOptions",
     "calfkit_core.events": "Backend StatefulBackend",
@@ -58,7 +60,7 @@ UNEXPORTED = {
 }
 MADE_BY_CALFKIT = {
     *("AgentGateway", "Approvals", "BaseNodeDef", "Client", "EventStream", "InvocationHandle"),
-    *("Conversation", "Starter", "InvocationResult", "Lifecycle", "Mesh"),
+    *("Conversation", "Starter", "InvocationResult", "Lifecycle", "Mesh", "Runs"),
 }
 SHOWN_DUNDERS = {"__init__", "__call__", "__aenter__", "__aiter__", "__add__"}
 FUNCTIONS = ast.FunctionDef | ast.AsyncFunctionDef

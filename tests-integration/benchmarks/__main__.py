@@ -10,7 +10,17 @@ from pathlib import Path
 from benchmarks.rig import Rig
 from harness.isolation import clean_environment
 
-PARTS = ["runs", "streaming", "long_runs", "scaling", "restore", "imports", "dev_loop", "soak"]
+PARTS = [
+    "runs",
+    "streaming",
+    "long_runs",
+    "scaling",
+    "restore",
+    "run_index",
+    "imports",
+    "dev_loop",
+    "soak",
+]
 
 
 def show(name, value):

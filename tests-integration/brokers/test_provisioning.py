@@ -65,6 +65,7 @@ def test_the_topics_of_nodes_are_listed_once_each():
     assert len(topics) == len(set(topics))
     assert set(topics) == {
         *("in", "out", "tool.add.output", "calf.deadletters", "calf.bookmarks", *SHARED),
+        *("calf.runs", "calf.runs.steps"),
         *("agent.helper.private.input", "agent.helper.private.return", "calf.journal.helper"),
         *("tool.add.input", "tool.add.private.return", "calf.journal.tool.add"),
         *("consumer.audit.private.input", "consumer.audit.private.return"),

@@ -5,6 +5,7 @@ import re
 import traceback
 from collections import defaultdict
 from contextlib import AsyncExitStack, suppress
+from functools import partial
 from itertools import product
 from pathlib import Path
 
@@ -24,9 +25,11 @@ from calfkit import (
 from calfkit.exceptions import ApprovalNotPendingError, MeshUnavailableError, MissingTopicsError
 from calfkit.provisioning import provision_topics, topics_for_nodes
 from calfkit.testing import ScriptedModel, tool_call
+from calfkit_cli.operate.trace.indexed import read_traces
 from calfkit_client.broker.transport import TopicPartition
 from calfkit_client.client import connection_of
 from calfkit_client.control.deadletters import read_dead_letters
+from calfkit_core.formats.topics import RUN_INDEX
 from harness import eventually, unique
 from harness.control import fault_of, output_of, pending
 from harness.transports import new_topic, values
@@ -111,7 +114,7 @@ async def test_worker_that_may_not_create_topics_names_them(log_in):
     agent, _ = make_nodes()
     with pytest.raises(MissingTopicsError, match="may not create") as raised:
         await Worker(log_in("guest"), [agent]).start()
-    assert set(raised.value.topics) == set(topics_for_nodes([agent]))
+    assert set(raised.value.topics) == set(topics_for_nodes([agent])) - set(RUN_INDEX)
 
 
 async def test_idempotence_that_the_user_may_not_have_is_the_stated_reason(log_in):
@@ -160,6 +163,34 @@ async def test_least_grants_serve_runs_and_a_missing_one_is_named(secure_broker,
     async with Worker(desk, [agent]), Worker(tools, [tool]):
         assert (await clerk.execute("Add.", timeout=60)).output == "3"
     assert caplog.text == ""
+
+
+async def test_the_run_index_is_optional_and_shows_a_reader_no_text(secure_broker, log_in, caplog):
+    agent, tool = make_nodes()
+    await provision_topics(secure_broker.admin_address, topics_for_nodes([agent, tool]))
+    grants = least_grants(agent.name, tool.name)
+    await secure_broker.allow("old-agent", [g for g in grants["agent"] if g[2] != "calf.runs*"])
+    caller, reader = log_in(), log_in("auditor")
+    async with Worker(log_in("old-agent"), [agent]), Worker(caller, [tool]):
+        for _ in range(3):
+            assert (await caller.agent(agent.name).execute("Add.", timeout=60)).output == "3"
+    assert caplog.text.count("cannot be listed or resumed") == 1
+    assert await caller.runs.list(agent.name) == []
+
+    async with Worker(caller, [agent, tool]):
+        result = await caller.agent(agent.name).execute("Add.", timeout=60)
+    with pytest.raises(MissingTopicsError, match="grant Read"):
+        await reader.runs.list()
+    await secure_broker.allow("auditor", [("Read", "topic", "calf.runs*")])
+
+    async def traced(client):
+        with suppress(MissingTopicsError):  # The broker takes a moment to apply a grant.
+            return await read_traces(connection_of(client), result.correlation_id)
+
+    for client, texts in (caller, ("Add.", "3", "3")), (reader, (None, None, None)):
+        [trace] = await eventually(partial(traced, client))
+        _, call, _ = trace.agents[0].steps
+        assert (call.outcome, trace.prompt, call.text, trace.output) == ("success", *texts)
 
 
 def make_shop(space, keys):

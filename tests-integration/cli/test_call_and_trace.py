@@ -3,8 +3,7 @@ import signal
 
 import pytest
 
-from calfkit import Client
-from harness import eventually, unique
+from harness import eventually
 from harness.ck import CK
 
 pytestmark = pytest.mark.xdist_group("cli")
@@ -43,7 +42,7 @@ def test_failed_run_names_the_command_that_shows_its_cause(desk):
     command = failed.stderr.splitlines()[-1].partition("ck ")[2].split()
     assert command[-2:] == ["--host", desk.address]
 
-    _, agent, call, fault, cause = desk.run(*command).stdout.splitlines()
+    _, _, agent, _, call, fault, cause = desk.run(*command).stdout.splitlines()
     assert agent.endswith("└─ triage")
     assert re.search(r"   └─ broken\(text=.*\) failed in \d+\.\d\d s: ValueError", call)
     assert fault == f"Fault: calf.exception in broken: ValueError: {SPELLED_OUT}"
@@ -81,42 +80,6 @@ async def test_call_goes_on_once_its_approval_is_given(desk, processes):
     desk.run("approvals", "allow", re.search(r"approvals allow (\w+)", call.output)[1])
     assert await call.wait() == 0
     assert call.output.endswith("Result: paid 40\n")
-
-
-async def test_trace_nests_a_consult_under_its_call_and_adds_up_usage(desk):
-    inbox = unique("inbox")
-    async with Client.connect(desk.address, inbox_topic=inbox) as client:
-        result = await client.agent("triage").execute("consult look it up", progress=True)
-    drawn = desk.run("trace", result.correlation_id, "--inbox", inbox).stdout
-    heading, *tree, output = drawn.splitlines()
-    usage = result.usage
-    assert f"4 model turns, {usage.input_tokens} tokens in, {usage.output_tokens} out, $" in heading
-    shape = [re.match(r" +\d+\.\d\d s  ([^(:]*)", line)[1] for line in tree]
-    assert shape == [
-        "└─ triage",
-        "   ├─ model turn 1",
-        "   ├─ message_agent",
-        "   │  └─ billing",
-        "   │     ├─ model turn 1",
-        "   │     ├─ lookup",
-        "   │     └─ model turn 2",
-        "   └─ model turn 2",
-    ]
-    assert output == f"Output: {result.output}"
-
-
-async def test_trace_follows_a_handoff_to_an_agent_that_answers_at_once(desk):
-    inbox, run = unique("inbox"), "ticket 7"
-    async with Client.connect(desk.address, inbox_topic=inbox) as client:
-        await client.agent("triage").execute("transfer", correlation_id=run)
-    traced = desk.json("trace", run, "--inbox", inbox)
-    first, second = traced["steps"]
-    assert (first["name"], second["name"], traced["outcome"]) == ("triage", "billing", "completed")
-    assert [(step["kind"], step["name"]) for step in first["steps"]] == [("handoff", "billing")]
-
-
-def test_trace_of_an_unknown_run_points_at_the_inbox(desk):
-    assert "--inbox" in desk.refuses("trace", "no-such-run")
 
 
 @pytest.mark.parametrize(

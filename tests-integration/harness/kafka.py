@@ -226,7 +226,7 @@ class SecureKafkaBroker(KafkaBroker):
     """
 
     username = "calf"
-    guests = ("guest", "agent", "tool", "caller", "staging", "production")
+    guests = ("guest", "agent", "tool", "caller", "staging", "production", "old-agent", "auditor")
     password = "correct-horse"
 
     def __init__(self, folder, settings=None):

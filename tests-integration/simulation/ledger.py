@@ -8,6 +8,7 @@ from math import inf
 
 from calfkit import FaultTypes
 from calfkit_core.formats import topics
+from calfkit_core.formats.run_rows import EXCERPT_HEADER
 from simulation.journals import LEAVES, Journals, handoff_of, turns_in
 
 _COST_A_PARTITION = ("crash", "failed start", "stall", "cut off", "late retry")
@@ -158,7 +159,7 @@ class Ledger:
     # What a process sends.
 
     def on_send(self, host, target, value):
-        if value is None or target.topic in (_TRIAGE, topics.DEAD_LETTERS):
+        if value is None or target.topic in (_TRIAGE, topics.DEAD_LETTERS, *topics.RUN_INDEX):
             return
         message = json.loads(value)
         kind, emitter = message.get("kind"), message.get("emitter_node_id")
@@ -211,7 +212,7 @@ class Ledger:
     # What the broker takes.
 
     def on_landed(self, host, partition, offset, key, value, headers):
-        if value is None:
+        if value is None or partition.topic in topics.RUN_INDEX or EXCERPT_HEADER in dict(headers):
             return
         if partition.topic.startswith(topics.JOURNAL):
             self.journals.on_landed(host, partition, offset, key, value)

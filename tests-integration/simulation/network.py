@@ -6,6 +6,7 @@ from contextvars import Context
 from calfkit_client.broker.transport import TopicPartition, partition_of
 from calfkit_core.exceptions import MeshUnavailableError
 from calfkit_core.formats import topics
+from calfkit_core.formats.run_rows import EXCERPT_HEADER
 from calfkit_worker.testing.broker import Member
 from calfkit_worker.testing.transport import MemoryTransport
 from simulation.loop import Process
@@ -41,6 +42,8 @@ class UnreliableTransport(MemoryTransport):
         count = len(self.broker.partitions(topic))
         number = partition_of(key, count) if partition is None else partition
         target = TopicPartition(topic, number)
+        if EXCERPT_HEADER in dict(headers):  # It looks like a reply, and answers nothing.
+            return (await self._write(target, [(key, value, headers)]))[0]
         self._world.ledger.on_send(self._host, target, value)
         [offset] = await self._write(target, [(key, value, headers)])
         self._world.ledger.journals.on_acknowledged(self._host, target, value)

@@ -265,7 +265,7 @@ def _repeatable(world):
         with (
             patch.object(ids, "time", clock),
             patch.object(ids, "os", SimpleNamespace(urandom=world.random.randbytes)),
-            patch.object(fenced_log, "_CHUNK_BYTES", chunk_bytes),
+            patch.object(fenced_log, "PIECE_BYTES", chunk_bytes),
             patch.object(HostedNode, "buffer_size", world.random.choice([2, 256, 256])),
         ):
             yield

@@ -10,6 +10,7 @@ from calfkit_client.connection import Connection, Settings
 from calfkit_client.control.approvals import Approvals
 from calfkit_client.control.directory import Mesh
 from calfkit_client.loops import Connections
+from calfkit_client.runs.catalog import Runs
 from calfkit_client.runs.event_stream import EventStream
 from calfkit_client.runs.gateway import AgentGateway
 from calfkit_client.runs.handles import InvocationHandle
@@ -44,6 +45,7 @@ class Client:
         self._buffer_size = limits.check_count("firehose_buffer_size", firehose_buffer_size)
         self.mesh: Mesh = Mesh(self._connections)
         self.approvals: Approvals = Approvals(self._connections)
+        self.runs: Runs = Runs(self._connections)
 
     @classmethod
     def connect(

@@ -14,6 +14,7 @@ from calfkit_client.dispatch import Dispatcher
 from calfkit_client.inbox.feed import Feed
 from calfkit_client.inbox.leases import RENEW_EVERY, Leases
 from calfkit_client.inbox.reader import Inbox
+from calfkit_client.index.reader import RunIndex
 from calfkit_client.tables.approvals import ApprovalTable
 from calfkit_client.tables.directory import Directory
 from calfkit_client.tables.spreads import Spreads
@@ -67,6 +68,7 @@ class Connection:
         self.cancellations: Table[Cancellation] = Table(
             transport, CANCELLATIONS, Cancellation, None, timeout
         )
+        self.index = RunIndex(transport)
         self.leases = Leases(transport, self.topics)
         self._loss = asyncio.Event()
         inbox_topic = settings.named_inbox or settings.own_inbox
@@ -124,7 +126,9 @@ class Connection:
             self._upkeep.cancel()
         parts = self.inbox, self.directory, self.approvals, self.cancellations, self.leases
         try:
-            await asyncio.gather(*(part.close() for part in parts), self._spreads.close())
+            await asyncio.gather(
+                *(part.close() for part in parts), self._spreads.close(), self.index.close()
+            )
             if self._upkeep:
                 await asyncio.wait([self._upkeep])
             if delete_inbox:

@@ -76,13 +76,15 @@ class Dispatcher:
             return nullcontext()
         return self._turns.setdefault((topic, conversation), asyncio.Lock())
 
-    async def send(self, feed: Feed, topic: str, agent: str | None, value: bytes) -> None:
+    async def send(
+        self, feed: Feed, topic: str, agent: str | None, value: bytes, partition: int | None = None
+    ) -> None:
         if info := self._known.get(topic):
             try:
-                return await self._send(feed, topic, info, value)
+                return await self._send(feed, topic, info, value, partition)
             except MissingTopicsError:
                 self._known.pop(topic, None)
-        return await self._send(feed, topic, await self._find(topic, agent), value)
+        return await self._send(feed, topic, await self._find(topic, agent), value, partition)
 
     async def send_unfollowed(
         self, feed: Feed, topic: str, agent: str | None, value: bytes

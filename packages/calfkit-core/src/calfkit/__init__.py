@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from calfkit_client.client import Client
     from calfkit_client.control.approvals import PendingApproval
     from calfkit_client.control.directory import AgentInfo, ToolboxInfo, ToolNodeInfo
+    from calfkit_client.index.run_info import RunInfo
     from calfkit_client.runs.event_stream import EventStream
     from calfkit_client.runs.gateway import AgentGateway, Conversation, Dispatch
     from calfkit_client.runs.handles import InvocationHandle
@@ -27,8 +28,9 @@ if TYPE_CHECKING:
         LifecycleConfigError,
         MeshUnavailableError,
         NodeFaultError,
+        RunNotResumableError,
     )
-    from calfkit_core.faults import ErrorReport, ExceptionInfo, FaultTypes
+    from calfkit_core.faults import ErrorReport, ExceptionInfo, FaultTypes, render_fault_for_model
     from calfkit_core.formats.run_events import (
         AgentMessageEvent,
         HandoffEvent,
@@ -50,7 +52,6 @@ if TYPE_CHECKING:
     )
     from calfkit_worker.config import ControlPlaneConfig, FanoutConfig
     from calfkit_worker.contract.actions import Sleep
-    from calfkit_worker.contract.context import render_fault_for_model
     from calfkit_worker.health import Health
     from calfkit_worker.lifecycle import LifecycleContext, ResourceSetupContext, ServingContext
     from calfkit_worker.nodes.agent.agent import Agent, StatelessAgent
@@ -87,6 +88,7 @@ else:
             "calfkit_client.runs.gateway": "AgentGateway Conversation Dispatch",
             "calfkit_client.runs.handles": "InvocationHandle",
             "calfkit_client.broker.provisioning": "ProvisioningConfig",
+            "calfkit_client.index.run_info": "RunInfo",
             "calfkit_client.runs.results": "InvocationResult",
             "calfkit_client.broker.transport": "KTableReaderTuning",
             "calfkit_core.budget": "Budget Pricing",
@@ -94,9 +96,9 @@ else:
             "calfkit_core.events": "Allow Deny",
             "calfkit_core.exceptions": (
                 "ClientClosedError ClientTimeoutError DeserializationError LifecycleConfigError "
-                "MeshUnavailableError NodeFaultError"
+                "MeshUnavailableError NodeFaultError RunNotResumableError"
             ),
-            "calfkit_core.faults": "ErrorReport ExceptionInfo FaultTypes",
+            "calfkit_core.faults": "ErrorReport ExceptionInfo FaultTypes render_fault_for_model",
             "calfkit_core.limits": "DEFAULT_FIREHOSE_BUFFER_SIZE DEFAULT_MAX_MESSAGE_BYTES",
             "calfkit_core.content.parts": "retry_text_part",
             "calfkit_core.permissions": "AllowAll DenyAll Interactive ToolAllowlist",
@@ -111,7 +113,6 @@ else:
             "calfkit_worker.config": "ControlPlaneConfig FanoutConfig",
             "calfkit_worker.health": "Health",
             "calfkit_worker.lifecycle": "LifecycleContext ResourceSetupContext ServingContext",
-            "calfkit_worker.contract.context": "render_fault_for_model",
             "calfkit_worker.contract.actions": "Sleep",
             "calfkit_worker.nodes.agent.agent": "Agent StatelessAgent",
             "calfkit_worker.nodes.agent.backend_agent": "BackendAgent",
@@ -188,6 +189,8 @@ __all__ = [
     "RunCompleted",
     "RunEvent",
     "RunFailed",
+    "RunInfo",
+    "RunNotResumableError",
     "ServingContext",
     "Sleep",
     "StatelessAgent",

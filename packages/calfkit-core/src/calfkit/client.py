@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from calfkit_client.client import Client
     from calfkit_client.control.approvals import PendingApproval
     from calfkit_client.control.directory import AgentInfo, ToolboxInfo, ToolNodeInfo
+    from calfkit_client.index.run_info import RunInfo
     from calfkit_client.runs.event_stream import EventStream
     from calfkit_client.runs.gateway import AgentGateway, Conversation, Dispatch
     from calfkit_client.runs.handles import InvocationHandle
@@ -30,6 +31,7 @@ else:
             "calfkit_client.control.approvals": "PendingApproval",
             "calfkit_client.client": "Client",
             "calfkit_client.control.directory": "AgentInfo ToolboxInfo ToolNodeInfo",
+            "calfkit_client.index.run_info": "RunInfo",
             "calfkit_client.runs.event_stream": "EventStream",
             "calfkit_client.runs.gateway": "AgentGateway Conversation Dispatch",
             "calfkit_client.runs.handles": "InvocationHandle",
@@ -60,6 +62,7 @@ __all__ = [
     "RunCompleted",
     "RunEvent",
     "RunFailed",
+    "RunInfo",
     "ToolCallEvent",
     "ToolNodeInfo",
     "ToolResultEvent",

@@ -6,8 +6,8 @@ from calfkit_core.optional import lazy_exports
 
 if TYPE_CHECKING:
     from calfkit_core.content.parts import retry_text_part
+    from calfkit_core.faults import render_fault_for_model
     from calfkit_worker.contract.actions import Sleep
-    from calfkit_worker.contract.context import render_fault_for_model
     from calfkit_worker.nodes.agent.agent import Agent, StatelessAgent
     from calfkit_worker.nodes.agent.backend_agent import BackendAgent
     from calfkit_worker.nodes.agent.selectors import Handoff, Messaging, Toolbox, Toolboxes, Tools
@@ -26,7 +26,7 @@ else:
         __name__,
         {
             "calfkit_core.content.parts": "retry_text_part",
-            "calfkit_worker.contract.context": "render_fault_for_model",
+            "calfkit_core.faults": "render_fault_for_model",
             "calfkit_worker.contract.actions": "Sleep",
             "calfkit_worker.nodes.agent.agent": "Agent StatelessAgent",
             "calfkit_worker.nodes.agent.backend_agent": "BackendAgent",

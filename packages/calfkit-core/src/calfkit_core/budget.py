@@ -89,6 +89,24 @@ class Share(Frozen):
     earlier: Spend = Field(default=Spend(), description="Spent before its share was last raised.")
 
 
+def spent_since(before: Spend, after: Spend) -> Spend | None:
+    """Return what was added to `before`, if anything."""
+    a, b = after.usage, before.usage
+    cost = after.known_cost_usd - before.known_cost_usd
+    usage = Usage(
+        _gain(b.input_tokens, a.input_tokens),
+        _gain(b.output_tokens, a.output_tokens),
+        _gain(b.total_tokens, a.total_tokens),
+        round(cost, 12) if cost > 0 else None,
+    )
+    added = Spend(turns=after.turns - before.turns, usage=usage)
+    return added if added.turns or _tokens(added) or usage.cost_usd else None
+
+
+def _gain(before: int | None, after: int | None) -> int | None:
+    return None if after is None else after - (before or 0)
+
+
 def tighter(a: Budget | None, b: Budget | None) -> Budget | None:
     if a is None or b is None:
         return a or b

@@ -171,6 +171,18 @@ class ApprovalNotPendingError(CalfkitError, LookupError):
     """The approval is unknown, or was settled before this decision."""
 
 
+class RunNotResumableError(CalfkitError):
+    """The run is unknown, has not failed, or is no longer kept. `reason` says which."""
+
+    def __init__(self, correlation_id: str, reason: str) -> None:
+        super().__init__(correlation_id, reason)
+        self.correlation_id = correlation_id
+        self.reason = reason
+
+    def __str__(self) -> str:
+        return f"Run {self.correlation_id!r} cannot be resumed. {self.reason}"
+
+
 class LifecycleConfigError(CalfkitError):
     """A hook or resource is declared wrongly, or a worker is used out of order."""
 

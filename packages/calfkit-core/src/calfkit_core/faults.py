@@ -112,6 +112,12 @@ def report_exception(error: BaseException, secrets: Sequence[str] = ()) -> Error
     return _Describer(secrets).report(error, ())
 
 
+def render_fault_for_model(report: ErrorReport) -> str:
+    """Return one line about a fault, without its details, attributes or causes."""
+    words = [report.exception.type if report.exception else None, report.message]
+    return ": ".join(filter(None, words)) or report.error_type
+
+
 def with_details(report: ErrorReport, details: Mapping[str, Any]) -> ErrorReport:
     return report.model_copy(update={"details": {**report.details, **details}})
 

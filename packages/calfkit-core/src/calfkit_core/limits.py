@@ -28,6 +28,7 @@ MAX_DELAY_DAYS = 3650
 LATE_ANSWER_PATIENCE = 10.0
 """How long a conversation waits to learn what became of the calls of a turn that was cut off."""
 MAX_SPARE_THREADS = 3
+MAX_INDEXED_ERROR_CHARS = 200
 MAX_DESCRIPTION_CHARS = 512
 MAX_CORRELATION_ID_CHARS = 256
 MAX_TOPIC_CHARS = 249

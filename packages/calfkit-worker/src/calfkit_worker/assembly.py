@@ -26,6 +26,7 @@ from calfkit_worker.runtime.hosted_node import HostedNode, Services
 from calfkit_worker.runtime.quarantine import Quarantine
 from calfkit_worker.runtime.scheduler import Pool
 from calfkit_worker.services.control import RunControl
+from calfkit_worker.services.indexer import Indexer
 from calfkit_worker.services.outbox import Outbox
 from calfkit_worker.services.presence import Presence
 from calfkit_worker.services.topic_keeper import TopicKeeper
@@ -96,12 +97,14 @@ async def _connected(
     """Also gives a keeper for each cluster, the first for the one that the runs are on."""
     connection, elsewhere = plan.connection, plan.directory_connection
     transport, topics, retry = connection.transport, connection.topics, BrokerRetry()
+    outbox = Outbox(transport, topics, retry)
     services = Services(
         namespace=connection.namespace,
         transport=transport,
         topics=topics,
         retry=retry,
-        outbox=Outbox(transport, topics, retry),
+        outbox=outbox,
+        indexer=Indexer(connection, outbox, problems),
         control=RunControl(connection, retry, problems),
         presence=Presence(elsewhere, plan.control_plane, retry, problems, plan.name),
         quarantine=Quarantine(),
@@ -126,10 +129,12 @@ async def _connected(
         for each, keeper in zip(transports, keepers, strict=True):
             await each.start()
             await keeper.prepare()
-        await all_of([services.control.open(nodes), services.presence.open(nodes)])
+        await all_of(
+            [part.open(nodes) for part in (services.control, services.presence, services.indexer)]
+        )
         yield services, keepers
     finally:
-        await asyncio.gather(services.outbox.close(), services.control.close())
+        await asyncio.gather(outbox.close(), services.indexer.close(), services.control.close())
         await asyncio.gather(*(each.close() for each in connections))
 
 

@@ -11,6 +11,7 @@ from pydantic.json_schema import GenerateJsonSchema
 from calfkit_client.control.deadletters import Cause, Origin
 from calfkit_core.formats.pieces import Head
 from calfkit_core.formats.rows import ApprovalsRow, Bookmark, Cancellation, Heartbeat, Lease, Spread
+from calfkit_core.formats.run_rows import Excerpt, RunRow
 from calfkit_core.formats.wire import WireMessage
 from calfkit_worker.engine.entries import JournalRecord, Seal
 
@@ -24,6 +25,8 @@ FORMATS = {
     "bookmark": Bookmark,
     "lease": Lease,
     "spread": Spread,
+    "run": RunRow,
+    "excerpt": Excerpt,
     "dead-letter": Cause,
     "origin": Origin,
     "journal": JournalRecord,

@@ -3,8 +3,8 @@ import pytest
 from calfkit import FanoutConfig
 from calfkit_client.broker.retry import BrokerRetry
 from calfkit_client.broker.transport import TopicPartition, TopicSpec
+from calfkit_core.scratch import open_scratch
 from calfkit_worker.store.fenced_log import FencedError, FencedLog
-from calfkit_worker.store.scratch import open_scratch
 from calfkit_worker.testing.transport import MemoryTransport
 
 JOURNAL = TopicPartition("journal", 0)

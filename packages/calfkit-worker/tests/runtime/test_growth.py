@@ -1,5 +1,6 @@
 import asyncio
 import gc
+import weakref
 from collections import deque
 from types import ModuleType
 
@@ -39,7 +40,9 @@ def heap_size():
     holders = [each for each in objects if type(each) is not ModuleType]
     containers = {id(each): each for each in gc.get_referents(*holders) if type(each) is dict}
     containers |= {id(each): each for each in objects if type(each) in (dict, list, set, deque)}
-    return len(objects) + sum(map(len, containers.values()))
+    # SQLite lists a weak reference to each cursor, and drops the dead ones only now and then.
+    dead = sum(type(each) is weakref.ref and each() is None for each in objects)
+    return len(objects) + sum(map(len, containers.values())) - 2 * dead
 
 
 @pytest.mark.parametrize("leaks", [False, True])

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from calfkit_cli.dev.commands import dev
-from calfkit_cli.operate.commands import approvals, deadletters, topics
+from calfkit_cli.operate.commands import approvals, deadletters, runs, topics
 from calfkit_cli.output.problems import UsageProblem, reported
 from calfkit_cli.settings.destination import export_namespace, set_up
 from calfkit_cli.settings.environment import load_env
@@ -195,16 +195,16 @@ def trace(
     inbox: Annotated[
         str | None,
         typer.Option(
-            metavar="TOPIC", help="Its client's inbox_topic. Default: that of ck call and ck chat."
+            metavar="TOPIC", help="Its client's inbox_topic, if the run is not in the index."
         ),
     ] = None,
     host: Host = None,
     namespace: NamespaceName = None,
     as_json: Json = False,
 ) -> None:
-    """Draw a run as a tree, with its timings, usage and fault."""
+    """Draw a run as a tree, with its prompt, steps, timings, cost and outcome."""
     destination = set_up(host, namespace)
-    from calfkit_cli.operate.trace import trace
+    from calfkit_cli.operate.trace.command import trace
 
     trace(run_id, inbox, destination, as_json)
 
@@ -220,5 +220,6 @@ def cancel(run_id: RunId, host: Host = None, namespace: NamespaceName = None) ->
 
 app.add_typer(dev, name="dev")
 app.add_typer(topics, name="topics")
+app.add_typer(runs, name="runs")
 app.add_typer(approvals, name="approvals")
 app.add_typer(deadletters, name="deadletters")

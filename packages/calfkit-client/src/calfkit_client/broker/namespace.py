@@ -146,6 +146,10 @@ class NamespacedTransport:
         with self._plain_errors():
             return await self._broker.offsets(self._names().real(partition))
 
+    async def offset_at(self, partition: TopicPartition, time: float) -> int | None:
+        with self._plain_errors():
+            return await self._broker.offset_at(self._names().real(partition), time)
+
     def reader(
         self,
         on_records: OnRecords,

@@ -68,7 +68,7 @@ class Topics:
         if topic in (names.AGENTS, names.CAPABILITIES):
             # A replica that was killed leaves its last heartbeat behind.
             configs |= {"cleanup.policy": "compact,delete", "retention.ms": str(_DAY_MS)}
-        if topic == names.DEAD_LETTERS:
+        if topic in (names.DEAD_LETTERS, *names.RUN_INDEX):
             configs["retention.ms"] = str(30 * _DAY_MS)
         if names.is_shared(topic) or topic.startswith(names.EPHEMERAL_INBOX):
             partitions = 1

@@ -254,6 +254,9 @@ class Transport(Protocol):
     async def offsets(self, partition: TopicPartition) -> range:
         """Return the offsets that a partition spans now."""
 
+    async def offset_at(self, partition: TopicPartition, time: float) -> int | None:
+        """Return an offset before which all records are older than this. `None` if all are."""
+
     def reader(
         self,
         on_records: OnRecords,

@@ -16,6 +16,10 @@ INBOX_LEASES = "calf.inboxes"
 """A table that only the clients with an unnamed inbox use, and that they can do without."""
 CONVERSATIONS = "calf.conversations"
 """A table that only the clients of conversations use."""
+RUNS = "calf.runs"
+RUN_STEPS = "calf.runs.steps"
+RUN_INDEX = (RUNS, RUN_STEPS)
+"""How runs ended, and all their other steps. Workers can do without them."""
 
 EPHEMERAL_INBOX = "calf.inbox."
 JOURNAL = "calf.journal."
@@ -82,7 +86,7 @@ def is_reserved_name(name: str) -> bool:
 
 
 def is_shared(topic: str) -> bool:
-    return topic in (*SHARED, BOOKMARKS, INBOX_LEASES, CONVERSATIONS)
+    return topic in (*SHARED, *RUN_INDEX, BOOKMARKS, INBOX_LEASES, CONVERSATIONS)
 
 
 def is_compacted(topic: str) -> bool:

@@ -21,6 +21,9 @@ KEEPER = "conversation"
 
 Topic: TypeAlias = Annotated[str, AfterValidator(check_topic)]
 Timestamp: TypeAlias = Annotated[float, Field(allow_inf_nan=False)]
+LAST_MOMENT = 2**37
+Moment: TypeAlias = Annotated[float, Field(ge=0, le=LAST_MOMENT)]
+"""A time that can be shown as a date."""
 
 
 class Address(Frozen):
@@ -77,6 +80,14 @@ class ConversationRef(Frozen):
     action: Literal["read", "erase"] | None = None
 
 
+class RunStart(Frozen):
+    """Where and when a run began. With the correlation id, the first two name it in the index."""
+
+    agent: str
+    frame_id: str
+    at: Moment
+
+
 class Envelope(Versioned):
     """What every message has."""
 
@@ -100,6 +111,7 @@ class CallMessage(Envelope):
     callers: list[FrameRef] = Field(default_factory=list)
     handoffs: int | None = None
     conversation: ConversationRef | None = Field(default=None, description="In a root, version 2.")
+    start: RunStart | None = Field(default=None, description="Set by a run's first node.")
 
     route: str | None = None
     body: Any = None

@@ -9,7 +9,7 @@ from calfkit_core.content.history import Cell
 from calfkit_core.content.parts import ContentPart, is_retry, retry_text_part, value_of
 from calfkit_core.content.state import State
 from calfkit_core.events import Allow, BackendEvent, Deny, PermissionRequest, TextChunk, TurnEnd
-from calfkit_core.faults import ErrorReport
+from calfkit_core.faults import ErrorReport, render_fault_for_model
 from calfkit_core.formats.rows import Heartbeat
 from calfkit_core.formats.run_events import ProgressEvent, StepEvent
 from calfkit_core.formats.wire import CallMessage, ToolCallRef
@@ -53,12 +53,6 @@ class ToolCallResult(CalleeResult):
         if self.fault and not self.handled:
             return [retry_text_part(render_fault_for_model(self.fault))]
         return self.parts
-
-
-def render_fault_for_model(report: ErrorReport) -> str:
-    """Return one line about a fault, without its details, attributes or causes."""
-    words = [report.exception.type if report.exception else None, report.message]
-    return ": ".join(filter(None, words)) or report.error_type
 
 
 class StepServices(Protocol):

@@ -9,6 +9,7 @@ from calfkit_core.content.history import History
 from calfkit_core.content.parts import ContentPart
 from calfkit_core.events import PermissionRequest, RetryEvent
 from calfkit_core.faults import ErrorReport
+from calfkit_core.formats.run_rows import CallOutcome, Timing
 from calfkit_core.formats.wire import Address, CallMessage, Decision, Timestamp, Topic
 from calfkit_core.values import Frozen, Versioned
 from calfkit_worker.contract.actions import Answer, Request
@@ -89,6 +90,14 @@ class Sleeping(Frozen):
     then: Ending | None = Field(default=None, description="Without it, the body has yet to run.")
 
 
+class Stamp(Frozen):
+    """What the run index is told of a step, and no frame needs."""
+
+    timing: Timing
+    heard: dict[str, CallOutcome] | None = Field(default=None, description="From its input.")
+    own_spend: Spend | None = None
+
+
 class EntryHead(Versioned):
     """Where an entry belongs."""
 
@@ -124,6 +133,7 @@ class Entry(EntryHead):
     cancelled_at: float | None = None
     end: Ending | None = None
     trace: dict[str, str] | None = None
+    stamp: Stamp | None = None
 
 
 class Closed(Versioned):

@@ -14,6 +14,7 @@ from calfkit_worker.contract.node import Node
 from calfkit_worker.engine import shares, turns
 from calfkit_worker.engine.entries import Entry, Terms
 from calfkit_worker.engine.frame import Frame
+from calfkit_worker.engine.index_rows import start_of
 
 Trace: TypeAlias = dict[str, str] | None
 
@@ -173,6 +174,7 @@ def _handoff(node: Node, frame: Frame, entry: Entry) -> CallMessage:
         "emitter_node_id": node.name,
         "emitter_node_kind": node.kind,
         "handoffs": (call.handoffs or 0) + 1,
+        "start": start_of(node, call, entry.stamp.timing.began) if entry.stamp else call.start,
         "route": None,
         "body": None,
         "approved": None,

@@ -4,10 +4,9 @@ from collections.abc import Callable
 from math import inf
 
 from calfkit_core.exceptions import NodeFaultError
-from calfkit_core.faults import ErrorReport
+from calfkit_core.faults import ErrorReport, render_fault_for_model
 from calfkit_core.ids import derive_id
 from calfkit_core.retry import Retry, delay_after
-from calfkit_worker.contract.context import render_fault_for_model
 from calfkit_worker.contract.node import Node
 from calfkit_worker.engine.entries import Retrying
 from calfkit_worker.engine.frame import Frame

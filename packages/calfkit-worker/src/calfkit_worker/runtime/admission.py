@@ -5,18 +5,19 @@ from contextlib import suppress
 from calfkit_core.faults import ErrorReport, FaultTypes
 from calfkit_core.formats import wire
 from calfkit_core.formats.wire import CallMessage, DuplicateMessage, Envelope
-from calfkit_worker.contract.node import Node
 from calfkit_worker.engine import endings
 from calfkit_worker.engine.entries import Closed
 from calfkit_worker.engine.frame import Frame
+from calfkit_worker.runtime.hosted_node import HostedNode
 from calfkit_worker.runtime.intake import Delivery
-from calfkit_worker.services.outbox import REFUSED, Outbox
+from calfkit_worker.services.outbox import REFUSED
 from calfkit_worker.store.journal import Journal
 
 
-async def admit(node: Node, journal: Journal, outbox: Outbox, delivery: Delivery) -> Frame | None:
+async def admit(hosted: HostedNode, journal: Journal, delivery: Delivery) -> Frame | None:
+    node, outbox = hosted.node, hosted.services.outbox
     if delivery.problem:
-        await _refuse(node, outbox, delivery, delivery.problem)
+        await _refuse(hosted, delivery, delivery.problem)
     if (message := delivery.message) is None:
         return None
     frame = journal.frames.get(message.frame_id or "")
@@ -46,10 +47,14 @@ async def admit(node: Node, journal: Journal, outbox: Outbox, delivery: Delivery
     return frame
 
 
-async def _refuse(node: Node, outbox: Outbox, delivery: Delivery, problem: ErrorReport) -> None:
+async def _refuse(hosted: HostedNode, delivery: Delivery, problem: ErrorReport) -> None:
+    node, outbox = hosted.node, hosted.services.outbox
     report = problem.model_copy(update={"origin_node_id": node.name})
     await outbox.dead_letter(node.name, report, delivery.record, delivery.replay_to)
     found = wire.salvage(delivery.record.value)
+    if found and found.kind == "call" and found.frame_id and not found.attempt:
+        call = CallMessage(**found.model_dump())
+        await hosted.services.indexer.refuse(node, delivery.record.partition, call, report)
     if found and found.reply_to and not node.only_observes:
         fault = wire.reply_to(found, report=report, emitter_node_id=node.name)
         await outbox.reply(node.name, found.reply_to, fault)

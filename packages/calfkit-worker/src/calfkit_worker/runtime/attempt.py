@@ -21,6 +21,7 @@ from calfkit_worker.runtime.hosted_node import HostedNode
 from calfkit_worker.runtime.intake import Delivery, prompt_of
 from calfkit_worker.runtime.scheduler import Turns
 from calfkit_worker.runtime.sender import Sender
+from calfkit_worker.runtime.step_clock import StepClock
 from calfkit_worker.runtime.step_services import PartitionServices
 from calfkit_worker.store.journal import Journal, UnrecordableError
 from calfkit_worker.store.offsets import OffsetTracker
@@ -59,6 +60,7 @@ class Attempt:
         self._earlier = offsets.attempts(self._offset)
         self._held = AsyncExitStack()
         self._slot = AsyncExitStack()
+        self._clock = StepClock(parts.hosted, delivery, frame, self._earlier.starts)
         self._has_begun = False
         self._may_be_blamed = False
         self._is_cut_short = False
@@ -107,7 +109,7 @@ class Attempt:
         source, now = self._delivery.source, self._services.transport.now()
         if not (entry := resuming.entry_for(self._node, self._frame, source, message, now)):
             return False
-        await self._journal.write(self._frame, entry)
+        await self._journal.write(self._frame, entry := self._clock.stamped(entry, message))
         await self._send(entry, first_time=True)
         return True
 
@@ -228,6 +230,9 @@ class Attempt:
         if isinstance(prompt, ErrorReport):
             record, replay_to = self._delivery.record, self._delivery.replay_to
             await self._services.outbox.dead_letter(self._node.name, prompt, record, replay_to)
+            await self._services.indexer.refuse(
+                self._node, record.partition, self._frame.call, prompt
+            )
             return False
         self._frame.call = self._frame.call.model_copy(update={"body": prompt})
         return prompt is not None
@@ -239,7 +244,10 @@ class Attempt:
         name, attributes = self._node.span()
         attributes["calfkit.correlation_id"] = call.correlation_id
         started = time.perf_counter()
-        with tracing.span(name, attributes, parent=call.trace, kind=kind) as span:
+        with (
+            self._clock.running(message),
+            tracing.span(name, attributes, parent=call.trace, kind=kind) as span,
+        ):
             entry = await step.take(message, self._hosted.throttle, raise_if_cut_short)
             if entry.end and entry.end.report:
                 tracing.mark_failed(span, entry.end.report.error_type)
@@ -254,14 +262,14 @@ class Attempt:
             await self._slot.aclose()
         entry = await self._hosted.placement.placed(frame, entry)
         try:
-            await self._record(entry)
+            await self._record(entry := self._clock.stamped(entry, message))
         except UnrecordableError as error:
             if frame.status is Status.NEW:
                 frame.call = frame.call.model_copy(update={"body": None, "deps": {}, "state": None})
             step = self._step()
             entry = step.halt(message, endings.unrecordable(str(error)), may_resume=False)
             await self._slot.aclose()
-            await self._record(entry)
+            await self._record(entry := self._clock.stamped(entry, message))
         for event in step.step_state.events:
             self._parts.services.emit(frame.call, event)
         await self._send(entry, first_time=True)

@@ -188,6 +188,7 @@ class NodeHost:
             report = ErrorReport(error_type=FaultTypes.DELIVERY_FAILED, message=message)
             for call in partition.unanswered_calls():
                 self._tasks.start(services.outbox.fail(topics.name, topics.input, call, report))
+                self._tasks.start(services.indexer.overrule(self.hosted.node, 0, call, report))
 
     async def _is_still_ours(self, number: int, membership: Membership) -> bool:
         """The group takes a commit only from a partition's owner."""

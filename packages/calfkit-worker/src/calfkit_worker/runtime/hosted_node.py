@@ -18,6 +18,7 @@ from calfkit_worker.runtime.placement import Placement
 from calfkit_worker.runtime.quarantine import Quarantine
 from calfkit_worker.runtime.scheduler import FrameCount, Pool
 from calfkit_worker.services.control import RunControl
+from calfkit_worker.services.indexer import Indexer
 from calfkit_worker.services.outbox import Outbox
 from calfkit_worker.services.presence import Presence
 from calfkit_worker.user_code import Threads
@@ -32,6 +33,7 @@ class Services:
     topics: Topics
     retry: BrokerRetry
     outbox: Outbox
+    indexer: Indexer
     control: RunControl
     presence: Presence
     quarantine: Quarantine

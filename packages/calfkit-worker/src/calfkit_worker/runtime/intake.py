@@ -18,12 +18,14 @@ from calfkit_core.content.parts import value_of
 from calfkit_core.faults import ErrorReport, FaultTypes, report_exception
 from calfkit_core.formats import wire
 from calfkit_core.formats.pieces import is_head
+from calfkit_core.formats.run_rows import EXCERPT_HEADER
 from calfkit_core.formats.wire import Address, CallMessage, ReplyMessage, SignalMessage, WireMessage
 from calfkit_core.ids import derive_id
 from calfkit_core.values import check_message_depth, json_value
 from calfkit_worker.contract.node import Node
 from calfkit_worker.contract.triggers import TriggerRecord
 from calfkit_worker.engine.entries import Source, SourceTopic
+from calfkit_worker.engine.index_rows import start_of
 from calfkit_worker.engine.states import Input
 from calfkit_worker.user_code import call_user, is_failure
 
@@ -67,8 +69,8 @@ def read(node: Node, topic: SourceTopic, record: Record) -> Delivery:
     delivery = Delivery(topic, record)
     headers = dict(record.headers)
     forwarded = ORIGIN_HEADER in headers
-    if record.value is None and forwarded:
-        return delivery  # A tombstone on a public topic.
+    if (record.value is None and forwarded) or EXCERPT_HEADER in headers:
+        return delivery  # A tombstone on a public topic, or what the node kept for a trace.
     message: WireMessage | None
     try:
         message = wire.decode(record.value)
@@ -98,6 +100,9 @@ def read(node: Node, topic: SourceTopic, record: Record) -> Delivery:
 
     if (replay := headers.get(REPLAY_HEADER)) and isinstance(delivery.message, CallMessage):
         delivery.message = _replayed(delivery.message, replay)
+    if isinstance(call := delivery.message, CallMessage) and call.is_root:
+        start = start_of(node, call, record.timestamp / 1000, is_again=bool(replay))
+        delivery.message = call.model_copy(update={"start": start})
     return delivery
 
 
@@ -141,7 +146,8 @@ def _reply_id(reply: ReplyMessage, record: Record) -> str:
     """The same for a reply that a restarted worker sent twice."""
     if reply.call_id is None:
         return _record_id(record)
-    return Origin.of(record).derive_id(reply.emitter_node_id or "", reply.call_id)
+    resumed = [reply.attempt] if reply.attempt else []  # Its result is no repeat of its fault.
+    return Origin.of(record).derive_id(reply.emitter_node_id or "", reply.call_id, *resumed)
 
 
 def _results_address(node: Node) -> Address | None:

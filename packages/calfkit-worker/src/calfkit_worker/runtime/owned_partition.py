@@ -190,9 +190,7 @@ class OwnedPartition:
         current_run.set(message.correlation_id if message else None)
         async with self._frame_turns.of(message and message.frame_id):
             is_answered = await self._conversations.intercept(delivery)
-            if not is_answered and (
-                frame := await admit(node, self.journal, self._hosted.services.outbox, delivery)
-            ):
+            if not is_answered and (frame := await admit(self._hosted, self.journal, delivery)):
                 attempt = Attempt(self._parts, delivery, offsets, frame)
                 self._attempts[attempt] = None
                 try:

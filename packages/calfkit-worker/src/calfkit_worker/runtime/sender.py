@@ -30,6 +30,7 @@ class Sender:
     ) -> None:
         self._node = hosted.node
         self._outbox = hosted.services.outbox
+        self._indexer = hosted.services.indexer
         self._control = hosted.services.control
         self._partition = partition
         self._events = events
@@ -40,7 +41,10 @@ class Sender:
         outputs = outputs_of(node, self._partition, frame, entry)
         if entry.sent:
             self._lost_calls.note(frame.call.correlation_id, (to.topic for to, _ in outputs.calls))
-        work = [self._send_calls(outputs.calls)] if outputs.calls else []
+        # First, so that whoever hears of a step is likely to find it in the index.
+        work = self._indexer.tell_of(node, self._partition, frame, entry)
+        if outputs.calls:
+            work.append(self._send_calls(outputs.calls))
         work += [self._list(frame.call, row, first_time) for row in outputs.approvals]
         work += map(self._control.withdraw, frame.withdrawn)
         if outputs.reply:
@@ -81,7 +85,11 @@ class Sender:
             at_once = max(1, _BYTES_AT_ONCE // max(len(call.encode()) for call in samples))
         for start in range(0, len(calls), at_once):
             some = calls[start : start + at_once]
-            await all_of([self._outbox.call(self._node.name, *each) for each in some])
+            await all_of([self._send_call(*each) for each in some])
+
+    async def _send_call(self, address: Address, call: CallMessage) -> None:
+        if refusal := await self._outbox.call(self._node.name, address, call):
+            await self._indexer.overrule(self._node, self._partition, call, refusal)
 
     async def _list(self, call: CallMessage, row: ApprovalRow, first_time: bool) -> None:
         await self._control.put(self._control.approvals, row.request.id, row)
@@ -103,4 +111,7 @@ class Sender:
                 record = await self._outbox.whole(cause.record)
                 await self._outbox.dead_letter(name, report, record, cause.replay_to)
         if call.reply_to or not kept:
-            await self._outbox.reply(name, call.reply_to, reply)
+            fault = await self._outbox.reply(name, call.reply_to, reply)
+            if fault and not reply.report:
+                spent = call.model_copy(update={"spent": reply.spent})
+                await self._indexer.overrule(self._node, self._partition, spent, fault)

@@ -57,8 +57,8 @@ class Outbox:
         await self._notices.wait(0.5)
         await self._notices.cancel()
 
-    async def call(self, node: str, address: Address, call: CallMessage) -> None:
-        """Send a call, or else answer it with a fault on its callee's behalf."""
+    async def call(self, node: str, address: Address, call: CallMessage) -> ErrorReport | None:
+        """Send a call, or else answer it with a fault on its callee's behalf, and return that."""
         topic = address.topic
         try:
             await self._send_call(address, call)
@@ -68,6 +68,8 @@ class Outbox:
             report = _undeliverable(f"The call to {topic!r}", error)
             is_handoff = call.reply_to and call.reply_to.call_id != call.frame_id
             await self.fail(node, topic, call, report, None if is_handoff else address)
+            return report
+        return None
 
     async def _send_call(self, address: Address, call: CallMessage) -> None:
         try:
@@ -84,7 +86,7 @@ class Outbox:
         call: CallMessage,
         report: ErrorReport,
         resume_at: Address | None = None,
-    ) -> Coroutine[None, None, None]:
+    ) -> Coroutine[None, None, object]:
         """Answer a call to this topic with a fault. The sending keeps no hold on the call."""
         report = stamped(report, node, topic, call)
         report = with_details(report, {"frame_id": call.frame_id, "target_topic": topic})
@@ -98,8 +100,13 @@ class Outbox:
         taken, self._handoffs = self._handoffs, set()
         return taken
 
-    async def reply(self, node: str, address: Address | None, reply: ReplyMessage) -> None:
-        """Send as much of a reply as fits. A fault that has nowhere to go is a dead letter."""
+    async def reply(
+        self, node: str, address: Address | None, reply: ReplyMessage
+    ) -> ErrorReport | None:
+        """Send as much of a reply as fits, and return the fault that it came to, if any.
+
+        A fault that has nowhere to go is a dead letter.
+        """
         report = reply.report
         try:
             if address:
@@ -111,18 +118,22 @@ class Outbox:
         if report and not is_cancel_of(report, reply.correlation_id):
             key = reply.correlation_id.encode()
             await self._dead_letter(Cause(node=node, report=report), key, reply.encode())
-        return None
+        return report
 
     async def publish(self, node: str, topic: str, copy: ReplyMessage) -> None:
         """Write an ending to a `publish_topic`, as durably as a reply."""
         await self.reply(node, Address(topic=topic), copy)
 
-    async def _send_what_fits(self, node: str, address: Address, reply: ReplyMessage) -> None:
+    async def _send_what_fits(
+        self, node: str, address: Address, reply: ReplyMessage
+    ) -> ErrorReport | None:
         for version in _ever_smaller(node, reply):
             try:
-                return await self.send(address, version)
+                await self.send(address, version)
             except MessageSizeTooLargeError as error:
                 refusal = error
+            else:
+                return version.report
         raise refusal
 
     async def dead_letter(

@@ -10,6 +10,7 @@ from pydantic import Field
 
 from calfkit_core.exceptions import TopicConfigError
 from calfkit_core.limits import MAX_MESSAGE_DEPTH
+from calfkit_core.scratch import open_scratch, scrub
 from calfkit_worker.contract.node import Node
 from calfkit_worker.engine import turns
 from calfkit_worker.engine.entries import (
@@ -31,7 +32,6 @@ from calfkit_worker.store.frames import OpenFrames
 from calfkit_worker.store.key_queues import KeyQueues
 from calfkit_worker.store.marks import Marks
 from calfkit_worker.store.offsets import OffsetTracker
-from calfkit_worker.store.scratch import open_scratch, scrub
 
 _GARBAGE_DELAY = 1.0
 _PROGRESS_DELAY = 0.05

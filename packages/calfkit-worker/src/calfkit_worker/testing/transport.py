@@ -145,6 +145,11 @@ class MemoryTransport:
         log = self.broker.log(partition)
         return range(log.start, log.end)
 
+    async def offset_at(self, partition: TopicPartition, time: float) -> int | None:
+        await self.travel()
+        records = self.broker.log(partition).records
+        return next((each.offset for each in records if each.timestamp >= int(time * 1000)), None)
+
     def reader(
         self,
         on_records: OnRecords,

@@ -1,4 +1,4 @@
-"""The commands under `ck topics`, `ck approvals` and `ck deadletters`."""
+"""The commands under `ck topics`, `ck runs`, `ck approvals` and `ck deadletters`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -9,6 +9,7 @@ from calfkit_cli.settings.destination import set_up
 from calfkit_cli.settings.options import AppDir, EnvFile, Host, Json, NamespaceName, group
 
 topics = group("List, create and prune topics.", lists_by_default=True)
+runs = group("List runs, and resume those that failed.", lists_by_default=True)
 approvals = group("List and settle the calls that wait for a person.", lists_by_default=True)
 deadletters = group("List and replay the records that no node handled.", lists_by_default=True)
 
@@ -17,6 +18,19 @@ _Targets = Annotated[
     typer.Argument(metavar="[TARGET]...", help="Nodes, as for ck run. Default: none."),
 ]
 _ApprovalId = Annotated[str, typer.Argument(metavar="ID", help="An id from `ck approvals`.")]
+_Agent = Annotated[
+    str | None, typer.Option(metavar="NAME", help="Only runs that began at this agent.")
+]
+_Status = Annotated[
+    str | None,
+    typer.Option(
+        "--status", metavar="STATUS", help="running, waiting, completed, failed or cancelled."
+    ),
+]
+_Since = Annotated[
+    str | None,
+    typer.Option(metavar="TIME", help="Only runs that began since 30m, 2h or 7d ago, or a time."),
+]
 
 
 @topics.command("list")
@@ -63,6 +77,48 @@ def prune(
     from calfkit_cli.operate.topics import prune
 
     prune(silent_for, destination)
+
+
+@runs.command("list")
+def list_runs(
+    agent: _Agent = None,
+    status: _Status = None,
+    since: _Since = None,
+    limit: Annotated[int, typer.Option(min=1, metavar="COUNT", help="How many at most.")] = 100,
+    host: Host = None,
+    namespace: NamespaceName = None,
+    as_json: Json = False,
+) -> None:
+    """List runs, newest first, whoever started them."""
+    destination = set_up(host, namespace)
+    from calfkit_cli.operate.runs import Filters, list_runs
+
+    list_runs(Filters.parse(agent, status, since, limit), destination, as_json)
+
+
+@runs.command()
+def resume(
+    ids: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[ID]...", help="Failed runs. Or else choose them with filters."),
+    ] = None,
+    agent: _Agent = None,
+    status: _Status = None,
+    since: _Since = None,
+    limit: Annotated[
+        int | None, typer.Option(min=1, metavar="COUNT", help="Only the newest. Default: all.")
+    ] = None,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask at a terminal.")] = False,
+    host: Host = None,
+    namespace: NamespaceName = None,
+    as_json: Json = False,
+) -> None:
+    """Go on with failed runs from the step that failed. It does not wait for them."""
+    destination = set_up(host, namespace)
+    from calfkit_cli.operate.runs import Filters, resume_runs
+
+    filters = Filters.parse(agent, status, since, limit)
+    resume_runs(ids or [], filters, destination, ask=not yes, as_json=as_json)
 
 
 @approvals.command("list")

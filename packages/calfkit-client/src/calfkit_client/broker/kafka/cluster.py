@@ -119,7 +119,7 @@ class Cluster:
                     raise MissingTopicsError([topic])
 
     async def offset(self, partition: TopicPartition, which: int, *, committed: bool) -> int:
-        """Return the `FIRST` offset or the `LAST`, which if `committed` is before open writes."""
+        """Return the `FIRST` offset, a time's, or the `LAST`, if `committed` before open writes."""
         request = OffsetRequest(-1, committed, [(partition.topic, [(partition.partition, which)])])
         with translated(self.link.options, partition.topic):
             offset: int = (await self.ask_leader(partition, request))[3]

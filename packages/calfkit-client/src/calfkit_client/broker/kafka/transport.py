@@ -189,6 +189,10 @@ class KafkaTransport:
             end = await self._end_of_batch(partition, end - 1)
         return range(first, end)
 
+    async def offset_at(self, partition: TopicPartition, time: float) -> int | None:
+        offset = await self._cluster.offset(partition, max(int(time * 1000), 0), committed=False)
+        return offset if offset >= 0 else None
+
     async def _end_of_batch(self, partition: TopicPartition, offset: int) -> int:
         batches: asyncio.Queue[Sequence[Record]] = asyncio.Queue()
         reader = self.reader(lambda _, records: batches.put_nowait(records))

@@ -6,9 +6,9 @@ from typing import Any, TypeAlias
 from pydantic_ai.messages import ToolCallPart
 
 from calfkit_core.content.parts import TextPart, retry_text_part
-from calfkit_core.faults import ErrorReport
+from calfkit_core.faults import ErrorReport, render_fault_for_model
 from calfkit_core.values import json_value
-from calfkit_worker.contract.context import SeamContext, ToolCallResult, render_fault_for_model
+from calfkit_worker.contract.context import SeamContext, ToolCallResult
 
 ToolCall: TypeAlias = ToolCallPart
 """A model's call, with `tool_name`, `args` and `tool_call_id`. The class is pydantic-ai's."""

@@ -1,11 +1,15 @@
-"""Puts a run back together from the records in its inbox."""
+"""Puts a run together from the events in its inbox, which the index knows nothing of."""
 
+import uuid
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, Literal
 
+from calfkit_cli.operate.trace.tree import Branch, Trace
+from calfkit_client.connection import Connection
+from calfkit_client.inbox.feed import Arrival
 from calfkit_core.content.parts import text_of
-from calfkit_core.events import GateEvent, PermissionRequest, TurnEnd, Usage
+from calfkit_core.events import GateEvent, PermissionRequest, TurnEnd
 from calfkit_core.formats.run_events import (
     DISCARDED,
     AgentMessageEvent,
@@ -15,21 +19,7 @@ from calfkit_core.formats.run_events import (
     ToolCallEvent,
     ToolResultEvent,
 )
-
-
-@dataclass(eq=False)
-class Branch:
-    """An agent's part in a run, or one of its steps. Times are seconds since the run began."""
-
-    kind: Literal["agent", "turn", "message", "call", "handoff", "approval", "gate"]
-    name: str
-    at: float
-    seconds: float | None = None
-    args: Any = None
-    text: str | None = None
-    outcome: str | None = None
-    usage: Usage | None = None
-    steps: "list[Branch]" = field(default_factory=list)
+from calfkit_core.formats.wire import EventMessage, ReplyMessage
 
 
 @dataclass
@@ -39,7 +29,48 @@ class _Frame:
     calls: dict[str, Branch] = field(default_factory=dict)
 
 
-def build_tree(events: Iterable[tuple[float, StepEvent]]) -> list[Branch]:
+async def read_trace(connection: Connection, run_id: str, inbox: str) -> Trace | None:
+    """Make do with the inbox, for a run whose workers may not write the index."""
+    records = await connection.inbox.stored(inbox, run_id)
+    messages = [(r.timestamp / 1000, a.message) for r in records if (a := Arrival.of(r))]
+    if not messages:
+        return None
+    started = _start_of(run_id, min(at for at, _ in messages))
+    agents = _tree_of((at - started, m.event) for at, m in messages if isinstance(m, EventMessage))
+    replies = ((at - started, m) for at, m in messages if isinstance(m, ReplyMessage))
+    seconds, reply = next(replies, (None, None))
+    last = reply and reply.emitter_node_id
+    if last and not (agents and agents[-1].name == last):  # It answered with no step before.
+        at = (agents[-1].steps or agents)[-1].at if agents else 0
+        agents.append(Branch("agent", last, at))
+    if agents:
+        agents[0].at = 0
+    return Trace(
+        correlation_id=run_id,
+        status="running" if not reply else "failed" if reply.report else "completed",
+        started=started,
+        seconds=seconds,
+        agents=agents,
+        spent=reply.spent if reply else None,
+        output=text_of(reply.parts) if reply and not reply.report else None,
+        fault=reply.report if reply else None,
+    )
+
+
+def steps_of(events: Iterable[tuple[float, StepEvent]]) -> list[Branch]:
+    """Give the steps that one frame's events tell of."""
+    return [step for agent in _tree_of(events) for step in agent.steps]
+
+
+def _start_of(run_id: str, first_record: float) -> float:
+    """The inbox does not hold the call, but an id that Calfkit made has its time."""
+    with suppress(ValueError):
+        if (made := uuid.UUID(run_id)).version == 7:
+            return min((made.int >> 80) / 1000, first_record)
+    return first_record
+
+
+def _tree_of(events: Iterable[tuple[float, StepEvent]]) -> list[Branch]:
     """Return the agents that held the run in turn. Any event may be missing, or come twice."""
     frames: dict[str, _Frame] = {}
     for at, event in events:

@@ -1,4 +1,4 @@
-"""Where an owner keeps what it has read of its journal. The journal is the truth."""
+"""Where a process keeps what it has read of a topic, to search it. The topic is the truth."""
 
 import sqlite3
 import tempfile

@@ -1,0 +1,1 @@
+"""Reads the run index, and the records that it leads to."""

@@ -1,0 +1,172 @@
+"""The rows of the index that have been read, in a form that can be searched."""
+
+import sqlite3
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import from_json
+
+from calfkit_client.broker.transport import Record
+from calfkit_client.index.history import RunHistory, histories_of
+from calfkit_client.index.run_info import RunStatus, info_of
+from calfkit_core.formats.run_rows import RunRow
+from calfkit_core.logs import get_logger
+from calfkit_core.scratch import open_scratch
+
+logger = get_logger("client")
+
+_BATCH = 5000
+_PAGE_CACHE_KIB = 32 * 1024
+_OPEN = "open"
+
+_SCHEMA = f"""
+PRAGMA cache_size = -{_PAGE_CACHE_KIB};
+CREATE TABLE runs (id, agent, frame, status, started, handoffs, step, ended, value);
+CREATE UNIQUE INDEX runs_by_id ON runs (id, agent, frame);
+CREATE INDEX runs_by_start ON runs (started, status, agent);
+CREATE TABLE steps (run, value);
+CREATE INDEX steps_by_run ON steps (run);
+"""
+_KEEP_THE_LATEST = """
+INSERT INTO runs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (id, agent, frame) DO UPDATE
+SET (status, started, handoffs, step, ended, value) = (
+    excluded.status, excluded.started, excluded.handoffs, excluded.step, excluded.ended,
+    excluded.value
+)
+WHERE (excluded.started, excluded.handoffs, excluded.step, excluded.ended)
+    > (started, handoffs, step, ended)
+"""
+_MATCHING = """
+FROM runs WHERE started >= :since AND started < :before
+AND (:status IS NULL OR status = :status) AND (:agent IS NULL OR agent = :agent)
+ORDER BY started DESC
+"""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Query:
+    agent: str | None
+    status: RunStatus | None
+    since: float
+    before: float
+    limit: int
+
+    @property
+    def wants_open(self) -> bool:
+        return self.status in ("running", "waiting")
+
+    def parameters(self) -> dict[str, Any]:
+        return vars(self) | ({"status": _OPEN} if self.wants_open else {})
+
+
+class RowCache:
+    """`runs` has each start's latest row. `steps` has all but those that complete a run."""
+
+    def __init__(self) -> None:
+        self._db: sqlite3.Connection = open_scratch()
+        self._db.executescript(_SCHEMA)
+        self._records: list[Record] = []
+        self._open: dict[str, dict[tuple[str, str], RunStatus]] = {}
+        """Whether an open run was running or waiting, until there is another row of it."""
+        self._has_warned = False
+
+    def close(self) -> None:
+        self._db.close()
+
+    def clear(self) -> None:
+        self._db.executescript("DELETE FROM runs; DELETE FROM steps")
+        self._records, self._open = [], {}
+
+    def add(self, record: Record) -> None:
+        self._records.append(record)
+        if len(self._records) >= _BATCH:
+            self.flush()
+
+    def flush(self) -> None:
+        records, self._records = self._records, []
+        runs, steps = [], []
+        for record in records:
+            try:
+                run, head = _head_of(record.value or b"")
+            except (ValueError, TypeError, KeyError, AttributeError, OverflowError):
+                self._warn()
+                continue
+            self._open.pop(run, None)
+            if head:
+                runs.append((run, *head, record.value))
+            if not head or head[2] != "completed":
+                steps.append((run, record.value))
+        with self._db:
+            self._db.execute("BEGIN")
+            self._db.executemany(_KEEP_THE_LATEST, runs)
+            self._db.executemany("INSERT INTO steps VALUES (?, ?)", steps)
+
+    def histories(self, run: str) -> list[RunHistory]:
+        query = (
+            "SELECT value FROM steps WHERE run = :id UNION SELECT value FROM runs WHERE id = :id"
+        )
+        return self._fold(value for (value,) in self._db.execute(query, {"id": run}))
+
+    def start_of_last(self, query: Query) -> float | None:
+        """Say when the last run of a full answer began, going by what is here so far."""
+        select = f"SELECT started {_MATCHING} LIMIT 1 OFFSET :limit - 1"
+        found = (
+            None if query.wants_open else self._db.execute(select, query.parameters()).fetchone()
+        )
+        return found[0] if found else None
+
+    def find(self, query: Query) -> Iterator[RunHistory]:
+        """Give the runs that match, newest first. One that has ended has only its last row."""
+        select = f"SELECT id, agent, frame, status, value {_MATCHING}"
+        with closing(self._db.execute(select, query.parameters())) as found:
+            for run, agent, frame, status, value in found:
+                if status != _OPEN:
+                    yield from self._fold([value])
+                else:
+                    yield from self._if_wanted(run, (agent, frame), query.status)
+
+    def _if_wanted(
+        self, run: str, start: tuple[str, str], wanted: RunStatus | None
+    ) -> Iterator[RunHistory]:
+        known = self._open.setdefault(run, {})
+        if wanted and known.get(start, wanted) != wanted:
+            return
+        for history in self.histories(run):
+            if (history.start.agent, history.start.frame_id) == start:
+                known[start] = info_of(history).status
+                if wanted in (None, known[start]):
+                    yield history
+
+    def _fold(self, values: Iterable[bytes]) -> list[RunHistory]:
+        rows = []
+        for value in values:
+            try:
+                rows.append(RunRow.model_validate_json(value))
+            except ValidationError:
+                self._warn()
+        return histories_of(rows)
+
+    def _warn(self) -> None:
+        if not self._has_warned:
+            logger.warning("Some rows of the run index cannot be read, and are left out.")
+        self._has_warned = True
+
+
+def _head_of(value: bytes) -> tuple[str, tuple[Any, ...]]:
+    """Read what a search needs. Most rows are never shown, and validating them costs far more."""
+    row = from_json(value, allow_inf_nan=False)
+    run = str(row["correlation_id"])
+    if (start := row.get("start")) is None:
+        return run, ()
+    return run, (
+        str(start["agent"]),
+        str(start["frame_id"]),
+        str(row["end"]["status"]) if "end" in row else _OPEN,
+        float(start["at"]),
+        float(row.get("handoffs", 0)),
+        float(row["step"]),
+        float(row["timing"].get("ended", 0)),
+    )

@@ -1,0 +1,170 @@
+"""Reads the index from its end, as far back as a question needs, and from then on what is new."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import islice
+from math import inf
+
+from calfkit_client.broker.transport import (
+    KTableReaderTuning,
+    RangeReader,
+    TopicPartition,
+    Transport,
+)
+from calfkit_client.index.cache import Query, RowCache
+from calfkit_client.index.history import RunHistory
+from calfkit_client.index.run_info import RunStatus
+from calfkit_core.exceptions import (
+    ClientClosedError,
+    ForbiddenTopicError,
+    MeshUnavailableError,
+    MissingTopicsError,
+)
+from calfkit_core.formats.topics import RUN_STEPS, RUNS
+
+# A reader moves to another offset only once its fetch in flight is answered.
+QUICK_TO_MOVE = KTableReaderTuning(fetch_max_wait_ms=10)
+
+_AGES = [60.0 * 8**power for power in range(6)]
+_CLOCK_SKEW = 30.0
+
+
+@dataclass
+class _Window:
+    """The offsets of a topic that are in the cache. They hold every row from `since` on."""
+
+    topic_id: str | None
+    read: range
+    first_stored: int
+    since: float = inf
+
+
+class RunIndex:
+    """A run's end is in a topic apart from its steps, so that a list of ends is little to read."""
+
+    def __init__(self, transport: Transport) -> None:
+        self._transport = transport
+        self._reader = RangeReader(transport, tuning=QUICK_TO_MOVE)
+        self._windows: dict[str, _Window] = {}
+        self._turn = asyncio.Lock()
+        self._closed = False
+
+    @cached_property
+    def _cache(self) -> RowCache:
+        return RowCache()
+
+    async def close(self) -> None:
+        self._closed = True
+        await self._reader.close()
+        if "_cache" in vars(self) and not self._turn.locked():
+            self._cache.close()
+
+    async def find(
+        self, agent: str | None, status: RunStatus | None, since: float, limit: int
+    ) -> list[RunHistory]:
+        """Return the latest runs that match, newest first."""
+        query = Query(agent=agent, status=status, since=inf, before=inf, limit=limit)
+        needs_steps = status is None or query.wants_open
+        found: list[RunHistory] = []
+        async with self._caught_up([RUNS, RUN_STEPS] if needs_steps else [RUNS]):
+            for horizon in self._horizons(since):
+                query = replace(query, since=horizon, before=query.since, limit=limit - len(found))
+                await self._reach(horizon, RUNS)
+                if needs_steps:
+                    await self._reach(self._cache.start_of_last(query) or horizon, RUN_STEPS)
+                found += islice(self._cache.find(query), query.limit)
+                if len(found) >= limit:
+                    break
+        return found
+
+    async def histories(self, correlation_id: str) -> list[RunHistory]:
+        """Return every start under this id, with all its steps, oldest first."""
+        async with self._caught_up([RUNS, RUN_STEPS]):
+            for horizon in self._horizons(0):
+                await self._reach(horizon, RUNS)
+                found = self._cache.histories(correlation_id)
+                began = found[0].start.at if found else horizon
+                await self._reach(began, RUNS, RUN_STEPS)
+                found = self._cache.histories(correlation_id)
+                if found and not _is_chained(found[0]):
+                    await self._reach(found[0].start.at, RUNS, RUN_STEPS)
+                    break
+            return self._cache.histories(correlation_id)
+
+    def _horizons(self, since: float) -> Iterator[float]:
+        now = self._transport.now()
+        yield from (now - age for age in _AGES if now - age > since)
+        yield since
+
+    @asynccontextmanager
+    async def _caught_up(self, topics: list[str]) -> AsyncIterator[None]:
+        async with self._turn:
+            self._check_open()
+            await self._transport.start()
+            try:
+                await self._catch_up(topics)
+                yield
+            except TimeoutError:
+                self._check_open()
+                raise MeshUnavailableError(
+                    "The run index could not be read in time. Check the broker, and that this "
+                    f"user may read {RUNS!r} and {RUN_STEPS!r}."
+                ) from None
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise ClientClosedError()
+
+    async def _catch_up(self, topics: list[str]) -> None:
+        found = await self._transport.describe(topics)
+        ids = {topic: info.id for topic, info in found.items()}
+        spans = {topic: await self._offsets(topic) for topic in topics}
+        if any(self._is_stale(topic, ids.get(topic), spans[topic]) for topic in topics):
+            self._windows.clear()
+            self._cache.clear()
+        for topic in found:
+            stored = spans[topic]
+            fresh = _Window(ids[topic], range(stored.stop, stored.stop), stored.start)
+            window = self._windows.setdefault(topic, fresh)
+            await self._load(topic, range(window.read.stop, stored.stop))
+            window.read, window.first_stored = range(window.read.start, stored.stop), stored.start
+
+    async def _offsets(self, topic: str) -> range:
+        try:
+            return await self._transport.offsets(TopicPartition(topic, 0))
+        except ForbiddenTopicError as error:
+            raise ForbiddenTopicError(error.topics, "To list runs, grant Read on it.") from None
+        except MissingTopicsError:
+            return range(0)  # No worker has made it yet.
+
+    def _is_stale(self, topic: str, topic_id: str | None, stored: range) -> bool:
+        """Whether the cache has rows that the broker no longer does."""
+        if (window := self._windows.get(topic)) is None:
+            return False
+        is_cut = window.read.start < stored.start or window.read.stop > stored.stop
+        return is_cut or topic_id != window.topic_id
+
+    async def _reach(self, time: float, *topics: str) -> None:
+        """Have every row of the runs that began at this time or later."""
+        since = max(time - _CLOCK_SKEW, 0)
+        for topic in topics:
+            window = self._windows.get(topic)
+            if window and since < window.since and window.read.start > window.first_stored:
+                found = await self._transport.offset_at(TopicPartition(topic, 0), since)
+                first = window.read.start if found is None else min(found, window.read.start)
+                await self._load(topic, range(first, window.read.start))
+                window.read, window.since = range(first, window.read.stop), since
+
+    async def _load(self, topic: str, offsets: range) -> None:
+        self._check_open()
+        if offsets:
+            await self._reader.read(TopicPartition(topic, 0), offsets, self._cache.add)
+            self._cache.flush()
+
+
+def _is_chained(run: RunHistory) -> bool:
+    """Whether another agent's result began it, so that an earlier start has the same id."""
+    return bool(run.frames[0].last.handoffs) and run.frames[0].last.node == run.start.agent

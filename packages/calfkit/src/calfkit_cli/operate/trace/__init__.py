@@ -1,0 +1,1 @@
+"""`ck trace`: one run, drawn as a tree."""

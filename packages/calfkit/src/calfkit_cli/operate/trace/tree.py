@@ -1,0 +1,45 @@
+"""What a trace shows."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
+
+from calfkit_client.index.run_info import RunStatus
+from calfkit_core.budget import Spend
+from calfkit_core.events import Usage
+from calfkit_core.faults import ErrorReport
+
+Kind: TypeAlias = Literal[
+    "agent", "turn", "step", "message", "call", "handoff", "approval", "gate",
+    "retry", "queue", "fault", "resume",
+]  # fmt: skip
+
+
+@dataclass(eq=False)
+class Branch:
+    """An agent's part in a run, or one of its steps. Times are seconds since the run began."""
+
+    kind: Kind
+    name: str
+    at: float
+    seconds: float | None = None
+    args: Any = None
+    text: str | None = None
+    outcome: str | None = None
+    usage: Usage | None = None
+    attempts: int = 1
+    steps: "list[Branch]" = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trace:
+    correlation_id: str
+    status: RunStatus
+    started: float
+    seconds: float | None
+    agents: list[Branch]
+    spent: Spend | None
+    output: str | None
+    fault: ErrorReport | None
+    prompt: str | None = None
+    waiting_for: tuple[str, ...] = ()
+    can_resume: bool = False
