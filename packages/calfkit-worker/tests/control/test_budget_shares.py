@@ -137,3 +137,20 @@ async def test_consult_waits_for_more_through_a_restart(asking, agent, worker, r
             hold.release()
             assert await output_of(handle) == "Sorry. Took 7."
     assert paid == [1, 2, 3, 4, 5, 6]
+
+
+async def test_run_is_resumed_in_a_consult_that_had_borrowed(asking, worker, refund, paid):
+    failures = [KeyError()]
+
+    @refund.before_node
+    def fail_once(ctx):
+        if ctx.payload.args["amount"] == 8 and failures:
+            raise failures.pop()
+
+    front = asking("front", [("peer", 1)] * 19 + [("peer", 12)])
+    async with MemoryMesh(front, worker(), refund) as client:
+        handle = await started(client)
+        assert (await fault_of(handle)).exception.type == "KeyError"
+        resumed = await client.runs.resume(handle.correlation_id)
+        assert (await output_of(resumed)).endswith("Took 12.")
+    assert paid == list(range(1, 12))
