@@ -10,6 +10,7 @@ from calfkit import (
     Client,
     Interactive,
     ProvisioningConfig,
+    Schedule,
     StatelessAgent,
     Worker,
     agent_tool,
@@ -64,6 +65,21 @@ async def test_ls_counts_replicas_and_unfinished_records(operator, serve):
     for handle in handles:
         await handle.result(timeout=60)
     await eventually(lambda: listed(operator, "ls", name=name, lag=0), 90)
+
+
+async def test_ls_shows_the_next_tick_of_a_schedule_that_fires(operator, broker):
+    namespace = operator.env["CALFKIT_NAMESPACE"] = unique("shop")
+    model = ScriptedModel(lambda _: "Done.")
+    nodes = [
+        StatelessAgent("desk", model_client=model),
+        Schedule("often", agent="desk", prompt="Look.", every=0.2),
+        Schedule("leap", agent="desk", prompt="Leap.", cron="0 8 29 2 *", timezone="Asia/Tokyo"),
+    ]
+    async with Client.connect(broker.address, namespace=namespace) as client, Worker(client, nodes):
+        await eventually(lambda: len(model.requests) > 1, 90)
+        head, *rows = (await operator.ck("ls")).stdout.splitlines()
+    assert "NEXT TICK" in head
+    assert re.match(r"leap +schedule +1 .* \d{4}-02-28T23:00:00Z  Prompts desk at 0 8 29", rows[1])
 
 
 async def test_ls_lists_the_nodes_that_are_called_but_not_served(operator, broker):

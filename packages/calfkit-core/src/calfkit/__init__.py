@@ -74,6 +74,7 @@ if TYPE_CHECKING:
     from calfkit_worker.nodes.consumer import ConsumerFn, ConsumerNode, consumer
     from calfkit_worker.nodes.custom import NodeDef, handler
     from calfkit_worker.nodes.definition import BaseNodeDef
+    from calfkit_worker.nodes.schedule import Schedule
     from calfkit_worker.nodes.tool.context import ToolContext
     from calfkit_worker.nodes.tool.tool import ToolNodeDef, agent_tool, agent_tools
     from calfkit_worker.worker import Worker
@@ -124,6 +125,7 @@ else:
                 "Handoff MCPToolbox Messaging Toolbox Toolboxes Tools"
             ),
             "calfkit_worker.nodes.tool.context": "ToolContext",
+            "calfkit_worker.nodes.schedule": "Schedule",
             "calfkit_worker.nodes.tool.tool": "ToolNodeDef agent_tool agent_tools",
             "calfkit_worker.nodes.agent.tool_errors": (
                 "AgentSeamContext ToolCall ToolErrorHandler surface_to_model"
@@ -191,6 +193,7 @@ __all__ = [
     "RunFailed",
     "RunInfo",
     "RunNotResumableError",
+    "Schedule",
     "ServingContext",
     "Sleep",
     "StatelessAgent",

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from calfkit_worker.nodes.consumer import ConsumerFn, ConsumerNode, consumer
     from calfkit_worker.nodes.custom import NodeDef, handler
     from calfkit_worker.nodes.definition import BaseNodeDef
+    from calfkit_worker.nodes.schedule import Schedule
     from calfkit_worker.nodes.tool.tool import ToolNodeDef, agent_tool, agent_tools
 else:
     __getattr__, __dir__ = lazy_exports(
@@ -34,6 +35,7 @@ else:
             "calfkit_worker.nodes.custom": "NodeDef handler",
             "calfkit_worker.nodes.definition": "BaseNodeDef",
             "calfkit_worker.nodes.agent.selectors": "Handoff Messaging Toolbox Toolboxes Tools",
+            "calfkit_worker.nodes.schedule": "Schedule",
             "calfkit_worker.nodes.tool.tool": "ToolNodeDef agent_tool agent_tools",
             "calfkit_worker.nodes.agent.tool_errors": (
                 "AgentSeamContext ToolCall ToolErrorHandler surface_to_model"
@@ -51,6 +53,7 @@ __all__ = [
     "Handoff",
     "Messaging",
     "NodeDef",
+    "Schedule",
     "Sleep",
     "StatelessAgent",
     "ToolCall",

@@ -25,6 +25,7 @@ MAX_OPEN_FRAMES = 50_000
 MAX_ATTEMPTS = 3
 FAILED_FRAME_MEMORY = 7 * 24 * 3600.0
 MAX_DELAY_DAYS = 3650
+MIN_TICK_SECONDS = 0.01
 LATE_ANSWER_PATIENCE = 10.0
 """How long a conversation waits to learn what became of the calls of a turn that was cut off."""
 MAX_SPARE_THREADS = 3

@@ -24,6 +24,14 @@ class ToolBinding(Frozen):
     needs_approval: bool | None = None
 
 
+class TickRule(Frozen):
+    """When a schedule fires: by `cron` in `timezone`, or at each multiple of `every` seconds."""
+
+    cron: str | None = None
+    timezone: str | None = None
+    every: float | None = None
+
+
 class Heartbeat(Versioned):
     """One replica's word that it serves a node. Keyed by `<kind>/<name>/<replica>`."""
 
@@ -31,6 +39,7 @@ class Heartbeat(Versioned):
     kind: str
     description: str | None = None
     tools: list[ToolBinding] = Field(default_factory=list)
+    ticks: TickRule | None = None
     worker: str | None = None
     group: str | None = None
     started: Timestamp = 0

@@ -25,11 +25,12 @@ EPHEMERAL_INBOX = "calf.inbox."
 JOURNAL = "calf.journal."
 
 _OWN = re.compile(
-    r"(?P<kind>agent|toolbox|consumer|tool)\.(?P<name>.+)\.private\.(input|return)"
-    r"|calf\.journal\.((?P<journal_kind>tool|toolbox|consumer)\.)?(?P<journal_name>.+)"
+    r"(?P<kind>agent|toolbox|consumer|tool|calf\.schedule)\.(?P<name>.+)\.private\.(input|return)"
+    r"|calf\.journal\.((?P<journal_kind>tool|toolbox|consumer|calf\.schedule)\.)?"
+    r"(?P<journal_name>.+)"
     r"|tool\.(?P<tool>[^.]+)\.input"
 )
-_RESERVED_NAME = re.compile(r"^(tool|toolbox|consumer)\.|\.forward$")
+_RESERVED_NAME = re.compile(r"^(tool|toolbox|consumer|calf\.schedule)\.|\.forward$")
 _TOOL_OUTPUT = re.compile(r"tool\.[^.]+\.output")
 
 
@@ -53,12 +54,13 @@ class NodeTopics:
     def of(cls, kind: str, name: str) -> "NodeTopics":
         # A custom node is addressed as an agent is, so `client.agent(name)` reaches both.
         kind = "agent" if kind == "node" else kind
-        unique = name if kind == "agent" else f"{kind}.{name}"  # A tool may have an agent's name.
+        stem = f"calf.{kind}.{name}" if kind == "schedule" else f"{kind}.{name}"
+        unique = name if kind == "agent" else stem  # A tool may have an agent's name.
         return cls(
             kind=kind,
             name=name,
-            input=f"tool.{name}.input" if kind == "tool" else f"{kind}.{name}.private.input",
-            returns=f"{kind}.{name}.private.return",
+            input=f"{stem}.input" if kind == "tool" else f"{stem}.private.input",
+            returns=f"{stem}.private.return",
             journal=JOURNAL + unique,
             group=unique,
         )
@@ -68,7 +70,8 @@ class NodeTopics:
         if not (found := _OWN.fullmatch(topic)):
             return None
         kind = "tool" if found["tool"] else found["kind"] or found["journal_kind"] or "agent"
-        return cls.of(kind, found["tool"] or found["name"] or found["journal_name"])
+        name = found["tool"] or found["name"] or found["journal_name"]
+        return cls.of(kind.removeprefix("calf."), name)
 
 
 def agent_input(name: str) -> str:

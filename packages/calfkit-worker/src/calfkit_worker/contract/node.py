@@ -19,6 +19,7 @@ from calfkit_core.permissions import PermissionPolicy
 from calfkit_core.retry import Retry
 from calfkit_worker.contract.actions import Request
 from calfkit_worker.contract.context import SeamContext, ToolCallResult
+from calfkit_worker.contract.timetable import Timetable
 from calfkit_worker.contract.triggers import TriggerRecord
 
 Seam: TypeAlias = Callable[..., Any]
@@ -60,6 +61,8 @@ class Node(ABC):
     keep_conversations: float | None = None
     timeout: float | None = None
     """The longest that it may sleep over a call."""
+    timetable: Timetable | None = None
+    """It is called at each tick of this."""
     permission: PermissionPolicy | None = None
     prompt_from: Callable[[TriggerRecord], Any] | None = None
 

@@ -9,6 +9,7 @@ from calfkit_core.content.history import History
 from calfkit_core.content.parts import ContentPart
 from calfkit_core.events import PermissionRequest, RetryEvent
 from calfkit_core.faults import ErrorReport
+from calfkit_core.formats.rows import TickRule
 from calfkit_core.formats.run_rows import CallOutcome, Timing
 from calfkit_core.formats.wire import Address, CallMessage, Decision, Timestamp, Topic
 from calfkit_core.values import Frozen, Versioned
@@ -187,6 +188,14 @@ class Position(Frozen):
     topic_id: str | None = Field(default=None, description="The log that these offsets are of.")
 
 
+class Ticks(Frozen):
+    """Where a schedule stands."""
+
+    rule: TickRule
+    after: Timestamp = Field(description="No tick up to this time is still to fire.")
+    firing: Timestamp | None = Field(default=None, description="The tick whose run goes on.")
+
+
 class Progress(Versioned):
     """A partition's positions. The one with the highest `serial` stands."""
 
@@ -194,6 +203,7 @@ class Progress(Versioned):
     serial: int
     input: Position
     returns: Position
+    ticks: Ticks | None = None
 
 
 class Seal(Versioned):

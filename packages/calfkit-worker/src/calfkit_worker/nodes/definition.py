@@ -38,7 +38,8 @@ class BaseNodeDef(Lifecycle):
         if is_reserved_name(node_id):
             raise ValueError(
                 f"{node_id!r} could be taken for another node's journal or consumer group. A name "
-                "cannot start with 'tool.', 'toolbox.' or 'consumer.', or end with '.forward'."
+                "cannot start with 'tool.', 'toolbox.', 'consumer.' or 'calf.schedule.', or end "
+                "with '.forward'."
             )
         self.description: str | None = description
         given = [subscribe_topics] if isinstance(subscribe_topics, str) else subscribe_topics

@@ -63,7 +63,13 @@ class OwnedPartition:
             node, number, self.journal, services.outbox, self._tasks, transport.now, transport.clock
         )
         self._waits = Waits(
-            waker, transport, services.control, services.retry, hosted.throttle, self._is_held_up_by
+            waker,
+            transport,
+            services.control,
+            services.retry,
+            services.namespace,
+            hosted.throttle,
+            self._is_held_up_by,
         )
         self._large = LargeInputs(hosted, self.journal, self._waits.keys.sweep)
         for_steps = PartitionServices(hosted, number, self._waits.approvals)
@@ -197,7 +203,7 @@ class OwnedPartition:
                     await attempt.run()
                 finally:
                     del self._attempts[attempt]
-                self._waits.after_input(frame)
+                self._waits.after_input(frame, delivery.record.timestamp / 1000)
                 self._count_frames(self.journal.frames.count)
         offsets.finish(delivery.record.offset)
         if node.is_leaf:

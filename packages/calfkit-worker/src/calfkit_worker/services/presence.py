@@ -140,6 +140,7 @@ class Presence:
             kind=node.kind,
             description=node.definition.description,
             tools=list(tools or ()),
+            ticks=node.timetable.rule if node.timetable else None,
             worker=self._worker,
             group=group,
             started=self._started,

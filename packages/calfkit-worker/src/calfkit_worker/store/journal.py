@@ -21,6 +21,7 @@ from calfkit_worker.engine.entries import (
     Position,
     Progress,
     SourceTopic,
+    Ticks,
     TurnHead,
 )
 from calfkit_worker.engine.frame import Frame
@@ -68,6 +69,8 @@ class Journal:
         self.offsets: dict[SourceTopic, OffsetTracker] = {}
         self.committable: dict[SourceTopic, int] = {}
         """The finished prefix of each topic, as far as the log has it."""
+        self.ticks: Ticks | None = None
+        """Written with the offsets, so each tick replaces the last."""
         self._log = log
         self._node = node
         self._now = now
@@ -83,6 +86,7 @@ class Journal:
         self, group: str, first_offset: Callable[[SourceTopic], Awaitable[int]]
     ) -> None:
         progress = await self._read_log(group)
+        self.ticks = progress.ticks if progress else None
         for topic in SOURCE_TOPICS:
             position = getattr(progress, topic, None) or Position(next=await first_offset(topic))
             self.offsets[topic] = OffsetTracker(position)
@@ -254,7 +258,10 @@ class Journal:
         positions = {topic: tracker.position() for topic, tracker in self.offsets.items()}
         finished = {topic: tracker.resume_at for topic, tracker in self.offsets.items()}
         progress = Progress(
-            serial=self._serial, input=positions["input"], returns=positions["returns"]
+            serial=self._serial,
+            input=positions["input"],
+            returns=positions["returns"],
+            ticks=self.ticks,
         )
         self._log.supersede(self._progress_keys)
         self._progress_keys = self._log.add(progress.encode())

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from calfkit_client.broker.retry import BrokerRetry
 from calfkit_client.broker.transport import Transport
+from calfkit_core.formats.namespace import Namespace
 from calfkit_worker.engine.frame import Frame
 from calfkit_worker.engine.retries import Throttle
 from calfkit_worker.engine.states import Status
@@ -15,6 +16,7 @@ from calfkit_worker.waits.approvals import Approvals
 from calfkit_worker.waits.cancels import Cancels
 from calfkit_worker.waits.keys import Keys
 from calfkit_worker.waits.lost_calls import LostCalls
+from calfkit_worker.waits.ticker import Ticker
 from calfkit_worker.waits.timers import Timers
 from calfkit_worker.waits.waker import Waker
 
@@ -26,6 +28,7 @@ class Waits:
         transport: Transport,
         tables: RunControl,
         retry: BrokerRetry,
+        namespace: Namespace,
         throttle: Throttle,
         keys_are_in_the_way: Callable[[int], bool],
     ) -> None:
@@ -34,6 +37,8 @@ class Waits:
         self.keys = Keys(waker, keys_are_in_the_way)
         self.lost_calls = LostCalls(waker, transport)
         self.timers = Timers(waker, throttle, self.approvals.expire)
+        timetable = waker.node.timetable if waker.partition == 0 else None
+        self._ticker = Ticker(waker, timetable, namespace) if timetable else None
         self._waker = waker
         self._tables = tables
 
@@ -46,6 +51,8 @@ class Waits:
         waker.tasks.start(self.timers.run())
         waker.tasks.start(self._sweep())
         waker.tasks.start(every(control.SWEEP_INTERVAL, self._sweep))
+        if self._ticker:
+            waker.tasks.start(self._ticker.run())
         if not waker.node.is_leaf:
             waker.tasks.start(every(lost_calls.CHECK_INTERVAL, self.lost_calls.check))
 
@@ -53,8 +60,10 @@ class Waits:
         self._tables.cancellations.listeners.remove(self.cancels.on_row)
         self._tables.approvals.listeners.remove(self.approvals.on_row)
 
-    def after_input(self, frame: Frame) -> None:
+    def after_input(self, frame: Frame, written_at: float) -> None:
         """Act on what an input has made of a frame."""
+        if self._ticker and frame.has_ended:
+            self._ticker.on_end(frame, written_at)
         if frame.has_ended or frame.status in (Status.NEW, Status.ASLEEP):
             self.keys.release(frame)
             self.cancels.forget_if_ended(frame.call.correlation_id)

@@ -2,6 +2,7 @@
 
 import asyncio
 from dataclasses import asdict, dataclass
+from datetime import UTC, datetime
 
 from calfkit_cli.operate.lag import LagMeter
 from calfkit_cli.output.terminal import show_json, show_table
@@ -9,8 +10,9 @@ from calfkit_cli.output.text import one_line
 from calfkit_cli.settings.connection import kafka_of, on_mesh
 from calfkit_cli.settings.destination import Destination
 from calfkit_client.client import Client, connection_of
-from calfkit_core.formats.rows import Heartbeat
+from calfkit_core.formats.rows import Heartbeat, TickRule
 from calfkit_core.formats.topics import NodeTopics
+from calfkit_worker.contract.timetable import next_tick
 
 _UNSERVED = "No worker serves it. Start one, or check its name."
 
@@ -23,19 +25,29 @@ class _Listed:
     lag: int | None
     group: str | None = None
     description: str | None = None
+    next_tick: str | None = None
 
 
 def list_nodes(destination: Destination, as_json: bool) -> None:
     nodes = sorted(on_mesh(destination, _nodes), key=lambda node: (node.kind, node.name))
     if as_json:
         return show_json(list(map(asdict, nodes)))
+    has_ticks = any(node.next_tick for node in nodes)
     rows = [
         {"name": node.name, "kind": node.kind, "replicas": node.replicas, "lag": node.lag}
+        | ({"next tick": node.next_tick} if has_ticks else {})
         | {"description": one_line(node.description or "", 60) if node.replicas else _UNSERVED}
         for node in nodes
     ]
     start = destination.command("run", "app.py:nodes")
     return show_table(rows, empty=f"No node is online. Start one with `{start}`.")
+
+
+def _next_tick(rule: TickRule, now: float) -> str | None:
+    try:
+        return datetime.fromtimestamp(next_tick(rule, now), UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+    except (ValueError, OverflowError, OSError):  # Its worker may know a zone that is unknown here.
+        return None
 
 
 async def _nodes(client: Client) -> list[_Listed]:
@@ -52,8 +64,15 @@ async def _nodes(client: Client) -> list[_Listed]:
         newest = replicas[-1]
         group = newest.group or node.group
         lag = await meter.lag(node, group)
+        tick = _next_tick(newest.ticks, connection.transport.now()) if newest.ticks else None
         return _Listed(
-            newest.name, newest.kind, len(replicas), lag, namespace.group(group), newest.description
+            newest.name,
+            newest.kind,
+            len(replicas),
+            lag,
+            namespace.group(group),
+            newest.description,
+            tick,
         )
 
     listed = await asyncio.gather(*(served(node, replicas) for node, replicas in live.items()))
