@@ -69,6 +69,7 @@ def test_page_agrees_with_the_code():
             WINDOWS.latest,
         ],
         "The same, for a consult that was handed off": [WINDOWS.handed_off],
+        "Memory of a failed run, for a [resume](runs.md#resume)": [limits.FAILED_FRAME_MEMORY],
         "Memory of a cancel": [frame.CANCEL_MEMORY],
         "A `delay=` or a `Sleep`": [limits.MAX_DELAY_DAYS * UNITS["days"]],
         "Life of a dead letter": [int(letters.configs["retention.ms"]) / 1000],

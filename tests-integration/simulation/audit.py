@@ -2,7 +2,7 @@
 
 import asyncio
 
-from calfkit import FanoutConfig
+from calfkit import Client, FanoutConfig, FaultTypes
 from calfkit_client.broker.retry import BrokerRetry
 from calfkit_core.formats import topics
 from calfkit_worker.contract.node import node_of
@@ -24,6 +24,8 @@ async def reckon(world, callers):
     for task in callers.tasks:
         if task.done():
             task.result()
+    if not world.ledger.problems:
+        await _compare_with_index(world)
     for host in world.workers:
         host.dead = True
     for node in world.nodes:
@@ -50,6 +52,22 @@ def _loose_ends(world, callers):
         is_topic = partition.topic.endswith((".input", ".return"))
         if is_topic and committed.get(partition, 0) != log.end:
             yield "every input is finished", partition
+
+
+async def _compare_with_index(world):
+    async with Client(MemoryTransport(world.broker)) as client:
+        listed = {info.correlation_id: info for info in await client.runs.list()}
+    found = {name: (info.status, info.error_type) for name, info in listed.items()}
+    true = {name: _as_indexed(run) for name, run in world.ledger.runs.items()}
+    world.ledger.check(found == true, "the index is true", f"{found}, not {true}")
+
+
+def _as_indexed(run):
+    refusal = "fault", FaultTypes.RUN_NOT_RESUMABLE
+    *_, (kind, detail) = (o for _, o in sorted(run.outcomes.items()) if o != refusal)
+    if kind == "ok":
+        return "completed", None
+    return "cancelled" if detail == FaultTypes.RUN_CANCELLED else "failed", detail
 
 
 def _live(log):

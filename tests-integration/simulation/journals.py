@@ -31,7 +31,8 @@ class Journals:
         """The latest epoch under which each host has written to each partition."""
         self._chunks = defaultdict(dict)
         self._late = defaultdict(dict)
-        self._calls = {}
+        self._calls = defaultdict(dict)
+        self._dues = defaultdict(set)
         self._closed = set()
         self._steps = {}
         self._facts = {}
@@ -45,6 +46,10 @@ class Journals:
         """A stale owner may repeat its successor's work, so long as nothing comes of it."""
         partition, epoch = self._facts.get(fact, (None, 0))
         return self._epochs.get((host, partition), -1) >= epoch
+
+    def must_wait(self, host, frame, now):
+        """Whether this host knows of a retry that is not yet due."""
+        return any(due > now and self.has_told(host, (frame, due)) for due in self._dues[frame])
 
     def on_acknowledged(self, host, target, value):
         """A tool's call is finished with the first append to leave after its reply and its copy
@@ -60,7 +65,9 @@ class Journals:
             answered = self._answered[host, (journal, target.partition)]
             # Two timers, so that even after a pause the worker hears of it before it counts.
             later = asyncio.get_running_loop().call_later
-            later(1e-6, later, 1e-6, answered.append, message["call_id"])
+            later(
+                1e-6, later, 1e-6, answered.append, (message["call_id"], message.get("attempt", 0))
+            )
 
     def on_append(self, host, partition, records):
         if answered := self._answered[host, partition]:
@@ -101,22 +108,39 @@ class Journals:
         elif record["kind"] == "entry":
             self._on_entry(where, record)
 
+    def _note_call(self, node, entry):
+        """Give the call of an entry's frame, which each resume replaces."""
+        calls = self._calls[node, entry["frame_id"]]
+        if "call" in entry:
+            calls[entry["step"]] = entry["call"]
+        return calls[max(step for step in calls if step <= entry["step"])]
+
     def _on_entry(self, where, entry):
         ledger, frame = self._ledger, entry["frame_id"]
         node = where[0].topic.rpartition(".")[2]
-        call = self._calls.setdefault((node, frame), entry.get("call"))
+        call = self._note_call(node, entry)
         if entry["step"] > self._steps.get(frame, -1):
             self._steps[frame] = entry["step"]
+            if "call" in entry and entry["step"]:
+                self._dues[frame].clear()  # A resume does not wait for what its frame did.
             if "kept_until" in entry.get("end", {}):
                 self.open_frames.discard(frame)
             elif "call" in entry:
                 self.open_frames |= {frame} - self._closed
-        self.outputs.update(("call", call_id) for call_id in entry.get("sent", ()))
+        sent = entry.get("sent", {}).items()
+        self.outputs.update(("call", call_id, terms.get("attempt", 0)) for call_id, terms in sent)
+        for call_id, answer in entry.get("answers", {}).items():
+            self._ledger.on_answer_journaled(call_id, answer)
+        if retry := entry.get("retry"):
+            self._facts.setdefault((frame, retry["due"]), where)
+            self._dues[frame].add(retry["due"])
         self.outputs.update(parked["request"]["id"] for parked in entry.get("parked", {}).values())
         if entry.get("end", {}).get("handoff"):
             self.outputs.add(handoff_of(node, call))
         elif "end" in entry:
-            self.outputs.add(("reply", call["reply_to"].get("call_id", frame)))
+            self.outputs.add(
+                ("reply", call["reply_to"].get("call_id", frame), call.get("attempt", 0))
+            )
         for name in turns_in(json.dumps([entry.get("added"), entry.get("extras")]).encode()):
             if ledger.turns[name].place[0] == frame:
                 self._facts.setdefault(ledger.turns[name].place, where)

@@ -12,6 +12,7 @@ from calfkit_core.formats.run_rows import EXCERPT_HEADER
 from simulation.journals import LEAVES, Journals, handoff_of, turns_in
 
 _COST_A_PARTITION = ("crash", "failed start", "stall", "cut off", "late retry")
+_REFUSALS = (FaultTypes.RUN_DUPLICATE, FaultTypes.RUN_NOT_RESUMABLE)
 _TRIAGE = topics.agent_input("triage")
 
 
@@ -23,8 +24,15 @@ class Run:
     earliest_deadline: float | None = None
     cancel_asked: bool = False
     cancel_landed: float | None = None
-    outcome: tuple | None = None
+    was_refused: bool = False
+    is_resumed: bool = False
+    outcomes: dict[int, tuple] = field(default_factory=dict)
+    """Of its start, and of each resume."""
     reply_is_due: asyncio.Event = field(default_factory=asyncio.Event)
+
+    @property
+    def outcome(self):
+        return self.outcomes[max(self.outcomes)] if self.outcomes else None
 
 
 @dataclass
@@ -42,15 +50,24 @@ class PlannedCall:
     fate: str | None = None
     asks: str | None = None
     frame: str | None = None
+    attempt: int = 0
     deadline: float | None = None
+    first_deadline: float | None = None
+    fates_met: list[str | None] = field(default_factory=list)
     sent_after_cancel: bool = False
     answered_at: float | None = None
     """When the first reply landed, if that was a success."""
+    was_heard: bool = False
+    """A success landed before the call's deadline, and before any fault."""
     results: list[str] = field(default_factory=list)
     """One for each time that it began to run."""
     approval_expires: float | None = None
     verdict: str | None = None
     """The first decision in the log."""
+
+    def has_given(self, result):
+        place = self.results.index(result)
+        return self.fates_met[place] is None or (self.fates_met[place] == "flake" and place > 0)
 
 
 class Ledger:
@@ -63,6 +80,7 @@ class Ledger:
         self._acted = {}
         self._contents = {}
         self._answers = {}
+        self._attempt_of_report = {}
         self._approvals = {}
         self._copies = set()
 
@@ -78,6 +96,10 @@ class Ledger:
         return call
 
     # User code.
+
+    def on_try(self, host, frame):
+        too_soon = self.journals.must_wait(host, frame, self._now())
+        self.check(not too_soon, "a retry waits its time", frame)
 
     def on_turn(self, host, node, run, frame, past, results):
         name, place = f"t{len(self.turns)}", (frame, len(past))
@@ -99,14 +121,19 @@ class Ledger:
         self._trace(host.name, "runs", tool, name, call.fate)
         self.seen["tool repeated"] += bool(call.results)
         self.check(ctx.idempotency_key == call.frame, "derived identity", name)
-        self.check(tool != "pay" or not call.results, "at most once", f"{name} paid twice")
+        self.on_try(host, call.frame)
+        only_raised = set(call.fates_met) <= {"raise"} and len(call.results) <= call.attempt
+        self.check(tool != "pay" or only_raised, "at most once", f"{name} paid twice")
         self.check(not call.asks or call.verdict == "allow", "only if approved", name)
         self.check(not self._must_know_of_cancel(host, call), "no start after a cancel", name)
-        self.check(call.fate != "poison" or len(call.results) < 3, "three attempts", name)
+        kills = call.fates_met.count("poison")
+        self.check(call.fate != "poison" or kills < 3 * (call.attempt + 1), "three attempts", name)
         late = call.deadline and call.deadline < self._now()
         self.check(not late, "no late start", name)
-        known = self.journals.has_told(host, call.frame)
+        known = self.journals.has_told(host, (call.frame, call.attempt))
         self.check(not known, "repeat only what was in flight", f"{name} had finished")
+        self.check(not (call.attempt and call.was_heard), "resume only what failed", name)
+        call.fates_met.append(call.fate)
         call.results.append(f"{name} run {len(call.results)}")
         return call.results[-1]
 
@@ -136,7 +163,7 @@ class Ledger:
             right = self._answers.get(call.frame) == result
             self.seen["consult"] += 1
         else:
-            right = result in call.results and call.fate is None
+            right = result in call.results and call.has_given(result)
             self.seen["approved"] += bool(call.asks)
             self.seen["reply beat an overdue timer"] += (call.deadline or inf) < self._now()
         self.check(right, "right results", f"{name} gave {result!r}: {call}")
@@ -145,14 +172,16 @@ class Ledger:
         """Whether this run, with these calls, had reason to meet this fault."""
         if any(call.kind == "consult" for call in calls):
             calls = [call for call in self.calls.values() if call.run == run]
-        due = [self.runs[run].earliest_deadline, *(call.deadline for call in calls)]
+        due = [self.runs[run].earliest_deadline, *(call.first_deadline for call in calls)]
         return {
             FaultTypes.FAULT_GROUP: len(calls) > 1,
-            FaultTypes.EXCEPTION: any(call.fate == "raise" and call.results for call in calls),
+            FaultTypes.EXCEPTION: self.runs[run].was_refused
+            or any("raise" in call.fates_met for call in calls),
+            FaultTypes.RUN_NOT_RESUMABLE: self.runs[run].cancel_asked,
             FaultTypes.RUN_CANCELLED: self.runs[run].cancel_asked,
             FaultTypes.DEADLINE_EXCEEDED: any(at and at <= self._now() + 1e-6 for at in due),
             FaultTypes.DELIVERY_INTERRUPTED: any(c.kind == "pay" and c.frame for c in calls),
-            FaultTypes.DELIVERY_ABANDONED: any(c.fate == "poison" and c.results for c in calls)
+            FaultTypes.DELIVERY_ABANDONED: any("poison" in c.fates_met for c in calls)
             or any(self.seen[mishap] for mishap in _COST_A_PARTITION),
         }.get(fault, False)
 
@@ -163,7 +192,7 @@ class Ledger:
             return
         message = json.loads(value)
         kind, emitter = message.get("kind"), message.get("emitter_node_id")
-        if message.get("report", {}).get("error_type") == FaultTypes.RUN_DUPLICATE:
+        if message.get("report", {}).get("error_type") in _REFUSALS:
             self.seen["repeated call refused"] += 1  # `_explains` sees to it that nobody heeds it.
         elif kind == "request":
             name = message["request"]["detail"]["args"]["call"]
@@ -178,8 +207,12 @@ class Ledger:
             self._on_output(message, value)
 
     def _on_output(self, message, value):
-        kind = message["kind"]
-        identity = kind, message["frame_id" if kind == "call" else "call_id"]
+        kind, attempt = message["kind"], message.get("attempt", 0)
+        if message.get("resumes"):
+            self.seen["peer resumed"] += 1
+            promised = kind, message["reply_to"]["call_id"], attempt
+            return self.check(promised in self.journals.outputs, "write ahead", promised)
+        identity = kind, message["frame_id" if kind == "call" else "call_id"], attempt
         handoff = kind == "call" and "body" not in message
         promised = handoff_of(message["emitter_node_id"], message) if handoff else identity
         self.check(promised in self.journals.outputs, "write ahead", identity)
@@ -198,12 +231,18 @@ class Ledger:
             self.check(call.frame in (None, identity[1]), "derived identity", body)
             twin = self._contents.setdefault(("callee", identity[1]), call)
             self.check(twin is call, "derived identity", f"{body} has the id of another call")
-            call.frame, call.deadline = identity[1], message.get("deadline")
+            if attempt > call.attempt:
+                self.seen["call resumed"] += 1
+                call.attempt, call.answered_at = attempt, None
+            if attempt == call.attempt:
+                call.frame, call.deadline = identity[1], message.get("deadline")
+                call.first_deadline = call.first_deadline or call.deadline
         elif "report" not in message:
             self._answers[identity[1]] = answer = message["parts"][0]["text"]
             turn = self.turns[answer]
             right = turn.run == message["correlation_id"] and not turn.calls
             self.check(right, "right results", f"{answer} answers {identity}")
+        return None
 
     def _act_on(self, name):
         first = self._acted.setdefault(self.turns[name].place, name)
@@ -244,11 +283,24 @@ class Ledger:
         elif kind == "reply" and topic.startswith("inbox"):
             self._on_outcome(message)
 
+    def on_answer_journaled(self, call_id, answer):
+        call = next((c for c in self.calls.values() if c.frame == call_id), None)
+        attempt = self._attempt_of_report.get(answer.get("report", {}).get("report_id"))
+        is_stale = call and attempt is not None and attempt.get(call_id, inf) < call.attempt
+        self.check(not is_stale, "a fault of this attempt", call_id)
+
     def _on_answer(self, reply):
         call = next((c for c in self.calls.values() if c.frame == reply["call_id"]), None)
-        is_first = self._contents.setdefault(("answer", reply["call_id"]), reply) is reply
-        if call and is_first and "report" not in reply:
+        attempt = reply.get("attempt", 0)
+        is_first = self._contents.setdefault(("answer", reply["call_id"], attempt), reply) is reply
+        if report := reply.get("report"):
+            # A fault that a resume could not mend is passed on again, under the later attempt.
+            attempts = self._attempt_of_report.setdefault(report["report_id"], {})
+            attempts[reply["call_id"]] = max(attempt, attempts.get(reply["call_id"], 0))
+        self.seen["reply to an earlier attempt"] += bool(call and attempt < call.attempt)
+        if call and is_first and "report" not in reply and attempt == call.attempt:
             call.answered_at = self._now()
+            call.was_heard = self._now() < (call.deadline or inf) - 1e-6
             self.seen["reply after its timeout"] += (call.deadline or inf) < self._now()
             self.seen["reply after a cancel"] += bool(self.runs[call.run].cancel_landed)
 
@@ -256,10 +308,11 @@ class Ledger:
         name, report = reply["correlation_id"], reply.get("report")
         run, calls = self.runs[name], [c for c in self.calls.values() if c.run == name]
         outcome = ("fault", report["error_type"]) if report else ("ok", reply["parts"][0]["text"])
-        self.check(run.outcome in (None, outcome), "one outcome", f"{run.outcome}, {outcome}")
-        ending = outcome[1] if report else "success"
-        self.seen["outcome sent again" if run.outcome else f"ended in {ending}"] += 1
-        run.outcome = outcome
+        attempt, ending = reply.get("attempt", 0), outcome[1] if report else "success"
+        self.seen["outcome sent again" if attempt in run.outcomes else f"ended in {ending}"] += 1
+        self.seen["resumed to success"] += bool(attempt and not report)
+        first = run.outcomes.setdefault(attempt, outcome)
+        self.check(first == outcome, "one outcome", f"{first}, {outcome}")
         self.seen["cancel lost the race"] += bool(run.cancel_landed and not report)
         reports = [report] if report else []
         for each in reports:

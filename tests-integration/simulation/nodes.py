@@ -8,6 +8,7 @@ import asyncio
 import json
 from functools import cache
 
+from pydantic_ai.exceptions import ModelHTTPError
 from pydantic_ai.messages import ModelResponse, TextPart, ToolCallPart, ToolReturnPart
 from pydantic_ai.models import Model
 
@@ -18,6 +19,7 @@ from calfkit import (
     Interactive,
     Messaging,
     NodeDef,
+    Retry,
     ToolContext,
     agent_tool,
 )
@@ -43,12 +45,12 @@ async def work(tool, ctx, call):
     if fate == "poison":
         here.crash(current_process.get(), "poison")
     await asyncio.sleep(1e9 if fate in ("hang", "poison") else seconds)
-    if fate == "raise":
+    if fate == "raise" or (fate == "flake" and len(planned.results) == 1):
         raise RuntimeError(call)
     return result
 
 
-@agent_tool(parallel=True)
+@agent_tool(parallel=True, retry=Retry(attempts=3, first_delay=2))
 async def lookup(ctx: ToolContext, call: str) -> str:
     """Look something up."""
     return await work("lookup", ctx, call)
@@ -89,6 +91,10 @@ class FickleModel(Model):
             for call in own[-1]
             if isinstance(call, ToolCallPart) and call.tool_call_id == part.tool_call_id
         }
+        here.ledger.on_try(current_process.get(), frame)
+        if status := here.provider_status(run):
+            await asyncio.sleep(here.effort())
+            raise ModelHTTPError(status, "fickle")
         turn = here.ledger.on_turn(current_process.get(), agent, run, frame, past, results)
         seconds, calls = here.effort(), list(self._calls(here, agent, turn, len(past)))
         if not calls:

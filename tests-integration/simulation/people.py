@@ -3,7 +3,7 @@
 import asyncio
 from contextlib import suppress
 
-from calfkit import Allow, Deny, MeshUnavailableError, NodeFaultError
+from calfkit import Allow, Deny, MeshUnavailableError, NodeFaultError, RunNotResumableError
 from calfkit_client.broker.transport import TopicSpec
 from calfkit_core.exceptions import ApprovalNotPendingError
 from calfkit_core.formats.topics import APPROVALS
@@ -49,6 +49,37 @@ class Callers:
         if chance.random() < 0.25:
             self._spawn(self._follow(chance.choice(self._clients), agent, name, retry=True))
         await self._follow(self._clients[0], agent, name, retry=False)
+        await self._resume_if_failed(name)
+
+    async def _resume_if_failed(self, name):
+        run, chance = self._ledger.runs[name], self._random
+        for _ in range(2):
+            if run.outcome is None or run.outcome[0] == "ok" or chance.random() < 0.2:
+                return
+            await self._pause(0.01, 1, 10)
+            for call in self._ledger.calls.values():
+                if call.run == name:
+                    self._mend(call)
+            run.is_resumed = True
+            clients = self._clients[: chance.randint(1, 2)]
+            await asyncio.gather(*(self._resume(client, name) for client in clients))
+
+    def _mend(self, call):
+        """A resume has no deadline, so nothing may go on waiting for ever."""
+        if call.fate == "hang" or (call.fate != "flake" and self._random.random() < 0.7):
+            call.fate = None
+        if call.asks == "in vain":
+            call.asks = "patiently"
+
+    async def _resume(self, client, name):
+        try:
+            handle = await insist(lambda: client.runs.resume(name))
+        except RunNotResumableError:
+            return self._world.note("resume refused", name)
+        self._world.note("resume", name)
+        with suppress(NodeFaultError, RunNotResumableError, MeshUnavailableError):
+            await handle.result()
+        return None
 
     async def _raise_ticket(self):
         """Write a record as some other system would. Its run is named after its place."""
@@ -78,7 +109,9 @@ class Callers:
                 outcome = "fault", error.report.error_type
                 if error.report.origin_node_id is None:
                     return self._ledger.check(run.deadline, "right outcome", error.report)
-            return self._ledger.check(outcome == run.outcome, "one outcome", f"{name}: {outcome}")
+            return self._ledger.check(
+                outcome in run.outcomes.values(), "one outcome", f"{name}: {outcome}"
+            )
 
     async def _cancel(self, name):
         run = self._ledger.runs[name]
@@ -91,15 +124,18 @@ class Callers:
         await insist(lambda: self._clients[1].cancel(name))
 
     async def _keep_approving(self):
-        noticed, read = set(), 0
+        noticed, read, is_passing_over = set(), 0, False
         while True:
             await asyncio.sleep(1)
             log = self._world.broker.logs.get((APPROVALS, 0))
-            if log is None or log.end == read:
+            if log is None or (log.end == read and not is_passing_over):
                 continue  # Polling an unchanged table would only slow the simulation.
-            read = log.end
-            for pending in await insist(self._clients[0].approvals.list):
+            read, is_passing_over = log.end, False
+            listed = await insist(self._clients[0].approvals.list)
+            noticed &= {pending.id for pending in listed}  # A resume lists one again.
+            for pending in listed:
                 call = self._ledger.calls[pending.request.detail["args"]["call"]]
+                is_passing_over |= call.asks == "in vain"
                 if pending.id not in noticed and call.asks != "in vain":
                     noticed.add(pending.id)
                     for client in self._clients[: self._random.randint(1, 2)]:

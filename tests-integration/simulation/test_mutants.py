@@ -1,14 +1,18 @@
 """Breaks each promise on purpose, in this process only, to show that the simulation notices."""
 
+from copy import copy
+from types import SimpleNamespace
+
 import pytest
 
 from calfkit import Allow
 from calfkit_core.formats.wire import Decision, SignalMessage
 from calfkit_core.ids import derive_id, new_id
 from calfkit_worker.contract.node import node_of
-from calfkit_worker.engine import step
+from calfkit_worker.engine import draft, resuming, step
 from calfkit_worker.engine.entries import Position
 from calfkit_worker.engine.frame import Frame, state_change
+from calfkit_worker.runtime.sender import Sender
 from calfkit_worker.services.control import RunControl
 from calfkit_worker.services.outbox import Outbox
 from calfkit_worker.store import fenced_log
@@ -112,7 +116,7 @@ def journal_the_whole_history_in_each_step(patch):
     def snapshot(frame, state):
         return state_change(Frame(frame.call, extras=frame.extras), state) | {"keep": 0}
 
-    patch(step, "state_change", snapshot)
+    patch(draft, "state_change", snapshot)
 
 
 @caught_by("journals stay small")
@@ -167,6 +171,60 @@ def let_an_overdue_timer_overtake_a_reply(patch):
         await receive(self, message)
 
     patch(step.Step, "_receive", timers_first)
+
+
+@caught_by("a retry waits its time")
+def retry_at_once(patch):
+    apply = Frame.apply
+
+    def without_the_wait(self, entry):
+        apply(self, entry)
+        self.retry = self.retry and self.retry.model_copy(update={"due": 1})
+
+    patch(Frame, "apply", without_the_wait)
+
+
+@caught_by("every run ends")
+def forget_retries_in_a_replay(patch):
+    reopen = Journal._reopen
+
+    def without_the_timer(self, frame_id):
+        reopen(self, frame_id)
+        if self.frames.get(frame_id).retry:
+            self.frames.set_due(frame_id, "retry", None)
+            self.frames.set_due(frame_id, "due", None)
+
+    patch(Journal, "_reopen", without_the_timer)
+
+
+@caught_by("resume only what failed")
+def resume_every_call_of_a_batch(patch):
+    to_repeat = resuming._to_repeat
+    patch(resuming, "_to_repeat", lambda frame: dict.fromkeys(frame.terms) | to_repeat(frame))
+
+
+@caught_by("at most once")
+def let_a_resume_repeat_what_may_have_acted(patch):
+    retire = Journal.retire
+    patch(Journal, "retire", lambda self, frame, **_: retire(self, frame, may_have_acted=False))
+
+
+@caught_by("a fault of this attempt")
+def take_a_fault_from_before_the_resume(patch):
+    patch(Frame, "is_answered_by", lambda self, reply: reply.call_id in self.sent)
+
+
+@caught_by("the index is true")
+def index_a_step_only_the_first_time(patch):
+    send = Sender.send
+
+    async def without_rows_in_a_replay(self, *args, first_time):
+        sender = copy(self)
+        if not first_time:
+            sender._indexer = SimpleNamespace(tell_of=lambda *args: [])
+        await send(sender, *args, first_time=first_time)
+
+    patch(Sender, "send", without_rows_in_a_replay)
 
 
 @pytest.mark.parametrize("mutant", MUTANTS, ids=lambda mutant: mutant.__name__)

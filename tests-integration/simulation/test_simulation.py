@@ -20,11 +20,20 @@ CONSEQUENCES = ["stale write", "step repeated", "tool repeated", "outcome sent a
 FEATURES = [
     *("consult", "handoff", "start joined", "chunked value", "dead letter"),
     *("trigger", "trigger copied twice"),
+    *(
+        "status 429",
+        "status 500",
+        "status 400",
+        "resumed to success",
+        "call resumed",
+        "peer resumed",
+    ),
     *("approved", "denied", "approval timed out"),
 ]
 RACES = [
     *("decision too late", "cancel lost the race", "reply after a cancel"),
     *("reply after its timeout", "reply beat an overdue timer", "rival decision"),
+    *("reply to an earlier attempt", "resume refused"),
 ]
 OUTCOMES = [
     "success",

@@ -63,6 +63,7 @@ class World:
         self.last_write_due = 0.0
         # Each seed has weather of its own: a few faults often finds more than all of them rarely.
         self._rates = {name: chance.choice([0, 0, 0.02, 0.1]) for name in _MISHAPS}
+        self._refusals = chance.choice([0, 0, 0.2, 0.5])
         self._slow = chance.choice([0, 0.01, 0.1])
         self._faults = chance.sample(_FAULTS, chance.randint(1, 5))
         self._provisioning = ProvisioningConfig(True, num_partitions=chance.choice([1, 1, 2]))
@@ -113,6 +114,15 @@ class World:
             self.note(name)
         return happens
 
+    def provider_status(self, run):
+        """Choose whether the model's provider refuses a request, for now or for good."""
+        if self.random.random() >= self._refusals:
+            return None
+        status = self.random.choice([429, 429, 500, 500, 400])
+        self.ledger.runs[run].was_refused |= status == 400
+        self.note(f"status {status}", run)
+        return status
+
     def expect_write_in(self, seconds):
         self.last_write_due = max(self.last_write_due, self.loop.time() + seconds)
 
@@ -121,8 +131,9 @@ class World:
         if kind == "consult":
             return None, None
         run = self.ledger.runs[self.ledger.turns[turn].run]
-        is_stopped = bool(run.deadline or run.will_cancel)
+        is_stopped = bool(run.deadline or run.will_cancel) and not run.is_resumed
         fates = {None: 20, "raise": 1, "poison": 0.4, "hang": 4 * (is_stopped or kind == "quote")}
+        fates["flake"] = 5 * (kind == "lookup")
         asks = {None: 6, "patiently": 1, "briefly": 1, "in vain": is_stopped}
         return [self.random.choices([*odds], [*odds.values()])[0] for odds in (fates, asks)]
 
@@ -145,7 +156,7 @@ class World:
         for _ in range(self.random.randint(1, 4)):
             await self._strike(self.random.choice(self._faults))
         await asyncio.sleep(self.random.uniform(0, 10))
-        self._rates, self._slow = dict.fromkeys(_MISHAPS, 0), 0
+        self._rates, self._slow, self._refusals = dict.fromkeys(_MISHAPS, 0), 0, 0
         self.trace("CALM")
         await audit.reckon(self, callers)
         cleaner.cancel()

@@ -3,7 +3,7 @@
 from contextlib import suppress
 from dataclasses import dataclass
 
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 
 from calfkit_client.broker.pieces import send_value, whole
 from calfkit_client.broker.transport import Headers, Record, TopicPartition, Transport, read_range
@@ -31,8 +31,7 @@ class Origin(Versioned):
     partition: int
     offset: int
     timestamp: int
-    key: str | None = None
-    """In hexadecimal."""
+    key: str | None = Field(default=None, pattern="^([0-9a-f]{2})*$")
     namespace: str | None = None
     """That of the node which took it from a public topic."""
 

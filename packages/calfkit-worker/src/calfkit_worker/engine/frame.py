@@ -180,8 +180,7 @@ class Frame:
     def waits(self) -> set[tuple[Wait, str]]:
         """What it waits for, each with the name by which it is looked up."""
         if self.has_ended:
-            run = self.call.correlation_id if self.ends_run(publishes=False) else ""
-            return {(Wait.RESUME, run)} if self.kept_until else set()
+            return {(Wait.RESUME, "")} if self.kept_until else set()
         if self.retry:
             return {(Wait.TIME, THROTTLED if self.retry.throttled else "")}
         if self.is_queued:

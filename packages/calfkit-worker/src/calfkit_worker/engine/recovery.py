@@ -8,6 +8,7 @@ from pydantic import ValidationError
 
 from calfkit_core.content.parts import explain
 from calfkit_core.formats.wire import CallMessage, Salvage
+from calfkit_core.limits import check_topic
 from calfkit_worker.contract.node import Node
 from calfkit_worker.engine import endings
 from calfkit_worker.engine.entries import Ending, Entry, EntryHead
@@ -23,6 +24,7 @@ def replay(node: Node, values: Iterable[bytes]) -> Frame:
     for value in values:
         try:
             entry = Entry.model_validate_json(value)
+            _check(frame, entry)
             frame = frame or Frame(_call_of(entry))
             frame.apply(entry)
         except (ValueError, TypeError, IllegalMoveError) as error:
@@ -40,6 +42,19 @@ def read_leniently(value: bytes) -> Any:
         raise ValueError("it is nested too deeply") from None
 
 
+def _check(frame: Frame | None, entry: Entry) -> None:
+    """Refuse an entry that is well formed, but could not be acted on."""
+    if entry.call and entry.call.frame_id != entry.frame_id:
+        raise ValueError("its call is another frame's")
+    batch = (frame.batch if frame else {}) if entry.batch is None else entry.batch
+    for call_id in (*(entry.sent or ()), *(entry.parked or ())):
+        if call_id not in batch:
+            raise ValueError("it waits for a call that it never made")
+        check_topic(batch[call_id].topic or "")
+    if entry.end and entry.end.handoff:
+        check_topic(entry.end.handoff)
+
+
 def _call_of(entry: Entry) -> CallMessage:
     if entry.call is None:
         raise ValueError("its first entry has no call")
@@ -51,9 +66,8 @@ def _failed(node: Node, frame: Frame | None, value: bytes, error: Exception) -> 
     head = EntryHead.model_validate(fields)
     if frame is None:
         call = fields["call"] if isinstance(fields.get("call"), dict) else {}
-        frame = Frame(
-            CallMessage(**{name: call[name] for name in _NEEDED_TO_ANSWER if name in call})
-        )
+        known = {name: call[name] for name in _NEEDED_TO_ANSWER if name in call}
+        frame = Frame(CallMessage(**known | {"frame_id": head.frame_id}))
     reason = explain(error) if isinstance(error, ValidationError) else str(error)
     report = endings.stamped(endings.unreadable(reason), node.name, node.topics.input, frame.call)
     frame.apply(

@@ -5,7 +5,7 @@ failed or went unanswered, under the same ids, or else runs its body again.
 """
 
 from calfkit_core.budget import Spend
-from calfkit_core.formats.wire import Address, CallMessage, ReplyMessage
+from calfkit_core.formats.wire import Address, CallMessage, ReplyMessage, SignalMessage
 from calfkit_worker.contract.node import Node
 from calfkit_worker.engine import shares, turns
 from calfkit_worker.engine.draft import Draft
@@ -29,6 +29,12 @@ def entry_for(
     if isinstance(message, CallMessage) and frame.is_resumed_by(message):
         return _resumed(node, frame, source, message, now)
     return None
+
+
+def is_over(frame: Frame, message: Input | None, now: float) -> bool:
+    """Whether nothing more can come of a frame. A cancel gives up a failed run for good."""
+    is_cancel = isinstance(message, SignalMessage) and message.cancel
+    return frame.has_ended and bool(is_cancel or (frame.kept_until or 0) <= now)
 
 
 def _resumed(node: Node, frame: Frame, source: Source, message: CallMessage, now: float) -> Entry:

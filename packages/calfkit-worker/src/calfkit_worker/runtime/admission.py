@@ -42,6 +42,7 @@ async def admit(hosted: HostedNode, journal: Journal, delivery: Delivery) -> Fra
         has_answered = frame is None or (frame.has_ended and not frame.unsent)
         answer = _answer_to_repeat(node.name, message, first, has_answered)
     if answer and message.reply_to:
+        await journal.flush()  # A stale owner does not know what has become of the frame.
         with suppress(*REFUSED):
             await outbox.send(message.reply_to, answer)
     return frame

@@ -79,7 +79,7 @@ class Attempt:
             while not frame.has_ended and (decided := await self._decide(message)):
                 await self._apply(message, *decided)
                 message = None
-            if frame.has_ended and (frame.kept_until or 0) <= self._services.transport.now():
+            if resuming.is_over(frame, message, self._services.transport.now()):
                 self._journal.retire(frame, may_have_acted=self._may_have_acted)
             self._offsets.finish(self._offset)
             if self._is_last:

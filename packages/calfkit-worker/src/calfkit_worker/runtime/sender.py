@@ -65,11 +65,7 @@ class Sender:
             case ReplyMessage(call_id=str() as call_id) if not frame.is_answered_by(message):
                 # Its callee was still at an earlier attempt, so took the resume for a repeat.
                 if terms := frame.sent.get(call_id):
-                    kept = (
-                        message.resume_at
-                        if message.resume_at and message.resume_at.frame_id
-                        else None
-                    )
+                    kept = message.resume_at and message.resume_at.frame_id and message.resume_at
                     again = {call_id: terms.model_copy(update={"resumes": kept or terms.resumes})}
         await self._send_calls(calls_of(self._node, self._partition, frame, again, None))
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from calfkit_worker.engine.states import Status, Wait
+from calfkit_worker.engine.states import Status
 from calfkit_worker.services.control import RunControl
 from calfkit_worker.waits.waker import Waker
 
@@ -47,15 +47,12 @@ class Cancels:
                 interruption.timeout.reschedule(0)
         frames = self._waker.journal.frames
         for frame in map(frames.get, frames.of_run(run)):
-            if frame and frame.status in (Status.RUNNING, Status.WAITING, Status.ASLEEP):
+            if frame and frame.status is not Status.CANCELLING:
                 self._waker.signal_soon(run, frame.call.frame_id, cancel=True)
         self.forget_if_ended(run)
 
     def forget_if_ended(self, run: str) -> None:
-        journal = self._waker.journal
-        if self.is_cancelled(run) and (
-            journal.marks.has_ended(run) or journal.frames.waiting_for(Wait.RESUME, run)
-        ):
+        if self.is_cancelled(run) and self._waker.journal.marks.has_ended(run):
             self._control.forget_cancel(run)
 
     def sweep(self) -> None:
