@@ -10,8 +10,9 @@ from calfkit_core import faults, limits
 from calfkit_core.formats import topics
 from calfkit_mcp import listing
 from calfkit_worker.engine import frame
-from calfkit_worker.runtime import buffer, host
+from calfkit_worker.runtime import host
 from calfkit_worker.runtime.hosted_node import HostedNode
+from calfkit_worker.scheduling import buffer
 from calfkit_worker.services import outbox
 from calfkit_worker.store.marks import WINDOWS
 

@@ -9,12 +9,12 @@ from calfkit import Allow
 from calfkit_core.formats.wire import Decision, SignalMessage
 from calfkit_core.ids import derive_id, new_id
 from calfkit_worker.contract.node import node_of
-from calfkit_worker.engine import draft, resuming, step
 from calfkit_worker.engine.entries import Position
 from calfkit_worker.engine.frame import Frame, state_change
 from calfkit_worker.runtime.sender import Sender
 from calfkit_worker.services.control import RunControl
 from calfkit_worker.services.outbox import Outbox
+from calfkit_worker.steps import draft, resuming, step
 from calfkit_worker.store import fenced_log
 from calfkit_worker.store.fenced_log import FencedLog
 from calfkit_worker.store.frames import OpenFrames

@@ -23,8 +23,8 @@ from calfkit_worker.lifecycle import Lifecycle
 from calfkit_worker.nodes.definition import BaseNodeDef
 from calfkit_worker.runtime.host import NodeHost
 from calfkit_worker.runtime.hosted_node import HostedNode, Services
-from calfkit_worker.runtime.quarantine import Quarantine
-from calfkit_worker.runtime.scheduler import Pool
+from calfkit_worker.scheduling.quarantine import Quarantine
+from calfkit_worker.scheduling.scheduler import Pool
 from calfkit_worker.services.control import RunControl
 from calfkit_worker.services.indexer import Indexer
 from calfkit_worker.services.outbox import Outbox

@@ -7,7 +7,8 @@ import pytest
 
 from calfkit import Agent, FaultTypes, Worker, agent_tool
 from calfkit.testing import ScriptedModel, tool_call
-from calfkit_worker.runtime import buffer, host, quarantine
+from calfkit_worker.runtime import host
+from calfkit_worker.scheduling import buffer, quarantine
 from calfkit_worker.services.outbox import Outbox
 from harness import eventually
 from harness.authoring import node

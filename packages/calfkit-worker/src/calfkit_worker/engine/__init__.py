@@ -1,1 +1,1 @@
-"""The state machine of a frame: an input gives an entry and messages. It touches no broker."""
+"""Frames, their entries, and what follows from them. Nothing here does I/O."""

@@ -67,7 +67,7 @@ def _failed(node: Node, frame: Frame | None, value: bytes, error: Exception) -> 
     if frame is None:
         call = fields["call"] if isinstance(fields.get("call"), dict) else {}
         known = {name: call[name] for name in _NEEDED_TO_ANSWER if name in call}
-        frame = Frame(CallMessage(**known | {"frame_id": head.frame_id}))
+        frame = Frame(CallMessage.model_validate(known | {"frame_id": head.frame_id}))
     reason = explain(error) if isinstance(error, ValidationError) else str(error)
     report = endings.stamped(endings.unreadable(reason), node.name, node.topics.input, frame.call)
     frame.apply(

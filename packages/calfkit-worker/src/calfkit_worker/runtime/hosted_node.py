@@ -13,14 +13,14 @@ from calfkit_client.broker.transport import Transport
 from calfkit_core.formats.namespace import Namespace
 from calfkit_worker.config import FanoutConfig
 from calfkit_worker.contract.node import Node
-from calfkit_worker.engine.retries import Throttle
 from calfkit_worker.runtime.placement import Placement
-from calfkit_worker.runtime.quarantine import Quarantine
-from calfkit_worker.runtime.scheduler import FrameCount, Pool
+from calfkit_worker.scheduling.quarantine import Quarantine
+from calfkit_worker.scheduling.scheduler import FrameCount, Pool
 from calfkit_worker.services.control import RunControl
 from calfkit_worker.services.indexer import Indexer
 from calfkit_worker.services.outbox import Outbox
 from calfkit_worker.services.presence import Presence
+from calfkit_worker.steps.retries import Throttle
 from calfkit_worker.user_code import Threads
 
 

@@ -12,7 +12,7 @@ from calfkit_worker.engine.entries import SourceTopic
 from calfkit_worker.runtime import intake
 from calfkit_worker.runtime.hosted_node import HostedNode
 from calfkit_worker.runtime.intake import Delivery
-from calfkit_worker.runtime.scheduler import Turns
+from calfkit_worker.scheduling.scheduler import Turns
 from calfkit_worker.store.journal import Journal
 from calfkit_worker.store.offsets import OffsetTracker
 

@@ -14,15 +14,16 @@ from calfkit_worker import telemetry
 from calfkit_worker.engine.entries import SOURCE_TOPICS, Position, SourceTopic
 from calfkit_worker.engine.states import Wait
 from calfkit_worker.runtime.admission import admit
-from calfkit_worker.runtime.attempt import Attempt, PartitionParts
-from calfkit_worker.runtime.buffer import Buffer
+from calfkit_worker.runtime.attempt import Attempt
 from calfkit_worker.runtime.conversations import ConversationKeeper
 from calfkit_worker.runtime.hosted_node import HostedNode
 from calfkit_worker.runtime.intake import Delivery
 from calfkit_worker.runtime.large_inputs import LargeInputs
-from calfkit_worker.runtime.scheduler import Turns
+from calfkit_worker.runtime.parts import PartitionParts
 from calfkit_worker.runtime.sender import Sender
 from calfkit_worker.runtime.step_services import PartitionServices
+from calfkit_worker.scheduling.buffer import Buffer
+from calfkit_worker.scheduling.scheduler import Turns
 from calfkit_worker.store.fenced_log import FencedError, FencedLog
 from calfkit_worker.store.journal import Journal, JournalClosedError
 from calfkit_worker.store.offsets import OffsetTracker

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from math import inf
 
 from calfkit_worker.engine.frame import THROTTLED, Frame
-from calfkit_worker.engine.retries import Throttle
 from calfkit_worker.engine.states import Wait
 from calfkit_worker.engine.timers import timers_of
 from calfkit_worker.services import control
+from calfkit_worker.steps.retries import Throttle
 from calfkit_worker.waits.waker import Waker
 
 _AT_ONCE = 200

@@ -6,10 +6,10 @@ from calfkit_client.broker.retry import BrokerRetry
 from calfkit_client.broker.transport import Transport
 from calfkit_core.formats.namespace import Namespace
 from calfkit_worker.engine.frame import Frame
-from calfkit_worker.engine.retries import Throttle
 from calfkit_worker.engine.states import Status
 from calfkit_worker.services import control
 from calfkit_worker.services.control import RunControl
+from calfkit_worker.steps.retries import Throttle
 from calfkit_worker.tasks import every
 from calfkit_worker.waits import lost_calls
 from calfkit_worker.waits.approvals import Approvals

@@ -12,8 +12,8 @@ from calfkit_worker.contract.context import (
 )
 from calfkit_worker.contract.node import Node
 from calfkit_worker.contract.read_only import read_only
-from calfkit_worker.engine.draft import Draft
 from calfkit_worker.engine.frame import Frame
+from calfkit_worker.steps.draft import Draft
 
 
 def context_of(

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 
 from calfkit_core.logs import get_logger
-from calfkit_worker.runtime.scheduler import Pool
+from calfkit_worker.scheduling.scheduler import Pool
 
 logger = get_logger("worker")
 

@@ -26,7 +26,7 @@ from calfkit_worker.contract.context import SeamContext, step_of
 from calfkit_worker.contract.node import Node, Seam
 from calfkit_worker.engine.endings import overslept, stamped
 from calfkit_worker.engine.entries import Ending, Retrying, Sleeping
-from calfkit_worker.engine.retries import Try
+from calfkit_worker.steps.retries import Try
 from calfkit_worker.user_code import call_user, is_failure, log_failure
 
 logger = get_logger("worker")

@@ -1,0 +1,181 @@
+"""Decides what an input does to its frame: nothing, a fault, a wait, or a step in its turn."""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+from calfkit_client import tracing
+from calfkit_core.faults import ErrorReport
+from calfkit_core.formats.wire import SignalMessage
+from calfkit_worker import telemetry
+from calfkit_worker.engine import endings
+from calfkit_worker.engine.entries import Ending, Entry
+from calfkit_worker.engine.frame import Frame
+from calfkit_worker.engine.states import Input, Situation, Status, reason_to_refuse, reason_to_stop
+from calfkit_worker.runtime.intake import Delivery, prompt_of
+from calfkit_worker.runtime.parts import PartitionParts
+from calfkit_worker.runtime.permit import Permit
+from calfkit_worker.runtime.step_clock import StepClock
+from calfkit_worker.steps.step import Step
+from calfkit_worker.waits.cancels import Interruption
+
+Decided = tuple[Step, Entry]
+
+
+class Decider:
+    def __init__(
+        self,
+        parts: PartitionParts,
+        delivery: Delivery,
+        frame: Frame,
+        permit: Permit,
+        clock: StepClock,
+    ) -> None:
+        self.may_have_acted = permit.earlier.starts > 0 or delivery.has_run or frame.has_run
+        self.is_cut_short = False
+        self._parts = parts
+        self._hosted = parts.hosted
+        self._node = parts.hosted.node
+        self._services = parts.hosted.services
+        self._delivery = delivery
+        self._frame = frame
+        self._permit = permit
+        self._clock = clock
+
+    async def decide(self, message: Input | None) -> Decided | None:
+        frame, situation = self._frame, self._situation(message)
+        stop = reason_to_stop(situation)
+        if not self._is_moved_by(message) and (stop is None or frame.cancelled_at):
+            return None
+        if not stop and frame.sleep and frame.sleep.then:  # No code runs, so nothing is refused.
+            return (step := self.new_step()), step.finish(frame.sleep.then)
+        if stop := stop or reason_to_refuse(situation):
+            return self.halt(message, stop)
+        if frame.is_early(situation.now):
+            return (step := self.new_step()), step.postpone()
+        run, deadline = frame.call.correlation_id, frame.call.deadline
+        seconds = deadline and deadline - situation.now
+        try:
+            async with self._services.transport.clock.timeout(seconds, "work") as timeout:
+                limit = Interruption(timeout)
+                with self._parts.waits.cancels.interruptible(run, limit):
+                    return await self._take_in_turn(message, limit)
+        except TimeoutError:
+            if not limit.timeout.expired():
+                raise
+        self._raise_if_cut_short()
+        stop = endings.cancelled(run) if limit.cancelled else endings.past_deadline()
+        return self.halt(message, stop)
+
+    def halt(self, message: Input | None, report: ErrorReport) -> Decided:
+        step = self.new_step()
+        return step, step.halt(message, report)
+
+    def new_step(self) -> Step:
+        source, repeated = self._delivery.source, self._permit.earlier.starts > 0
+        frame, services = self._frame, self._parts.services
+        reader = self._parts.journal.conversations.under_way.get(frame.call.turn_of or "")
+        begins = frame.inherited is None and reader == frame.call.frame_id
+        return Step(self._node, frame, source, services, repeated=repeated, begins_turn=begins)
+
+    def _is_moved_by(self, message: Input | None) -> bool:
+        if self._frame.is_queued:
+            # Only by a signal, so that after a crash the attempt which began comes first again.
+            return isinstance(message, SignalMessage) and self._parts.waits.keys.take(self._frame)
+        return self._frame.is_moved_by(message)
+
+    def _situation(self, message: Input | None) -> Situation:
+        frame, node = self._frame, self._node
+        # A leaf's frame closes by itself, and a trigger's record can wait where it is.
+        needs_room = frame.status is Status.NEW and not (node.is_leaf or self._delivery.is_trigger)
+        is_cancelled = self._parts.waits.cancels.is_cancelled(frame.call.correlation_id)
+        return Situation(
+            call=frame.call,
+            steps=frame.steps,
+            message=message,
+            now=self._services.transport.now(),
+            is_cancelled=is_cancelled or frame.cancelled_at is not None,
+            may_have_run=self._permit.earlier.starts > 0 and not node.is_repeat_safe(frame.call),
+            has_run=self._delivery.has_run and not node.is_repeat_safe(frame.call),
+            crashes=self._permit.earlier.crashes,
+            has_no_room=needs_room and self._hosted.open_frames.is_full,
+        )
+
+    async def _take_in_turn(self, message: Input | None, limit: Interruption) -> Decided | None:
+        frame = self._frame
+
+        def raise_if_cut_short() -> None:
+            self._raise_if_cut_short()
+            if limit.timeout.expired():
+                raise asyncio.CancelledError
+
+        if frame.status is Status.NEW:
+            if self._delivery.is_trigger and not self._node.is_leaf:
+                await self._permit.enter_async_context(self._hosted.open_frames.room_for_one())
+            if not await self._parts.waits.keys.wait_for_turn(frame, self._delivery.record.offset):
+                return (step := self.new_step()), step.queue()
+        elif frame.sleep and not self._parts.waits.keys.take_on_waking(frame):
+            return (step := self.new_step()), step.queue()
+        if decided := await self._open_conversation(message):
+            return decided
+        await self._permit.begin(self._frame.call)
+        if stop := reason_to_stop(self._situation(message)):
+            return self.halt(message, stop)
+        with self._services.quarantine.stalls.during_step(self._node.name):
+            if frame.status is Status.NEW and self._delivery.needs_prompt:
+                prompt = await prompt_of(self._node, self._delivery)
+                raise_if_cut_short()
+                if not await self._use_prompt(prompt):
+                    return None
+            step = self.new_step()
+            try:
+                entry = await self._traced(step, message, raise_if_cut_short)
+            finally:
+                self.may_have_acted |= step.step_state.may_have_acted
+        raise_if_cut_short()  # User code can swallow a cancel.
+        return step, entry
+
+    async def _open_conversation(self, message: Input | None) -> Decided | None:
+        call, keeper = self._frame.call, self._parts.conversations
+        if call.conversation and call.action == "erase":
+            await keeper.erase(call.conversation.id)
+            step = self.new_step()
+            return step, step.finish(Ending(parts=[]))
+        is_unopened = call.turn_of and self._frame.inherited is None
+        report = await keeper.open_turn(self._frame) if is_unopened else None
+        return self.halt(message, report) if report else None
+
+    async def _use_prompt(self, prompt: object) -> bool:
+        """Return whether the record starts a run."""
+        if isinstance(prompt, ErrorReport):
+            record, replay_to = self._delivery.record, self._delivery.replay_to
+            await self._services.outbox.dead_letter(self._node.name, prompt, record, replay_to)
+            await self._services.indexer.refuse(
+                self._node, record.partition, self._frame.call, prompt
+            )
+            return False
+        self._frame.call = self._frame.call.model_copy(update={"body": prompt})
+        return prompt is not None
+
+    async def _traced(
+        self, step: Step, message: Input | None, raise_if_cut_short: Callable[[], None]
+    ) -> Entry:
+        call, kind = self._frame.call, tracing.SpanKind.CONSUMER
+        name, attributes = self._node.span()
+        attributes["calfkit.correlation_id"] = call.correlation_id
+        started = time.perf_counter()
+        with (
+            self._clock.running(message),
+            tracing.span(name, attributes, parent=call.trace, kind=kind) as span,
+        ):
+            entry = await step.take(message, self._hosted.throttle, raise_if_cut_short)
+            if entry.end and entry.end.report:
+                tracing.mark_failed(span, entry.end.report.error_type)
+        labels = {"calfkit.node": self._node.name}
+        telemetry.steps.add(1, labels)
+        telemetry.step_duration.record(time.perf_counter() - started, labels)
+        return entry
+
+    def _raise_if_cut_short(self) -> None:
+        if self.is_cut_short:
+            raise asyncio.CancelledError

@@ -1,0 +1,68 @@
+"""An input's leave to run code: its slot, and the record by which a crash is counted against it."""
+
+from contextlib import AsyncExitStack
+
+from calfkit_core.formats.wire import CallMessage
+from calfkit_core.limits import MAX_ATTEMPTS
+from calfkit_worker.runtime.intake import Delivery
+from calfkit_worker.runtime.parts import PartitionParts
+from calfkit_worker.store.offsets import OffsetTracker
+
+
+class Permit(AsyncExitStack):
+    """Whatever is entered into it is held until the input is finished. The slot may go sooner."""
+
+    def __init__(self, parts: PartitionParts, delivery: Delivery, offsets: OffsetTracker) -> None:
+        super().__init__()
+        self.earlier = offsets.attempts(delivery.record.offset)
+        self.has_begun = False
+        self._parts = parts
+        self._is_urgent = delivery.topic == "returns"
+        self._offsets = offsets
+        self._offset = delivery.record.offset
+        self._slot = AsyncExitStack()
+        self._may_be_blamed = False
+        self.push_async_callback(self.free_slot)
+
+    @property
+    def is_last(self) -> bool:
+        return self.earlier.crashes == MAX_ATTEMPTS - 1
+
+    async def begin(self, call: CallMessage) -> None:
+        """Wait for a slot, and write down that something which may kill the process comes next."""
+        if self.has_begun:
+            return
+        hosted = self._parts.hosted
+        node, pool, quarantine = hosted.node, hosted.pool, hosted.services.quarantine
+        if not node.overlaps(call):
+            await self._slot.enter_async_context(self._parts.runs.of(call.correlation_id))
+        await pool.acquire(urgent=self._is_urgent)
+        self._slot.callback(pool.release)
+        self.enter_context(pool.finishing())
+        company = quarantine.alone() if self.is_last else quarantine.among_others()
+        await self.enter_async_context(company)
+        if not node.only_observes:
+            await hosted.services.control.read_cancels(always=not node.is_repeat_safe(call))
+        self._offsets.start(self._offset)
+        self.has_begun = self._may_be_blamed = True
+        await self._parts.journal.flush()
+        if self.earlier == (1, 1):
+            self.enter_context(quarantine.second_try(self.forgive_crash))
+
+    async def free_slot(self) -> None:
+        await self._slot.aclose()
+
+    def forget_crashes(self) -> None:
+        if self.has_begun:
+            self._offsets.forget_crashes(self._offset)
+
+    def forgive_crash(self) -> None:
+        if self._may_be_blamed:
+            self._may_be_blamed = False
+            self._offsets.forgive_crash(self._offset)
+            self._parts.journal.flush_soon()
+
+    async def finish(self) -> None:
+        self._offsets.finish(self._offset)
+        if self.is_last:
+            await self._parts.journal.flush()  # Before anything else can crash the process.

@@ -1,0 +1,1 @@
+"""Bounds what runs at once, and what waits in memory."""
