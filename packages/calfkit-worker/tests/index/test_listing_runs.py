@@ -12,6 +12,7 @@ from calfkit import (
     Messaging,
     Pricing,
     Retry,
+    Sleep,
     Worker,
     agent_tool,
     consumer,
@@ -126,6 +127,21 @@ async def test_a_tool_that_waits_to_retry_is_named(scripted, until):
     async with MemoryMesh(scripted("desk", [tool_call("flaky")], tools=[flaky]), flaky) as client:
         await client.agent("desk").send("Go.", correlation_id="run")
         await until(client, "run", waiting_for=("tool flaky", "retry of flaky"))
+
+
+async def test_a_delay_and_a_sleep_are_named(scripted, until):
+    @agent_tool
+    async def remind() -> Sleep:
+        return Sleep(3600, "It is time.")
+
+    mesh = MemoryMesh(scripted("desk", [tool_call("remind"), "Done."], tools=[remind]), remind)
+    async with mesh as client:
+        await client.agent("desk").send("Go.", correlation_id="run", delay=60)
+        await until(client, "run", status="waiting", waiting_for=("sleep of desk",))
+        await mesh.advance(61)
+        await until(client, "run", waiting_for=("tool remind", "sleep of remind"))
+        await mesh.advance(3600)
+        await until(client, "run", status="completed")
 
 
 async def test_a_run_that_is_handed_off_stays_its_first_agents(scripted, desk, until):

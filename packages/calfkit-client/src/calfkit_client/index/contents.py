@@ -75,8 +75,11 @@ class Contents:
     async def prompt(self, run: RunHistory) -> str | None:
         first = run.frames[0].rows[0]
         if first.inbox is None:
-            excerpt = await self._excerpt(first)
-            return json_text(excerpt.prompt) if excerpt and excerpt.prompt is not None else None
+            # A record that was queued may be made into a prompt only when its turn comes.
+            for row in run.frames[0].rows[:2]:
+                if (excerpt := await self._excerpt(row)) and excerpt.prompt is not None:
+                    return json_text(excerpt.prompt)
+            return None
         topic, at = _topics_of(first).input, run.start.at
         call = await self._find(topic, at, CallMessage, lambda c: not c.resumes, first.partition)
         return _prompt_of(call) if call else None

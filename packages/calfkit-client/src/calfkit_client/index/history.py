@@ -126,6 +126,8 @@ def _waits_of(frame: FrameHistory) -> Iterator[str]:
         yield f"its turn at {last.node}"
     if last.pause:
         yield f"retry of {last.node}"
+    if last.sleeps_until:
+        yield f"sleep of {last.node}"
     for call in frame.awaited:
         if call.is_parked:
             yield f"approval of {call.callee.name}"

@@ -78,6 +78,7 @@ class RunRow(Versioned):
     parked: dict[str, str] | None = Field(default=None, description="Each call's approval id.")
     queued: bool | None = None
     pause: Pause | None = None
+    sleeps_until: Timestamp | None = None
     handoff: Topic | None = None
     end: End | None = None
 

@@ -73,6 +73,7 @@ def row_of(node: Node, partition: int, frame: Frame, entry: Entry, now: float) -
         parked={i: parked.request.id for i, parked in (entry.parked or {}).items()} or None,
         queued=entry.queued,
         pause=pause,
+        sleeps_until=entry.sleep.until if entry.sleep else None,
         handoff=end.handoff if end else None,
         end=_end_of(end.report, end.kept_until) if end and not end.handoff else None,
     )
@@ -113,7 +114,7 @@ def excerpt_of(frame: Frame, entry: Entry) -> Excerpt | None:
         "held": {i: request for i in unsent if (request := batch[i].tool_call)} or None,
         "refusals": {i: frame.answers[i].parts or [] for i in unsent if i in frame.answers} or None,
     }
-    if call.is_root and entry.step == 0 and call.inbox is None:
+    if call.is_root and entry.call and call.inbox is None:
         fields["prompt"] = call.body
     if call.is_root and end and (call.inbox is None or call.inbox.startswith(EPHEMERAL_INBOX)):
         fields |= {"answer": end.parts, "fault": end.report}

@@ -116,6 +116,8 @@ def _label(branch: Branch) -> _Label:
             return [(f"{what}, waits {branch.args['delay']:.1f} s: {text}", "yellow")]
         case "queue":
             return [(f"waits for its turn at {name}", "yellow")]
+        case "sleep":
+            return [(f"sleeps for {branch.seconds:,.1f} s", "yellow")]
         case "fault":
             return [(_joined(f"failed with {name}", text), "red")]
         case "resume":

@@ -110,7 +110,9 @@ class _Builder:
         )
         if row.queued:
             return Branch("queue", row.node, step.at)
-        if pause:
+        if row.sleeps_until:
+            step.kind, step.seconds = "sleep", max(row.sleeps_until - timing.latest, 0)
+        elif pause:
             step.kind, step.attempts, step.text = "retry", pause.attempt, pause.reason
             step.args = {"delay": round(max(pause.due - timing.latest, 0), 3)}
         elif own and own.turns:
@@ -144,7 +146,7 @@ class _Builder:
                 branch.steps.append(await self._agent(frame))
             else:
                 steps = await self._steps(frame)
-                branch.steps += [step for step in steps if step.kind in ("retry", "queue")]
+                branch.steps += [step for step in steps if step.kind in ("retry", "queue", "sleep")]
                 branch.attempts += max((step.attempts for step in steps), default=1) - 1
         return branch
 
