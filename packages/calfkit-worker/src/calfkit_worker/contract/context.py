@@ -13,6 +13,7 @@ from calfkit_core.faults import ErrorReport, render_fault_for_model
 from calfkit_core.formats.rows import Heartbeat
 from calfkit_core.formats.run_events import ProgressEvent, StepEvent
 from calfkit_core.formats.wire import CallMessage, ToolCallRef
+from calfkit_worker.contract.actions import Answer, Request
 
 MessageKind: TypeAlias = Literal["call", "return", "fault"]
 
@@ -53,6 +54,20 @@ class ToolCallResult(CalleeResult):
         if self.fault and not self.handled:
             return [retry_text_part(render_fault_for_model(self.fault))]
         return self.parts
+
+
+def result_of(call_id: str, request: Request, answer: Answer) -> CalleeResult:
+    result = CalleeResult(
+        frame_id=call_id,
+        target_topic=request.topic,
+        tag=request.tag,
+        parts=answer.parts or [],
+        fault=answer.report,
+        handled=answer.report is not None and answer.parts is not None,
+    )
+    if request.tool_call is None:
+        return result
+    return ToolCallResult(**vars(result), call=request.tool_call, denied=bool(answer.denied))
 
 
 class StepServices(Protocol):

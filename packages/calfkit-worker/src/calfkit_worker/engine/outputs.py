@@ -11,11 +11,10 @@ from calfkit_core.formats import wire
 from calfkit_core.formats.rows import ApprovalRow
 from calfkit_core.formats.wire import Address, CallMessage, ReplyMessage, SignalMessage
 from calfkit_worker.contract.node import Node
-from calfkit_worker.engine import shares
+from calfkit_worker.engine import shares, turns
 from calfkit_worker.engine.entries import Entry, Terms
 from calfkit_worker.engine.frame import Frame
 from calfkit_worker.engine.index_rows import start_of
-from calfkit_worker.steps import turns
 
 Trace: TypeAlias = dict[str, str] | None
 

@@ -15,7 +15,7 @@ from calfkit_core.formats.rows import Cancellation
 from calfkit_core.formats.wire import CallMessage, ErasureMessage
 from calfkit_core.ids import new_id
 from calfkit_core.polling import poll
-from calfkit_worker.engine import endings
+from calfkit_worker.engine import endings, turns
 from calfkit_worker.engine.entries import TurnHead
 from calfkit_worker.engine.frame import Frame, Past
 from calfkit_worker.runtime.hosted_node import HostedNode
@@ -23,7 +23,6 @@ from calfkit_worker.runtime.intake import Delivery
 from calfkit_worker.scheduling.scheduler import Turns
 from calfkit_worker.services import control
 from calfkit_worker.services.outbox import REFUSED
-from calfkit_worker.steps import turns
 from calfkit_worker.store.journal import Journal
 from calfkit_worker.tasks import Tasks, all_of, every
 from calfkit_worker.waits.keys import Keys

@@ -2,13 +2,11 @@
 
 from calfkit_core.content.state import copy_state
 from calfkit_core.values import json_value
-from calfkit_worker.contract.actions import Answer, Request
 from calfkit_worker.contract.context import (
-    CalleeResult,
     MessageKind,
     SeamContext,
     StepState,
-    ToolCallResult,
+    result_of,
 )
 from calfkit_worker.contract.node import Node
 from calfkit_worker.contract.read_only import read_only
@@ -37,17 +35,3 @@ def context_of(
         awaiting_reply=call.reply_to is not None,
         _step=step,
     )
-
-
-def result_of(call_id: str, request: Request, answer: Answer) -> CalleeResult:
-    result = CalleeResult(
-        frame_id=call_id,
-        target_topic=request.topic,
-        tag=request.tag,
-        parts=answer.parts or [],
-        fault=answer.report,
-        handled=answer.report is not None and answer.parts is not None,
-    )
-    if request.tool_call is None:
-        return result
-    return ToolCallResult(**vars(result), call=request.tool_call, denied=bool(answer.denied))

@@ -7,11 +7,10 @@ failed or went unanswered, under the same ids, or else runs its body again.
 from calfkit_core.budget import Spend
 from calfkit_core.formats.wire import Address, CallMessage, ReplyMessage, SignalMessage
 from calfkit_worker.contract.node import Node
-from calfkit_worker.engine import shares
+from calfkit_worker.engine import shares, turns
 from calfkit_worker.engine.entries import Entry, Source
 from calfkit_worker.engine.frame import Frame
 from calfkit_worker.engine.states import Input
-from calfkit_worker.steps import turns
 from calfkit_worker.steps.draft import Draft
 
 _RENEWED = ("v", "attempt", "start_id", "reply_to", "inbox", "progress", "deadline", "wants_state")

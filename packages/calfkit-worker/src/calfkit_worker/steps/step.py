@@ -20,14 +20,14 @@ from calfkit_worker.contract.context import (
     StepServices,
     StepState,
     ToolCallResult,
+    result_of,
 )
 from calfkit_worker.contract.node import Node
-from calfkit_worker.engine import endings, shares
+from calfkit_worker.engine import endings, shares, turns
 from calfkit_worker.engine.entries import Ending, Entry, Parked, Retrying, Rewind, Sleeping, Source
 from calfkit_worker.engine.frame import Frame, rewind_between
 from calfkit_worker.engine.states import Input
-from calfkit_worker.steps import turns
-from calfkit_worker.steps.contexts import context_of, result_of
+from calfkit_worker.steps.contexts import context_of
 from calfkit_worker.steps.draft import Draft
 from calfkit_worker.steps.permissions import check
 from calfkit_worker.steps.retries import Throttle, Try

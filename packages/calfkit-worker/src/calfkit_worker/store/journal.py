@@ -12,6 +12,7 @@ from calfkit_core.exceptions import TopicConfigError
 from calfkit_core.limits import MAX_MESSAGE_DEPTH
 from calfkit_core.scratch import open_scratch, scrub
 from calfkit_worker.contract.node import Node
+from calfkit_worker.engine import turns
 from calfkit_worker.engine.entries import (
     SOURCE_TOPICS,
     Closed,
@@ -25,7 +26,6 @@ from calfkit_worker.engine.entries import (
 )
 from calfkit_worker.engine.frame import Frame
 from calfkit_worker.engine.recovery import read_leniently
-from calfkit_worker.steps import turns
 from calfkit_worker.store.chunks import Keys
 from calfkit_worker.store.conversations import Conversations
 from calfkit_worker.store.fenced_log import FencedLog, decode, unreadable

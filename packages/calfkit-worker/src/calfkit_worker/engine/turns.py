@@ -13,12 +13,11 @@ from calfkit_core.content.parts import retry_text_part
 from calfkit_core.content.state import State
 from calfkit_core.faults import FaultTypes
 from calfkit_worker.contract.actions import Answer, Batch, Request
-from calfkit_worker.contract.context import ToolCallResult
+from calfkit_worker.contract.context import ToolCallResult, result_of
 from calfkit_worker.contract.node import Node
 from calfkit_worker.engine.endings import NO_ANSWER
 from calfkit_worker.engine.entries import Extras, Turn
 from calfkit_worker.engine.frame import Frame
-from calfkit_worker.steps.contexts import result_of
 
 _CUT_OFF = (
     FaultTypes.RUN_CANCELLED,
