@@ -16,6 +16,7 @@ PARTS = [
     "long_runs",
     "scaling",
     "restore",
+    "conversations",
     "run_index",
     "imports",
     "dev_loop",

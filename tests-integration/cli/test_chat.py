@@ -3,6 +3,7 @@ import re
 import pytest
 
 from calfkit import Allow, Client
+from harness import unique
 from harness.ck import CK, Terminal
 
 pytestmark = pytest.mark.xdist_group("cli")
@@ -35,7 +36,17 @@ async def test_person_picks_an_agent_and_the_conversation_follows_a_handoff(desk
         chat.type(CTRL_D)
         assert await chat.wait() == 0
         run = re.search(r"ck trace ([\w-]+)", chat.text)[1]
-    assert [agent["name"] for agent in desk.json("trace", run)["steps"]] == ["billing"]
+        again = re.search(r"ck chat triage (--conversation=[\w-]+)", chat.text)[1]
+    assert desk.json("trace", run)["output"].startswith("Billing has read")
+    assert desk.run("chat", "triage", again, stdin="hello\n").stdout.startswith("billing> ")
+
+
+def test_a_named_conversation_goes_on_until_it_is_erased(desk):
+    chat = "chat", "triage", "--conversation", unique("kunde 7 ø")
+    desk.run(*chat, stdin="one\n")
+    done = desk.run(*chat, stdin="recall\n/erase\nrecall\n")
+    assert done.stdout == "triage> one | recall\ntriage> recall\n"
+    assert "conversation id" in desk.refuses("chat", "triage", "--conversation", "", status=2)
 
 
 async def test_text_shows_before_the_model_has_finished(desk):
@@ -71,7 +82,7 @@ async def test_yes_typed_before_the_question_is_no_consent(chat):
     await chat.expect("← refund: denied")
 
 
-async def test_ctrl_c_cancels_the_run_and_the_chat_goes_on_without_it(desk, chat):
+async def test_ctrl_c_cancels_the_run_and_the_chat_goes_on(desk, chat):
     await chat.say("first")
     for message, sign in ("refund", "Allow? [y/N]"), ("stall", "→ stall()"):
         await chat.say(message)
@@ -85,7 +96,7 @@ async def test_ctrl_c_cancels_the_run_and_the_chat_goes_on_without_it(desk, chat
     chat.type("half a thought" + CTRL_C)
     await chat.expect("Ctrl-D to leave")
     await chat.say("recall")
-    await chat.expect("triage> first | recall\n")
+    await chat.expect("triage> first | refund | stall | recall\n")
 
 
 async def test_escape_codes_and_markup_never_reach_the_terminal(chat):

@@ -72,12 +72,15 @@ def test_page_agrees_with_the_code():
         "The same, for a consult that was handed off": [WINDOWS.handed_off],
         "Memory of a failed run, for a [resume](runs.md#resume)": [limits.FAILED_FRAME_MEMORY],
         "Memory of a cancel": [frame.CANCEL_MEMORY],
+        "Wait for the calls of a [turn that was cut off](conversations.md#turns-that-fail)": [
+            limits.LATE_ANSWER_PATIENCE
+        ],
         "A `delay=` or a `Sleep`": [limits.MAX_DELAY_DAYS * UNITS["days"]],
         "Life of a dead letter": [int(letters.configs["retention.ms"]) / 1000],
         "A node's name": [longest(limits.check_node_name)],
         "A tool's name": [longest(limits.check_tool_name)],
         "A topic's name": [longest(limits.check_topic)],
-        "A correlation id": [longest(limits.check_correlation_id)],
+        "A correlation id or a conversation id": [longest(limits.check_correlation_id)],
         "An agent's description": [limits.MAX_DESCRIPTION_CHARS],
         "The text of an approval's decision": [approvals._MAX_DECISION_CHARS],
         "A fault's `error_type`": [faults.MAX_ERROR_TYPE_CHARS],

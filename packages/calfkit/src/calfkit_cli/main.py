@@ -16,6 +16,7 @@ from calfkit_cli.settings.environment import load_env
 from calfkit_cli.settings.options import (
     AgentName,
     AppDir,
+    ConversationId,
     EnvFile,
     Host,
     Json,
@@ -150,12 +151,17 @@ def run(
 
 
 @app.command()
-def chat(name: AgentName = None, host: Host = None, namespace: NamespaceName = None) -> None:
+def chat(
+    name: AgentName = None,
+    conversation: ConversationId = None,
+    host: Host = None,
+    namespace: NamespaceName = None,
+) -> None:
     """Talk to an agent. Ctrl-C cancels a run, and /exit or Ctrl-D leaves."""
     destination = set_up(host, namespace)
     from calfkit_cli.chat.conversation import chat
 
-    chat(name, destination)
+    chat(name, conversation, destination)
 
 
 @app.command()

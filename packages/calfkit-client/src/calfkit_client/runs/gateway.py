@@ -29,7 +29,7 @@ class Dispatch:
 class Starter(Generic[OutputT]):
     """What an agent's gateway and a conversation share."""
 
-    _conversation: str | None = None
+    _conversation: ConversationRef | None = None
 
     def __init__(
         self, connections: Connections, name: str | None, topic: str, output_type: type[OutputT]
@@ -71,7 +71,7 @@ class Starter(Generic[OutputT]):
         from calfkit_client import tracing  # Loading OpenTelemetry would slow the client's import.
 
         feed = connection.inbox.feed(call.correlation_id, call.start_id)
-        feed.conversation = self._conversation
+        feed.conversation = call.conversation.id if call.conversation else None
         feed.not_before = call.not_before or 0
         if call.deadline is not None:
             # The agent reports a missed deadline itself, unless it is down.
@@ -85,7 +85,7 @@ class Starter(Generic[OutputT]):
         }
         with tracing.span(f"send {destination}", attributes, kind=tracing.SpanKind.PRODUCER):
             value = call.model_copy(update={"trace": tracing.current_trace()}).encode()
-            async with connection.dispatcher.in_order(self._topic, self._conversation):
+            async with connection.dispatcher.in_order(self._topic, feed.conversation):
                 await connection.open_inbox()
                 await send(feed, self._topic, self._name, value)
         return feed
@@ -99,7 +99,7 @@ class Conversation(Starter[OutputT]):
     ) -> None:
         super().__init__(connections, name, topic, output_type)
         self.id: str = check_conversation_id(id)
-        self._conversation = id
+        self._conversation = ConversationRef(id=id)
 
     async def history(self, *, timeout: float | None = None) -> History:
         """Return the messages of the turns that have ended. An unknown id has none."""
@@ -127,3 +127,8 @@ class AgentGateway(Starter[OutputT]):
         if self._name is None:
             raise ValueError("One agent keeps a conversation. Give client.agent() its name.")
         return Conversation(self._connections, self._name, self._topic, self._output_type, id)
+
+
+def follow_handoffs(conversation: Conversation[OutputT]) -> None:
+    """Have each turn answered by whoever answered the last, as `ck chat` does."""
+    conversation._conversation = ConversationRef(id=conversation.id, follows=True)  # noqa: SLF001

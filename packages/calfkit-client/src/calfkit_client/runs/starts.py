@@ -40,7 +40,10 @@ class RunOptions(TypedDict, total=False):
 
 
 def start_of(
-    connection: Connection, prompt: Prompt, options: RunOptions, conversation: str | None
+    connection: Connection,
+    prompt: Prompt,
+    options: RunOptions,
+    conversation: ConversationRef | None,
 ) -> CallMessage:
     if conversation and options.get("message_history") is not None:
         raise TypeError("A conversation keeps its own history. Leave out message_history=.")
@@ -58,7 +61,7 @@ def start_of(
     json_value(options.get("budget"), "The budget")
     return CallMessage(
         v=2 if conversation or delay else 1,
-        conversation=ConversationRef(id=conversation) if conversation else None,
+        conversation=conversation,
         correlation_id=correlation_id,
         frame_id=connection.namespace.derive_id("run", correlation_id),
         start_id=new_id(),
@@ -116,7 +119,7 @@ def _deps(connection: Connection, given: object) -> dict[str, Any]:
 
 
 def _digest(
-    correlation_id: str, state: State, deps: dict[str, Any], conversation: str | None
+    correlation_id: str, state: State, deps: dict[str, Any], conversation: ConversationRef | None
 ) -> str:
     """The same for a retry, which has built its messages anew and so stamped them later."""
     messages = [
@@ -124,7 +127,7 @@ def _digest(
         for message in raw_messages(state.message_history)
     ]
     fields = [correlation_id, messages, state.temp_instructions, deps]
-    asked = json.dumps([*fields, conversation] if conversation else fields, sort_keys=True)
+    asked = json.dumps([*fields, conversation.id] if conversation else fields, sort_keys=True)
     return hashlib.blake2b(asked.encode(), digest_size=12).hexdigest()
 
 

@@ -78,6 +78,7 @@ class ConversationRef(Frozen):
 
     id: str
     action: Literal["read", "erase"] | None = None
+    follows: bool | None = Field(default=None, description="Hand it to whoever answered last.")
 
 
 class RunStart(Frozen):

@@ -8,12 +8,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from calfkit_core.content import transcript
-from calfkit_core.content.history import Cell, history_of
+from calfkit_core.content.history import Cell, history_of, raw_messages
 from calfkit_core.content.parts import retry_text_part
 from calfkit_core.content.state import State
 from calfkit_core.faults import FaultTypes
+from calfkit_core.formats.topics import NodeTopics, agent_input
 from calfkit_worker.contract.actions import Answer, Batch, Request
-from calfkit_worker.contract.context import ToolCallResult, result_of
+from calfkit_worker.contract.context import SeamContext, ToolCallResult, result_of, step_of
 from calfkit_worker.contract.node import Node
 from calfkit_worker.engine.endings import NO_ANSWER
 from calfkit_worker.engine.entries import Extras, Turn
@@ -33,6 +34,16 @@ _MAY_HAVE_ACTED = " Some of what was asked may have been done."
 def hand_over(topic: str) -> Batch:
     request = Request(topic=topic, shares_state=True, takes_state=True, hands_over=True)
     return Batch([(request, None)])
+
+
+def to_last_speaker(node: Node, ctx: SeamContext) -> Batch | None:
+    """Pass a new turn straight on, if it is to follow the handoffs of earlier ones."""
+    call = step_of(ctx).call
+    if not (call.turn_of and call.conversation and call.conversation.follows):
+        return None
+    raws = reversed(raw_messages(ctx.state.message_history))
+    name = next((transcript.author_of(raw) for raw in raws if raw["kind"] == "response"), None)
+    return None if name in (None, node.name) else hand_over(agent_input(str(name)))
 
 
 def answer_of_successor(
@@ -100,7 +111,9 @@ def _closing(node: Node, frame: Frame) -> list[Cell]:
         how = "was cancelled" if frame.cancelled_at else "failed"
         doubt = _MAY_HAVE_ACTED if _has_unseen_work(frame) else ""
         messages.append(transcript.answer(f"[This turn {how} before I answered.{doubt}]", None))
-    return [Cell(transcript.signed(message, node.name)) for message in messages]
+    successor = next((r.topic for r in frame.batch.values() if r.hands_over), None)
+    speaker = (NodeTopics.containing(successor or "") or node).name
+    return [Cell(transcript.signed(message, speaker)) for message in messages]
 
 
 def _has_unseen_work(frame: Frame) -> bool:

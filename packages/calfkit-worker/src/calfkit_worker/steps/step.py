@@ -161,6 +161,8 @@ class Step:
             return None
         faulted = any(answer.report for answer in answers.values())
         ctx = self._context("call" if not frame.has_run else "fault" if faulted else "return")
+        if not frame.has_run and (passed := turns.to_last_speaker(self._node, ctx)):
+            return await self._conclude(passed, ctx)
         outcome = body.held_back() or await run_node(self._node, ctx, body, raise_if_cut_short)
         if isinstance(outcome, Retrying):
             return self._try_later(outcome)

@@ -1,4 +1,4 @@
-"""`ck chat`: a conversation, one run for each message."""
+"""`ck chat`: a conversation that its first agent keeps, with one run for each message."""
 
 import asyncio
 import signal
@@ -16,7 +16,7 @@ from calfkit_cli.chat.asking import (
 )
 from calfkit_cli.chat.keyboard import Keyboard, Pipe
 from calfkit_cli.chat.screen import ChatScreen
-from calfkit_cli.output.problems import Problem, UsageProblem, explain
+from calfkit_cli.output.problems import Problem, UsageProblem, checking_input, explain
 from calfkit_cli.output.steps import request_text
 from calfkit_cli.output.terminal import note, say
 from calfkit_cli.output.text import one_line
@@ -24,17 +24,27 @@ from calfkit_cli.settings.connection import INBOX, connect, log_briefly
 from calfkit_cli.settings.destination import Destination
 from calfkit_client.client import Client, connection_of
 from calfkit_client.control.approvals import PendingApproval
-from calfkit_core.content.history import History
+from calfkit_client.runs.gateway import Conversation, follow_handoffs
 from calfkit_core.events import Allow, Deny
-from calfkit_core.exceptions import ApprovalNotPendingError, CalfkitError, NodeFaultError
+from calfkit_core.exceptions import (
+    ApprovalNotPendingError,
+    CalfkitError,
+    ClientTimeoutError,
+    NodeFaultError,
+)
 from calfkit_core.ids import new_id
+from calfkit_core.limits import check_conversation_id
 
 _FAREWELLS = ("/exit", "/quit")
+_ERASE = "/erase"
+_ERASE_PATIENCE = 15.0
 
 
-def chat(name: str | None, destination: Destination) -> None:
+def chat(name: str | None, conversation: str | None, destination: Destination) -> None:
     log_briefly()
-    if not asyncio.run(_Chat(connect(destination, inbox=INBOX), destination).run(name)):
+    with checking_input():
+        chat_id = new_id() if conversation is None else check_conversation_id(conversation)
+    if not asyncio.run(_Chat(connect(destination, inbox=INBOX), chat_id, destination).run(name)):
         sys.exit(1)
 
 
@@ -45,12 +55,13 @@ def _unless_farewell(line: str) -> str:
 
 
 class _Chat:
-    def __init__(self, client: Client, destination: Destination) -> None:
+    def __init__(self, client: Client, conversation: str, destination: Destination) -> None:
         self._client = client
         self._destination = destination
         self._input = Keyboard() if sys.stdin.isatty() and sys.stdout.isatty() else Pipe()
         self._agent = ""
-        self._history = History()
+        self._answerer = ""
+        self._id = conversation
         self._last_run: str | None = None
         self._screen = ChatScreen()
         self._talking = asyncio.Lock()
@@ -62,7 +73,7 @@ class _Chat:
         interactive = isinstance(self._input, Keyboard)
         async with self._client:
             with suppress(EOFError):
-                self._agent = name.strip() if name else await self._choose()
+                self._agent = self._answerer = name.strip() if name else await self._choose()
                 await require_online(self._client, self._agent)
                 if interactive:
                     keys = "Ctrl-C cancels a run, and /exit or Ctrl-D leaves."
@@ -70,10 +81,28 @@ class _Chat:
                     loop = asyncio.get_running_loop()
                     loop.add_signal_handler(signal.SIGINT, self._interrupted.set)
                 while not self._is_leaving:
-                    if not await self._exchange(await self._next_message()) and not interactive:
+                    message = await self._next_message()
+                    doing = self._erase() if message.lower() == _ERASE else self._exchange(message)
+                    if not await doing and not interactive:
                         return False
         if interactive and self._last_run:
             note(f"See the last run with: {self._destination.command('trace', self._last_run)}")
+            again = self._destination.command("chat", self._agent, f"--conversation={self._id}")
+            note(f"Come back to it with: {again}")
+        return True
+
+    def _conversation(self) -> Conversation[str]:
+        follow_handoffs(conversation := self._client.agent(self._agent).conversation(self._id))
+        return conversation
+
+    async def _erase(self) -> bool:
+        try:
+            await self._conversation().erase(timeout=_ERASE_PATIENCE)
+        except ClientTimeoutError:
+            note("It will be erased once its agent is online, and its earlier turns have ended.")
+            return False
+        self._answerer, self._last_run = self._agent, None
+        note("Erased.")
         return True
 
     async def _choose(self) -> str:
@@ -109,7 +138,7 @@ class _Chat:
                 note("Press Ctrl-D to leave.")
 
     async def _exchange(self, message: str) -> bool:
-        """Return whether it was answered. If not, the conversation stays as it was."""
+        """Return whether it was answered."""
         run_id = self._last_run = new_id()
         self._screen = ChatScreen()
         self._interrupted.clear()
@@ -140,20 +169,15 @@ class _Chat:
     async def _follow(self, message: str, run_id: str) -> None:
         if hint := await connection_of(self._client).directory.offline_hint(self._agent):
             note(f"{hint} The message will wait for it.")
-        handle = await self._client.agent(self._agent).start(
-            message, correlation_id=run_id, message_history=self._history, progress=True
-        )
+        handle = await self._conversation().start(message, correlation_id=run_id, progress=True)
         async for event in handle.stream():
             async with self._talking:
                 self._screen.show(event)
         result = await handle.result()
         self._screen.finish(result.emitter_node_id or self._agent, result.output)
-        if result.state_elided:
-            note("The conversation has outgrown a message, so the next one starts it afresh.")
-        self._history = History() if result.state_elided else result.message_history
         answerer = result.emitter_node_id if result.emitter_node_kind == "agent" else None
-        if answerer and answerer != self._agent:
-            self._agent = answerer
+        if answerer and answerer != self._answerer:
+            self._answerer = answerer
             if isinstance(self._input, Keyboard):
                 note(f"Your next message goes to {answerer}.")
 

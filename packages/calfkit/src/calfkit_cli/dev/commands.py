@@ -9,6 +9,7 @@ from calfkit_cli.settings.destination import Destination, set_up
 from calfkit_cli.settings.options import (
     AgentName,
     AppDir,
+    ConversationId,
     EnvFile,
     Host,
     Json,
@@ -69,12 +70,17 @@ def run(
 
 
 @dev.command()
-def chat(name: AgentName = None, host: Host = None, namespace: NamespaceName = None) -> None:
+def chat(
+    name: AgentName = None,
+    conversation: ConversationId = None,
+    host: Host = None,
+    namespace: NamespaceName = None,
+) -> None:
     """Talk to an agent, as `ck chat` does."""
     _mesh_at(host, namespace).ensure_broker()
     from calfkit_cli.chat.conversation import chat
 
-    chat(name, Destination(host, namespace))
+    chat(name, conversation, Destination(host, namespace))
 
 
 @dev.command()

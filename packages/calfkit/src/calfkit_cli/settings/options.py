@@ -34,6 +34,10 @@ NamespaceName = Annotated[
         help="One of the meshes on the broker. Default: CALFKIT_NAMESPACE, then none.",
     ),
 ]
+ConversationId = Annotated[
+    str | None,
+    typer.Option("--conversation", metavar="ID", help="Go on with this one. Default: a new one."),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Targets = Annotated[
     list[str],
