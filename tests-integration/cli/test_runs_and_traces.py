@@ -1,3 +1,4 @@
+import asyncio
 import re
 
 import pytest
@@ -6,6 +7,7 @@ from calfkit import (
     Agent,
     Client,
     Deny,
+    Handoff,
     NodeFaultError,
     ProvisioningConfig,
     Retry,
@@ -14,6 +16,7 @@ from calfkit import (
 )
 from calfkit.testing import ScriptedModel, tool_call
 from calfkit_client.client import connection_of
+from calfkit_client.control.deadletters import read_dead_letters
 from calfkit_core.formats.topics import RUN_INDEX
 from harness import eventually, unique
 from harness.control import fault_of, pending, produce, results_in
@@ -167,3 +170,40 @@ async def test_a_run_that_is_not_in_the_index_is_drawn_from_its_inbox(desk, own_
 )
 def test_bad_filters_are_refused_before_any_broker_is_asked(shell, args, advice):
     assert advice in shell.refuses("runs", *args, status=2)
+
+
+async def test_no_command_shows_the_text_of_an_erased_conversation(desk, own_mesh):
+    client, flags = own_mesh
+
+    @agent_tool
+    async def pay(account: str) -> str:
+        raise ValueError(f"No such account: {account}")
+
+    script = [tool_call("handoff_to_agent", name="bank", message="IBAN-4711")]
+    agents = [
+        Agent("front", model_client=ScriptedModel(script), peers=[Handoff("bank")]),
+        Agent(
+            "bank", model_client=ScriptedModel([tool_call("pay", account="IBAN-4711")]), tools=[pay]
+        ),
+    ]
+
+    async def shown(run):
+        commands = ("trace", run), ("trace", run, "--json"), ("runs", "list", "--json")
+        done = [await asyncio.to_thread(desk.run, *words, *flags) for words in commands]
+        letters = await asyncio.to_thread(desk.run, "deadletters", "--json", *flags)
+        return [each.stdout for each in (*done, letters)]
+
+    # Its fault becomes a dead letter, since the client has left by then.
+    provisioning = connection_of(client).settings.provisioning
+    async with Client.connect(
+        desk.address, namespace=flags[1], provisioning=provisioning
+    ) as leaver:
+        run = (await leaver.agent("front").conversation("ada").send("IBAN-4711")).correlation_id
+    async with Worker(client, [*agents, pay]):
+        await eventually(lambda: read_dead_letters(connection_of(client).transport))
+        before = await shown(run)
+        await client.agent("front").conversation("ada").erase(timeout=60)
+        after = await shown(run)
+    assert all("IBAN-4711" in text for text in before)
+    assert not any("IBAN-4711" in text for text in after)
+    assert "   └─ hands off to bank" in shape_of(after[0])

@@ -63,7 +63,7 @@ async def test_each_turn_sees_every_earlier_one_through_kills_and_rebalances(
         await eventually(lambda: (0, 2) in handles, 120)
         await reach(2)
         first.kill()
-        await add_partitions(kafka_broker, f"agent.{name}.private.input", 6)
+        await add_partitions(kafka_broker, [f"agent.{name}.private.input"], 6)
         third = await worker()
         await sending
         await reach(8)

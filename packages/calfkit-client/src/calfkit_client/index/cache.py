@@ -4,6 +4,7 @@ import sqlite3
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from math import inf
 from typing import Any
 
 from pydantic import ValidationError
@@ -13,6 +14,7 @@ from calfkit_client.broker.transport import Record
 from calfkit_client.index.history import RunHistory, histories_of
 from calfkit_client.index.run_info import RunStatus, info_of
 from calfkit_core.formats.run_rows import RunRow
+from calfkit_core.formats.wire import ERASURE_HEADER, ErasureMessage
 from calfkit_core.logs import get_logger
 from calfkit_core.scratch import open_scratch
 
@@ -27,6 +29,7 @@ PRAGMA cache_size = -{_PAGE_CACHE_KIB};
 CREATE TABLE runs (id, agent, frame, status, started, handoffs, step, ended, value);
 CREATE UNIQUE INDEX runs_by_id ON runs (id, agent, frame);
 CREATE INDEX runs_by_start ON runs (started, status, agent);
+CREATE TABLE erasures (run, only_steps, at, PRIMARY KEY (run, only_steps)) WITHOUT ROWID;
 CREATE TABLE steps (run, value);
 CREATE INDEX steps_by_run ON steps (run);
 """
@@ -77,7 +80,7 @@ class RowCache:
         self._db.close()
 
     def clear(self) -> None:
-        self._db.executescript("DELETE FROM runs; DELETE FROM steps")
+        self._db.executescript("DELETE FROM runs; DELETE FROM steps; DELETE FROM erasures")
         self._records, self._open = [], {}
 
     def add(self, record: Record) -> None:
@@ -87,9 +90,13 @@ class RowCache:
 
     def flush(self) -> None:
         records, self._records = self._records, []
-        runs, steps = [], []
+        runs, steps, erasures = [], [], []
         for record in records:
             try:
+                if record.headers and ERASURE_HEADER in dict(record.headers):
+                    note = ErasureMessage.model_validate_json(record.value or b"")
+                    erasures.append((note.correlation_id, bool(note.only_steps), note.at))
+                    continue
                 run, head = _head_of(record.value or b"")
             except (ValueError, TypeError, KeyError, AttributeError, OverflowError):
                 self._warn()
@@ -103,6 +110,12 @@ class RowCache:
             self._db.execute("BEGIN")
             self._db.executemany(_KEEP_THE_LATEST, runs)
             self._db.executemany("INSERT INTO steps VALUES (?, ?)", steps)
+            self._db.executemany("REPLACE INTO erasures VALUES (?, ?, ?)", erasures)
+
+    def erased_at(self, run: str, *, only_steps: bool = False) -> float:
+        query = "SELECT at FROM erasures WHERE run = ? AND only_steps = ?"
+        at: float = (self._db.execute(query, [run, only_steps]).fetchone() or [-inf])[0]
+        return at
 
     def histories(self, run: str) -> list[RunHistory]:
         query = (
@@ -147,12 +160,28 @@ class RowCache:
                 rows.append(RunRow.model_validate_json(value))
             except ValidationError:
                 self._warn()
-        return histories_of(rows)
+        if not rows:
+            return []
+        # An id may be used again, so it goes by when each start's own steps were taken.
+        erased = self.erased_at(rows[0].correlation_id)
+        overtaken = self.erased_at(rows[0].correlation_id, only_steps=True)
+        found = histories_of(_wordless(r) if r.timing.began <= erased else r for r in rows)
+        for run in found:
+            began = run.frames[0].rows[0].timing.began
+            run.is_erased, run.is_overtaken = began <= erased, began <= overtaken
+        return found
 
     def _warn(self) -> None:
         if not self._has_warned:
             logger.warning("Some rows of the run index cannot be read, and are left out.")
         self._has_warned = True
+
+
+def _wordless(row: RunRow) -> RunRow:
+    """An error's message may quote what was said."""
+    end = row.end and row.end.model_copy(update={"error_message": None})
+    pause = row.pause and row.pause.model_copy(update={"reason": ""})
+    return row.model_copy(update={"end": end, "pause": pause})
 
 
 def _head_of(value: bytes) -> tuple[str, tuple[Any, ...]]:

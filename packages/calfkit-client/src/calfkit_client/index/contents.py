@@ -61,7 +61,8 @@ class _Shelf:
 class Contents:
     """Each look goes straight to the time that the index gives. What is not found is `None`."""
 
-    def __init__(self, transport: Transport, correlation_id: str) -> None:
+    def __init__(self, transport: Transport, correlation_id: str, *, is_erased: bool) -> None:
+        self._is_erased = is_erased
         self.unread: set[str] = set()
         """The topics that are gone, or that this user may not read."""
         self._transport = transport
@@ -171,6 +172,8 @@ class Contents:
         return None
 
     async def _open(self, topic: str) -> dict[TopicPartition, _Shelf]:
+        if self._is_erased:
+            return {}
         if topic not in self._shelves:
             shelves = self._shelves[topic] = {}
             with suppress(CalfkitError):
@@ -232,7 +235,9 @@ def _topics_of(row: RunRow) -> NodeTopics:
 
 
 def _is_answer_of(reply: ReplyMessage, row: RunRow) -> bool:
-    return (reply.emitter_node_id, reply.attempt) == (row.node, row.attempt)
+    # A turn that was handed off is answered in its peer's name.
+    is_its_own = reply.emitter_node_id == row.node or reply.call_id == row.frame_id
+    return is_its_own and reply.attempt == row.attempt
 
 
 def _prompt_of(call: CallMessage) -> str | None:

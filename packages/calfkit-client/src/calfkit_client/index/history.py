@@ -49,6 +49,9 @@ class RunHistory:
     start: RunStart
     frames: list[FrameHistory]
     """The first agent's, and one more for each handoff."""
+    is_erased: bool = False
+    is_overtaken: bool = False
+    """It failed, and its conversation has gone on since."""
 
     @property
     def last(self) -> RunRow:

@@ -1,7 +1,7 @@
 """Reads the index from its end, as far back as a question needs, and from then on what is new."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -93,6 +93,12 @@ class RunIndex:
                     await self._reach(found[0].start.at, RUNS, RUN_STEPS)
                     break
             return self._cache.histories(correlation_id)
+
+    async def erased(self, written: Sequence[tuple[str, float]]) -> list[bool]:
+        """Say of each run whether its conversation was erased after the time that is given."""
+        async with self._caught_up([RUNS]):
+            await self._reach(min(at for _, at in written), RUNS)
+            return [at <= self._cache.erased_at(run) + _CLOCK_SKEW for run, at in written]
 
     def _horizons(self, since: float) -> Iterator[float]:
         now = self._transport.now()

@@ -37,7 +37,7 @@ def info_of(run: RunHistory) -> RunInfo:
     return RunInfo(
         correlation_id=last.correlation_id,
         agent=run.start.agent,
-        conversation=None,
+        conversation=run.start.conversation,
         status=end.status if end else "waiting" if waits else "running",
         started_at=datetime.fromtimestamp(run.start.at, UTC),
         ended_at=datetime.fromtimestamp(ended, UTC) if end else None,

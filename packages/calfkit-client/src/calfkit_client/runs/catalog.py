@@ -113,6 +113,10 @@ def why_not_resumable(run: RunHistory, now: float) -> str | None:
         return None if is_being_resumed else f"It has not failed: it is {info_of(run).status}."
     if end.status != "failed":
         return "It has completed." if end.status == "completed" else "It was cancelled."
+    if run.is_erased:
+        return "Its conversation has been erased."
+    if run.is_overtaken:
+        return "Its conversation has gone on since. Send a new turn."
     if end.kept_until is None:
         return (
             f"It ended with {end.error_type}, which leaves no step to go on from. Start it again, "

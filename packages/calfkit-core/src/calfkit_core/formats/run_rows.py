@@ -34,6 +34,7 @@ class Callee(Frozen):
 
     name: str | None = Field(default=None, description="The tool, as the model knows it.")
     topic: Topic | None = None
+    takes_over: bool | None = Field(default=None, description="A turn is handed off to it.")
 
 
 class Pause(Frozen):

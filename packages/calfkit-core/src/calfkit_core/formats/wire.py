@@ -87,6 +87,7 @@ class RunStart(Frozen):
     agent: str
     frame_id: str
     at: Moment
+    conversation: str | None = None
 
 
 class Envelope(Versioned):
@@ -221,6 +222,9 @@ class ErasureMessage(Envelope):
 
     kind: Literal["erasure"] = "erasure"
     at: Timestamp
+    only_steps: bool | None = Field(
+        default=None, description="Its text may be shown, but it can no longer be resumed."
+    )
 
 
 WireMessage: TypeAlias = Annotated[

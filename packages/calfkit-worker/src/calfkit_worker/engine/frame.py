@@ -187,7 +187,7 @@ class Frame:
             return {(Wait.KEY, "")}
         waits = {(Wait.CALLEE, self.batch[call_id].topic or "") for call_id in self.sent}
         if self.is_asleep:
-            waits.add((Wait.SLEEP, ""))
+            waits.add((Wait.SLEEP, self.call.turn_of or ""))
         return waits | {(Wait.PERSON, approval_id) for approval_id in self.approvals()}
 
     def is_early(self, now: float) -> bool:

@@ -50,13 +50,17 @@ def row_of(node: Node, partition: int, frame: Frame, entry: Entry, now: float) -
     end, retry, call = entry.end, entry.retry, frame.call
     # The caller's rows say all that there is to say of a tool that simply answers.
     is_plain = node.is_leaf and end and not (entry.step or stamp.timing.attempts or call.is_root)
-    if node.only_observes or is_plain or (frame.end and not end):
+    if node.only_observes or call.action or is_plain or (frame.end and not end):
         return None
     # A resume counts the answers that came after the frame had failed.
     answers = frame.answers if entry.call else entry.answers or {}
     heard = {call_id: _outcome_of(answer) for call_id, answer in answers.items()}
     callees = {
-        call_id: Callee(name=r.tool_call.name if r.tool_call and r.topic else None, topic=r.topic)
+        call_id: Callee(
+            name=r.tool_call.name if r.tool_call and r.topic else None,
+            topic=r.topic,
+            takes_over=r.hands_over,
+        )
         for call_id, r in (entry.batch or {}).items()
     }
     pause = (
@@ -144,7 +148,9 @@ def start_of(
         return None
     at = min(max(at, 0), LAST_MOMENT)  # Another program's record may have any timestamp.
     if call.start is None:
-        return RunStart(agent=node.name, frame_id=call.idempotency_key, at=at)
+        return RunStart(
+            agent=node.name, frame_id=call.idempotency_key, at=at, conversation=call.turn_of
+        )
     return call.start.model_copy(update={"at": at}) if is_again else call.start
 
 

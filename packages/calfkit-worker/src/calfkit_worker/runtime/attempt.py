@@ -106,6 +106,8 @@ class Attempt:
         await self._journal.write(self._frame, entry)
 
     async def _send(self, entry: Entry, *, first_time: bool) -> None:
+        if entry.end and self._frame.call.turn_of:
+            await self._parts.conversations.close_turn(self._frame)
         await self._parts.sender.send(self._frame, entry, self._delivery, first_time=first_time)
         if not self._frame.has_ended or self._frame.kept_until:
             self._journal.frames.mark_sent(self._frame)

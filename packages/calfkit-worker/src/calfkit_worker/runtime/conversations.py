@@ -1,9 +1,11 @@
 """Opens a conversation to each of its turns, reads it out, and erases it."""
 
 from collections import defaultdict
-from collections.abc import Collection, Coroutine
+from collections.abc import Callable, Collection, Coroutine, Iterable
 from contextlib import suppress
+from functools import partial
 from math import inf
+from typing import Any, TypeVar
 
 from calfkit_core import limits
 from calfkit_core.content.history import history_of
@@ -18,33 +20,35 @@ from calfkit_core.polling import poll
 from calfkit_worker.engine import endings, turns
 from calfkit_worker.engine.entries import TurnHead
 from calfkit_worker.engine.frame import Frame, Past
+from calfkit_worker.engine.states import Wait
 from calfkit_worker.runtime.hosted_node import HostedNode
 from calfkit_worker.runtime.intake import Delivery
 from calfkit_worker.scheduling.scheduler import Turns
 from calfkit_worker.services import control
 from calfkit_worker.services.outbox import REFUSED
-from calfkit_worker.store.journal import Journal
-from calfkit_worker.tasks import Tasks, all_of, every
+from calfkit_worker.tasks import all_of, every
 from calfkit_worker.waits.keys import Keys
+from calfkit_worker.waits.waker import Waker
 
 _AT_ONCE = 100
 _LOOK_EVERY = 0.05
+
+_T = TypeVar("_T")
 
 
 class ConversationKeeper:
     """Of one partition. `frame_turns` has the lock that each frame's inputs take."""
 
-    def __init__(
-        self, hosted: HostedNode, journal: Journal, keys: Keys, frame_turns: Turns, tasks: Tasks
-    ) -> None:
+    def __init__(self, hosted: HostedNode, waker: Waker, keys: Keys, frame_turns: Turns) -> None:
         self._node = hosted.node
         self._services = hosted.services
         self._now = hosted.services.transport.now
-        self._journal = journal
-        self._store = journal.conversations
+        self._waker = waker
+        self._journal = waker.journal
+        self._store = waker.journal.conversations
         self._keys = keys
         self._frame_turns = frame_turns
-        self._tasks = tasks
+        self._tasks = waker.tasks
 
     def open(self) -> None:
         self._services.control.cancellations.listeners.append(self._on_row)
@@ -85,6 +89,28 @@ class ConversationKeeper:
             return past
         self._store.under_way[conversation] = frame_id
         return None
+
+    async def close_turn(self, frame: Frame) -> None:
+        """Tell the run index of a failed turn that this one has overtaken."""
+        acted = self._store.last_to_act(frame.call.turn_of or "", 2)
+        if acted[:1] == [frame.call.frame_id] and (failed := self._kept(acted[1:])):
+            run = failed.call.correlation_id
+            note = ErasureMessage(v=2, correlation_id=run, at=self._now(), only_steps=True)
+            await self._services.indexer.erase(note)
+
+    async def cancel_delayed(self, conversation: str, place: int) -> None:
+        """A turn that was sent before an erase must not bring its prompt back after it."""
+        frames, queued = self._journal.frames, self._journal.keys.frames_at(conversation)
+        asleep = [frame_id for _, frame_id in frames.waiting_for(Wait.SLEEP, conversation)]
+
+        async def has_gone(frame_id: str) -> bool:
+            frame = frames.get(frame_id)
+            if not (frame and frame.call.not_before and frame.place < place) or frame.has_ended:
+                return True
+            await self._waker.signal(frame.call.correlation_id, frame_id, cancel=True)
+            return False
+
+        await _for_each({*asleep, *queued}, lambda each: poll(partial(has_gone, each), every=0.5))
 
     async def erase(self, conversation: str, but_for: str | None = None) -> None:
         """The caller holds the key. The turns go last, so that a crash leaves what to go on by."""
@@ -144,9 +170,14 @@ class ConversationKeeper:
             kept_for is not None and self._store.last_used(conversation) + kept_for <= self._now()
         )
 
+    def _kept(self, frame_ids: list[str]) -> Frame | None:
+        return next(
+            (f for f in map(self._journal.frames.get, frame_ids) if f and f.kept_until), None
+        )
+
     def _is_settled(self, conversation: str) -> bool:
         """A turn that missed its deadline may yet hear that a call took effect."""
-        last = self._journal.frames.get(self._store.last_to_act(conversation) or "")
+        last = self._kept(self._store.last_to_act(conversation))
         if not (last and last.kept_until and last.sent):
             return True
         failed_at = last.kept_until - limits.FAILED_FRAME_MEMORY
@@ -163,9 +194,8 @@ class ConversationKeeper:
             if head.has_peers and now - head.at < 2 * limits.FAILED_FRAME_MEMORY:
                 row = Cancellation(v=2, at=now, erased=True)
                 await tables.put(tables.cancellations, head.run, row)
-        inboxes = list(by_inbox.items())
-        for start in range(0, len(inboxes), _AT_ONCE):
-            await all_of([self._tell_inbox(*each) for each in inboxes[start : start + _AT_ONCE]])
+        await _for_each(notes.values(), self._services.indexer.erase)
+        await _for_each(by_inbox.items(), lambda each: self._tell_inbox(*each))
 
     async def _tell_inbox(self, inbox: str, notes: list[ErasureMessage]) -> None:
         def send(note: ErasureMessage) -> Coroutine[None, None, None]:
@@ -173,8 +203,7 @@ class ConversationKeeper:
             return self._services.outbox.send_bytes(inbox, key, note.encode(), None, headers)
 
         with suppress(*REFUSED):  # Then it is gone, or this worker never wrote to it.
-            for start in range(0, len(notes), _AT_ONCE):
-                await all_of(list(map(send, notes[start : start + _AT_ONCE])))
+            await _for_each(notes, send)
 
     async def _drop_kept(self, frame_id: str) -> None:
         frames = self._journal.frames
@@ -216,3 +245,9 @@ class ConversationKeeper:
             queues.join(holder, "", conversation, 0, holds=True)
             await self.erase(conversation)
             self._keys.leave(holder)
+
+
+async def _for_each(items: Iterable[_T], do: Callable[[_T], Coroutine[Any, Any, Any]]) -> None:
+    listed = list(items)
+    for start in range(0, len(listed), _AT_ONCE):
+        await all_of(list(map(do, listed[start : start + _AT_ONCE])))

@@ -138,6 +138,8 @@ class Decider:
     async def _open_conversation(self, message: Input | None) -> Decided | None:
         call, keeper = self._frame.call, self._parts.conversations
         if call.conversation and call.action == "erase":
+            place = self._frame.place if self._frame.steps else self._delivery.record.offset
+            await keeper.cancel_delayed(call.conversation.id, place)
             await keeper.erase(call.conversation.id)
             step = self.new_step()
             return step, step.finish(Ending(parts=[]))

@@ -75,9 +75,7 @@ class OwnedPartition:
         self._large = LargeInputs(hosted, self.journal, self._waits.keys.sweep)
         for_steps = PartitionServices(hosted, number, self._waits.approvals)
         sender = Sender(hosted, number, for_steps, self._waits.lost_calls)
-        self._conversations = ConversationKeeper(
-            hosted, self.journal, self._waits.keys, self._frame_turns, self._tasks
-        )
+        self._conversations = ConversationKeeper(hosted, waker, self._waits.keys, self._frame_turns)
         self._parts = PartitionParts(
             hosted, self.journal, self._waits, for_steps, sender, Turns(), self._conversations
         )

@@ -10,7 +10,7 @@ from calfkit_core.faults import ErrorReport
 from calfkit_core.formats.pieces import PIECE_BYTES
 from calfkit_core.formats.run_rows import EXCERPT_HEADER, Excerpt, RunRow
 from calfkit_core.formats.topics import RUN_INDEX, RUN_STEPS, RUNS
-from calfkit_core.formats.wire import CallMessage
+from calfkit_core.formats.wire import ERASURE_HEADER, CallMessage, ErasureMessage
 from calfkit_core.logs import get_logger
 from calfkit_worker.contract.node import Node
 from calfkit_worker.engine import index_rows
@@ -68,6 +68,9 @@ class Indexer:
         """Fail a run whatever its entries say, since its caller has been given this fault."""
         return self._fail(node, partition, call, report, index_rows.AFTER_EVERY_STEP)
 
+    def erase(self, note: ErasureMessage) -> _Work:
+        return self._write(RUNS, note)
+
     @contextmanager
     def if_slow(self, make_row: Callable[[], RunRow]) -> Iterator[None]:
         """Tell of a step that is under way. Of a quick one, its entry's row tells soon enough."""
@@ -93,7 +96,7 @@ class Indexer:
         self, node: Node, partition: int, call: CallMessage, report: ErrorReport, step: int
     ) -> _Work:
         """The writing keeps no hold on the call."""
-        if node.only_observes or not call.is_root:
+        if node.only_observes or call.action or not call.is_root:
             return self._write(RUNS, None)
         row = index_rows.row_of_refusal(node, partition, call, report, step, self._now())
         return self._write(RUNS, row)
@@ -107,7 +110,7 @@ class Indexer:
                 node.topics.returns, key, value, partition, [(EXCERPT_HEADER, b"")]
             )
 
-    async def _write(self, topic: str, row: RunRow | None) -> None:
+    async def _write(self, topic: str, row: RunRow | ErasureMessage | None) -> None:
         """Return once the broker has the row, or at once if it has been refusing them."""
         if row is None:
             return
@@ -117,9 +120,11 @@ class Indexer:
             self._refused_at[topic] = self._now()
             self._unawaited.start(self._send(topic, row))
 
-    async def _send(self, topic: str, row: RunRow) -> None:
+    async def _send(self, topic: str, row: RunRow | ErasureMessage) -> None:
+        key = row.correlation_id.encode()
+        headers = [(ERASURE_HEADER, b"")] if isinstance(row, ErasureMessage) else []
         try:
-            await self._outbox.send_bytes(topic, row.correlation_id.encode(), row.encode(), 0)
+            await self._outbox.send_bytes(topic, key, row.encode(), 0, headers)
         except REFUSED as error:
             self._do_without((topic,), error)
         else:

@@ -72,18 +72,18 @@ class Conversations:
     def heads(self, conversation: str) -> list[TurnHead]:
         return self._heads("conversation = ? ORDER BY serial", conversation)
 
-    def last_to_act(self, conversation: str) -> str | None:
-        """Name the frame of the latest turn that changed the history."""
+    def last_to_act(self, conversation: str, count: int = 1) -> list[str]:
+        """Name the frames of the latest turns that changed the history, the last one first."""
         query = "SELECT frame FROM turns WHERE conversation = ? AND keep IS NOT NULL"
-        row = self._db.execute(f"{query} ORDER BY serial DESC LIMIT 1", [conversation]).fetchone()
-        return row[0] if row else None
+        rows = self._db.execute(f"{query} ORDER BY serial DESC LIMIT ?", [conversation, count])
+        return [frame_id for (frame_id,) in rows]
 
     def may_change(self, conversation: str, frame_id: str) -> bool:
         """Whether no later turn has gone by what this frame's turn says."""
         query = "SELECT keep FROM turns WHERE frame = ?"
         if (self._db.execute(query, [frame_id]).fetchone() or [None])[0] is None:
             return True
-        is_last = self.last_to_act(conversation) == frame_id
+        is_last = self.last_to_act(conversation) == [frame_id]
         return is_last and self.under_way.get(conversation, frame_id) == frame_id
 
     def last_used(self, conversation: str) -> float:

@@ -22,7 +22,9 @@ from calfkit_core.formats.topics import EPHEMERAL_INBOX
 async def read_traces(connection: Connection, run_id: str) -> list[Trace]:
     """Give one trace, or in a chain one for each agent."""
     runs = await connection.index.histories(run_id)
-    async with aclosing(Contents(connection.transport, run_id)) as contents:
+    if is_erased := any(run.is_erased for run in runs):
+        note("Its conversation has been erased, so no text is shown.")
+    async with aclosing(Contents(connection.transport, run_id, is_erased=is_erased)) as contents:
         now = connection.transport.now()
         traces = [await _Builder(run, contents).trace(now) for run in runs]
     if unread := sorted(t for t in contents.unread if not t.startswith(EPHEMERAL_INBOX)):
@@ -125,6 +127,10 @@ class _Builder:
 
     async def _call(self, call: CallHistory) -> Branch:
         made, heard = call.made_in.timing.latest, call.heard_in
+        if call.callee.takes_over:
+            agents = [await self._agent(frame) for frame in call.frames]
+            target = describe(call.callee).partition(" ")[2]
+            return Branch("handoff", target, self._offset(made), steps=agents)
         request, result = await self._contents.arguments(call), await self._contents.result(call)
         name = call.callee.name or (request and request.name) or call.callee.topic or "?"
         branch = Branch("call", name, self._offset(made), outcome=call.outcome)
