@@ -44,7 +44,12 @@ def test_page_agrees_with_the_code():
     site = SimpleNamespace(services=SimpleNamespace(max_workers=1))
     letters = Topics(SimpleNamespace(max_message_bytes=1), None).spec(topics.DEAD_LETTERS)
     assert stated() == {
-        "A message, by default": [limits.DEFAULT_MAX_MESSAGE_BYTES],
+        "The text and files in a message, by default": [limits.MAX_CONTENT_BYTES],
+        "The same message as JSON": [limits.MAX_ENCODED_BYTES],
+        "A record, by default": [limits.DEFAULT_MAX_MESSAGE_BYTES],
+        "Large calls that one node works on at once in a worker, and as many replies": [
+            limits.MAX_ENCODED_BYTES
+        ],
         "Nesting of deps, arguments, results and details": [limits.MAX_JSON_DEPTH],
         "Nesting of a whole message": [limits.MAX_MESSAGE_DEPTH],
         "Model turns in a run, by default": [limits.DEFAULT_MAX_TURNS],
@@ -61,7 +66,10 @@ def test_page_agrees_with_the_code():
         ],
         "Bytes waiting in memory, likewise": [buffer.BUFFER_BYTES],
         "Step events and taps that a worker has not yet sent": [outbox._MAX_NOTICES_IN_FLIGHT],
-        "Events that an `events()` stream holds, by default": [limits.DEFAULT_FIREHOSE_BUFFER_SIZE],
+        "Events that an `events()` stream holds, by default": [
+            limits.DEFAULT_FIREHOSE_BUFFER_SIZE,
+            limits.MAX_ENCODED_BYTES,
+        ],
         "Memory of an ended call": [WINDOWS.usual],
         "The same, with `repeat_safe=False`": [WINDOWS.not_repeat_safe],
         "The same, at a tool or consumer that is safe to repeat": [

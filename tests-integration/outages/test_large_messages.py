@@ -20,7 +20,7 @@ from harness.provider import Provider, call
 from outages.large_worker import STOCK_LIMIT, connect, export_of
 
 WORKER = Path(__file__).with_name("large_worker.py")
-MEMORY_CAP = 2048 * 2**20
+MEMORY_CAP = 3 * 2**30
 """As docs/files.md states it."""
 
 

@@ -104,9 +104,10 @@ def _check_size(value: bytes) -> None:
     """The limit is on what the user gave, so leave out what JSON and base64 have added."""
     size = len(value)
     if MAX_CONTENT_BYTES < size <= MAX_ENCODED_BYTES:
-        size -= value.count(b"\\") - value.count(b"\\\\") + 4 * value.count(b"\\u00")
         starts = (found.end() for found in _BASE64_START.finditer(value))
         size -= sum(value.find(b'"', start) - start for start in starts) // 4
+        if size > MAX_CONTENT_BYTES:
+            size -= value.count(b"\\") - value.count(b"\\\\") + 4 * value.count(b"\\u00")
     if size > MAX_CONTENT_BYTES + _ENVELOPE_BYTES:
         refuse_size(size)
 

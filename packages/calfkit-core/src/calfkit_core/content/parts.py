@@ -131,6 +131,9 @@ def _copy(part: Any, what: str) -> Any:
     if isinstance(part, DataPart):  # Its data may nest as deep as a plain output may.
         data, metadata = json_value(part.data, what), json_value(part.metadata, what)
         return DataPart(data, metadata=metadata, snapshot=part.snapshot)
+    if type(part) is FilePart and isinstance(part.data, bytes):  # Bytes need no copy, and are many.
+        bare = _copy(part.model_copy(update={"data": None}), what)
+        return bare.model_copy(update={"data": part.data})
     return type(part).model_validate(json_value(part, what))
 
 
@@ -145,6 +148,12 @@ def value_of(parts: Sequence[ContentPart]) -> Any:
 
 def text_of(parts: Sequence[ContentPart]) -> str:
     return "\n".join(json_text(value_of([part])) for part in parts)
+
+
+def least_size(parts: Sequence[ContentPart]) -> int:
+    """The bytes that these take at the least, found without encoding them."""
+    held = (p.data if isinstance(p, FilePart) else getattr(p, "text", None) for p in parts)
+    return sum(len(each or "") for each in held)
 
 
 def snapshot_of(parts: Sequence[ContentPart]) -> Snapshot | None:

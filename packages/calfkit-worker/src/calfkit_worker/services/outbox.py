@@ -10,7 +10,7 @@ from calfkit_client.broker.provisioning import Topics
 from calfkit_client.broker.retry import BrokerRetry
 from calfkit_client.broker.transport import Headers, Record, Transport
 from calfkit_client.control.deadletters import DEAD_HEADER, Cause, Origin, producers_headers
-from calfkit_core.content.parts import TextPart
+from calfkit_core.content.parts import TextPart, least_size
 from calfkit_core.exceptions import ForbiddenTopicError, MissingTopicsError, TopicConfigError
 from calfkit_core.faults import ErrorReport, FaultTypes, stripped, with_details
 from calfkit_core.formats import topics as names
@@ -147,11 +147,15 @@ class Outbox:
         await self._dead_letter(Cause(node=node, report=report), b"", b"")
 
     async def send(self, address: Address, message: Envelope) -> None:
-        key, value = message.correlation_id.encode(), message.encode()
-        if (size := len(value)) <= self._transport.max_message_bytes:
+        key, limit = message.correlation_id.encode(), self._transport.max_message_bytes
+        # Many large ones may be waiting for room, so none is kept encoded meanwhile.
+        size, value = least_size(getattr(message, "parts", ())) * 4 // 3, b""
+        if size <= limit:
+            size = len(value := message.encode())
+        if size <= limit:
             return await self.send_bytes(address.topic, key, value, address.partition)
         if not self._room.has(size):
-            value = b""  # Many may be waiting, so none keeps a second copy meanwhile.
+            value = b""
         async with self._room.taken(size):
             value = value or message.encode()
             return await self.send_bytes(address.topic, key, value, address.partition)
@@ -177,7 +181,7 @@ class Outbox:
 
         await self._retry(lambda: remaking(self._topics, topic, attempt))
 
-    def notify(self, topic: str, message: Envelope) -> None:
+    def notify(self, topic: str, message: EventMessage) -> None:
         """Send a step event if that is easy. It never fails or delays a run."""
         gone = self._gone.get(topic, 0) > self._transport.now()
         is_full = (
@@ -185,12 +189,13 @@ class Outbox:
             or self._notice_bytes >= _MAX_NOTICE_BYTES_IN_FLIGHT
         )
         if not (gone or is_full):
-            if len(value := message.encode()) > self._transport.max_message_bytes:
+            limit, parts = self._transport.max_message_bytes, getattr(message.event, "parts", ())
+            if least_size(parts) > limit or len(value := message.encode()) > limit:
                 value = (message := _abridged(message)).encode()
             self._notice_bytes += len(value)
             self._notices.start(self._notify(topic, message, value))
 
-    async def _notify(self, topic: str, message: Envelope, value: bytes) -> None:
+    async def _notify(self, topic: str, message: EventMessage, value: bytes) -> None:
         key = message.correlation_id.encode()
         try:
             try:
@@ -226,10 +231,8 @@ class Outbox:
         return await send(bare, short_key, b"", ())
 
 
-def _abridged(message: Envelope) -> Envelope:
+def _abridged(message: EventMessage) -> EventMessage:
     """An event is never sent in pieces, as the run's end would then overtake it."""
-    if not isinstance(message, EventMessage):
-        return message
     blanks = {"parts": [TextPart("[Too large to show]")], "args": None}
     changes = {name: blank for name, blank in blanks.items() if hasattr(message.event, name)}
     return message.model_copy(update={"event": message.event.model_copy(update=changes)})

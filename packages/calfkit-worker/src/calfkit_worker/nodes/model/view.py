@@ -172,7 +172,7 @@ def _mended(part: transcript.RawPart) -> transcript.RawPart | None:
     """Make a part acceptable to every provider, or drop it."""
     content = part.get("content")
     match part.get("part_kind"):
-        case "text" | "user-prompt" | "system-prompt" if not json_text(content).strip():
+        case "text" | "user-prompt" | "system-prompt" if _is_blank(content):
             return None
         case "tool-call":
             name = _NOT_IN_A_NAME.sub("_", part["tool_name"])[:64] or "unnamed"
@@ -183,6 +183,10 @@ def _mended(part: transcript.RawPart) -> transcript.RawPart | None:
             # Text that is valid stays as it was written, which keeps a provider's cache warm.
             return {**part, "tool_name": name, "args": part["args"] if parsed else {}}
     return part
+
+
+def _is_blank(content: Any) -> bool:
+    return isinstance(content, str) and not content.strip()
 
 
 def _attributed(part: Any, author: str) -> SystemPromptPart | UserPromptPart:

@@ -105,7 +105,9 @@ class KafkaReader:
             self.drop(partition)
         for task in self._tasks:
             task.cancel()
-        await asyncio.wait(self._tasks)
+        if tasks := self._tasks:
+            self._tasks = []  # Their tracebacks lead back here, and hold the last fetch.
+            await asyncio.wait(tasks)
 
     def review(self) -> None:
         """Go by what the cluster last said of the topics."""
