@@ -233,3 +233,18 @@ async def test_message_that_kills_each_worker_that_reads_it_is_given_up(
     async with Worker(client, [echo()]):
         assert "out of memory" in (await fault_of(handle)).message
         assert (await dead_letter(client)).is_replayable
+
+
+async def test_conversation_keeps_a_photo_in_its_place_and_outlives_a_bad_file(client):
+    desk, model = agent("A cat.", "Black.")
+    photo = FilePart("image/png", data=b"\x89PNG" + LONG.encode())
+    async with Worker(client, [desk]):
+        pass
+    chat = client.agent("agent").conversation("ada")
+    prompts = ["What is this?", photo], FilePart("application/zip", data=b"PK"), "Its colour?"
+    first, bad, last = [await chat.start(prompt) for prompt in prompts]
+    async with Worker(client, [desk]):
+        assert [await output_of(first), await output_of(last)] == ["A cat.", "Black."]
+        assert (await fault_of(bad)).error_type == FaultTypes.MODEL_FILE_UNSUPPORTED
+        assert (await chat.history())[0].parts[0].content[1].data == photo.data
+    assert model.requests[1].messages[0].content == "What is this?"
