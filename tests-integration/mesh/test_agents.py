@@ -136,7 +136,7 @@ async def test_two_results_of_3_mib_in_one_turn_do_not_stop_the_run(client):
     agent = StatelessAgent(unique("reader"), model_client=model, tools=[big])
     async with Worker(client, [agent, big]):
         result = await client.agent(agent.name).execute("Go.")
-    assert (result.output, result.state_elided) == ("Read both.", True)
+    assert (result.output, len(result.message_history)) == ("Read both.", 4)
     assert [(text[0], len(text)) for text in results(model)] == [("a", 3 << 20), ("b", 3 << 20)]
 
 

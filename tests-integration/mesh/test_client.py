@@ -73,7 +73,8 @@ async def test_missing_topic_is_named_with_how_to_create_it(kafka_broker):
 
 async def test_large_prompt_passes_and_an_oversized_one_names_the_setting(broker):
     name, large = unique("echo"), "x" * 1_500_000
-    async with Client.connect(broker.address) as client, Worker(client, [echo(name)]):
+    client = Client.connect(broker.address, max_message_bytes=5 * 2**20)
+    async with client, Worker(client, [echo(name)]):
         with pytest.raises(MessageSizeTooLargeError, match="max_message_bytes"):
             await client.agent(name).execute("x" * 6_000_000)
         assert (await client.agent(name).execute(large)).output == large
