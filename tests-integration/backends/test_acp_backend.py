@@ -224,7 +224,7 @@ async def test_questions_are_decided_together_in_the_readers_context(agent, tmp_
 
     steps = [["together", ["write", "a"], ["write", "b"]]]
     async with agent(steps, permission=Interactive()) as backend:
-        with approvals_through(person):
+        with approvals_through(person, lambda: None):
             await prompt(backend)
     assert [path.name for path in tmp_path.iterdir()] == ["a"]
 

@@ -125,6 +125,24 @@ async def test_approval_is_listed_whole_and_settled_once(operator, serve):
     assert "not pending" in (await operator.ck("approvals", "allow", row["id"], status=1)).stderr
 
 
+async def test_approval_is_edited_and_traced(operator, serve):
+    name, pay = unique("clerk"), agent_tool(lambda euros: f"paid {euros}", name=unique("pay"))
+    model = ScriptedModel([tool_call(pay.name, euros=800), lambda r: r.messages[-1].content])
+    clerk = StatelessAgent(name, model_client=model, tools=[pay], permission=Interactive())
+    handle = await (await serve(clerk, pay)).agent(name).start("Pay")
+    [row] = await eventually(lambda: listed(operator, "approvals", agent=name), 90)
+    assert row["requested_at"].endswith("+00:00")
+
+    allow = "approvals", "allow", row["id"], "--by", "ada", "--args"
+    assert "JSON object" in (await operator.ck(*allow, "euros=80", status=2)).stderr
+    await operator.ck(*allow, '{"euros": 80}')
+    assert (await handle.result(timeout=60)).output.endswith("paid 80")
+    trace = (await operator.ck("trace", handle.correlation_id)).stdout
+    assert f"{pay.name}(euros=800)" in trace
+    assert "allowed by ada after" in trace
+    assert f"UTC, as {pay.name}(euros=80)" in trace
+
+
 async def test_dead_letter_is_listed_and_replayed(operator, serve):
     name, topic, seen = unique("ledger"), unique("results"), []
 

@@ -33,6 +33,7 @@ MAX_INDEXED_ERROR_CHARS = 200
 MAX_DESCRIPTION_CHARS = 512
 MAX_CORRELATION_ID_CHARS = 256
 MAX_TOPIC_CHARS = 249
+MAX_EDIT_BYTES = 256 * 1024
 
 _NODE_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9._-]{0,63}")
 _TOOL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
@@ -65,6 +66,10 @@ def check_correlation_id(value: str) -> str:
 
 def check_conversation_id(value: str) -> str:
     return _check_id(value, "conversation id")
+
+
+def check_approver(value: str) -> str:
+    return _check_id(value, "name for who decided")
 
 
 def _check_id(value: str, what: str) -> str:

@@ -1,11 +1,12 @@
 """Policies that decide whether a tool may run."""
 
 import asyncio
+import inspect
 from collections.abc import Awaitable, Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 from calfkit_core.events import Allow, Deny, PermissionRequest
 from calfkit_core.limits import check_seconds
@@ -15,19 +16,22 @@ logger = get_logger("permissions")
 
 Approver: TypeAlias = Callable[[PermissionRequest, float | None], Awaitable[Allow | Deny]]
 _approver: ContextVar[Approver | None] = ContextVar("calfkit_approver", default=None)
+_context: ContextVar[Callable[[], Any]] = ContextVar("calfkit_context", default=lambda: None)
 
 
 class PermissionPolicy(Protocol):
-    """Decides one tool use."""
+    """Decides one tool use, as `decide(request)` or, with the seam context, `(request, ctx)`."""
 
-    async def decide(self, request: PermissionRequest) -> Allow | Deny: ...
+    async def decide(
+        self, request: PermissionRequest, *args: Any, **kwargs: Any
+    ) -> Allow | Deny: ...
 
 
 @dataclass(frozen=True)
 class AllowAll:
     """Allow every tool use."""
 
-    async def decide(self, request: PermissionRequest) -> Allow | Deny:
+    async def decide(self, request: PermissionRequest, ctx: Any = None) -> Allow | Deny:
         return Allow()
 
 
@@ -35,7 +39,7 @@ class AllowAll:
 class DenyAll:
     """Deny every tool use."""
 
-    async def decide(self, request: PermissionRequest) -> Allow | Deny:
+    async def decide(self, request: PermissionRequest, ctx: Any = None) -> Allow | Deny:
         return Deny(f"The tool {request.tool!r} is not permitted.")
 
 
@@ -49,8 +53,9 @@ class ToolAllowlist:
                 raise TypeError(f"ToolAllowlist takes the names of tools, not {name!r:.80}.")
         self._fallback = DenyAll() if fallback is None else check_policy(fallback)
 
-    async def decide(self, request: PermissionRequest) -> Allow | Deny:
-        return await self.policy_for(request.tool).decide(request)
+    async def decide(self, request: PermissionRequest, ctx: Any = None) -> Allow | Deny:
+        context = _context.get() if ctx is None else lambda: ctx
+        return await _consult(self.policy_for(request.tool), request, context)
 
     def policy_for(self, tool: str) -> PermissionPolicy:
         """Return the policy that decides the calls to one tool."""
@@ -66,7 +71,7 @@ class Interactive:
     def __post_init__(self) -> None:
         check_seconds("timeout", self.timeout)
 
-    async def decide(self, request: PermissionRequest) -> Allow | Deny:
+    async def decide(self, request: PermissionRequest, ctx: Any = None) -> Allow | Deny:
         approver = _approver.get()
         if approver is None:
             return Deny("Nobody can be asked: Interactive() works only on a node in a Worker.")
@@ -74,13 +79,14 @@ class Interactive:
 
 
 @contextmanager
-def approvals_through(approver: Approver) -> Iterator[None]:
-    """Tell `Interactive`, however deep in a policy it sits, how to reach a person."""
-    token = _approver.set(approver)
+def approvals_through(approver: Approver, context: Callable[[], Any]) -> Iterator[None]:
+    """Tell each policy, however deep in another it sits, how to reach a person and the run."""
+    token, context_token = _approver.set(approver), _context.set(context)
     try:
         yield
     finally:
         _approver.reset(token)
+        _context.reset(context_token)
 
 
 def check_policy(policy: PermissionPolicy) -> PermissionPolicy:
@@ -102,7 +108,7 @@ def reads_arguments(policy: PermissionPolicy | None, tool: str) -> bool:
 async def decide(policy: PermissionPolicy, request: PermissionRequest) -> Allow | Deny:
     """Ask `policy`. Anything but an explicit `Allow` denies."""
     try:
-        decision: object = await policy.decide(request)
+        decision: object = await _consult(policy, request, _context.get())
     except (Exception, SystemExit, asyncio.CancelledError) as error:
         if (task := asyncio.current_task()) and task.cancelling():
             raise
@@ -111,3 +117,22 @@ async def decide(policy: PermissionPolicy, request: PermissionRequest) -> Allow 
     if isinstance(decision, Allow | Deny):
         return decision
     return Deny(f"The permission policy returned {type(decision).__name__}, not Allow or Deny.")
+
+
+def _consult(
+    policy: PermissionPolicy, request: PermissionRequest, context: Callable[[], Any]
+) -> Awaitable[Allow | Deny]:
+    """A context is a copy of the run's state, so it is made only for a policy that takes one."""
+    second = None
+    if type(policy) not in (AllowAll, DenyAll, ToolAllowlist, Interactive):
+        with suppress(ValueError, TypeError, IndexError):
+            second = list(inspect.signature(policy.decide).parameters.values())[1]
+    if second and second.name == "ctx" and second.kind is second.KEYWORD_ONLY:
+        return policy.decide(request, ctx=context())
+    if (
+        second
+        and second.kind in (second.POSITIONAL_ONLY, second.POSITIONAL_OR_KEYWORD)
+        and (second.default is second.empty or second.name == "ctx")
+    ):
+        return policy.decide(request, context())
+    return policy.decide(request)

@@ -1,5 +1,6 @@
 """The one gate through which a user's value becomes JSON, and the base of every stored model."""
 
+import json
 import math
 from collections.abc import Mapping
 from typing import Any, Literal
@@ -99,6 +100,11 @@ def _too_deep(what: str, limit: int) -> ValueError:
 def json_text(value: Any) -> str:
     """Return a string as it is, and any other JSON value as JSON."""
     return value if isinstance(value, str) else to_json(value).decode()
+
+
+def same_json(one: Any, other: Any) -> bool:
+    """Unlike `==`, this tells `1`, `1.0` and `True` apart."""
+    return json.dumps(one, sort_keys=True) == json.dumps(other, sort_keys=True)
 
 
 def whole_text(text: str) -> str:

@@ -14,7 +14,7 @@ from calfkit_client.broker.transport import (
     Transport,
     partition_of,
 )
-from calfkit_client.index.history import CallHistory, RunHistory
+from calfkit_client.index.history import ApprovalHistory, CallHistory, RunHistory
 from calfkit_client.index.reader import QUICK_TO_MOVE
 from calfkit_core.content import transcript
 from calfkit_core.content.history import raw_messages
@@ -27,6 +27,7 @@ from calfkit_core.formats.run_rows import EXCERPT_HEADER, Excerpt, RunRow
 from calfkit_core.formats.topics import EPHEMERAL_INBOX, NodeTopics
 from calfkit_core.formats.wire import (
     CallMessage,
+    Decision,
     Envelope,
     EventMessage,
     ReplyMessage,
@@ -111,10 +112,8 @@ class Contents:
             return (excerpt.refusals or {}).get(call.id) if excerpt else None
         where = _topics_of(row).returns, row.timing.arrived
         if call.outcome == "denied":
-            signal = await self._find(
-                *where, SignalMessage, lambda s: s.approval_id == call.approval_id, row.partition
-            )
-            denial = signal and signal.decision and signal.decision.deny
+            last = next(reversed(call.approvals.values()), None)
+            denial = last and (decision := await self.decision(last)) and decision.deny
             return [TextPart(denial.reason)] if denial and denial.reason else None
         reply = await self._find(
             *where,
@@ -123,6 +122,18 @@ class Contents:
             row.partition,
         )
         return (reply.report or reply.parts) if reply else None
+
+    async def decision(self, approval: ApprovalHistory) -> Decision | None:
+        if (row := approval.decided_in) is None:
+            return None
+        signal = await self._find(
+            _topics_of(row).returns,
+            row.timing.arrived,
+            SignalMessage,
+            lambda signal: signal.approval_id == approval.id,
+            row.partition,
+        )
+        return signal.decision if signal else None
 
     async def events(self, rows: list[RunRow]) -> list[tuple[float, StepEvent]]:
         """Give what these steps streamed, if their inbox is still there."""

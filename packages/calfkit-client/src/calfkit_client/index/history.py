@@ -11,13 +11,20 @@ from calfkit_core.formats.wire import RunStart
 
 
 @dataclass(eq=False)
+class ApprovalHistory:
+    id: str
+    asked_in: RunRow
+    decided_in: RunRow | None = None
+
+
+@dataclass(eq=False)
 class CallHistory:
     id: str
     callee: Callee
     made_in: RunRow
     sent_in: list[RunRow] = field(default_factory=list)
     """More than one if it was resumed."""
-    approval_id: str | None = None
+    approvals: dict[str, ApprovalHistory] = field(default_factory=dict)
     is_parked: bool = False
     heard_in: RunRow | None = None
     outcome: CallOutcome | None = None
@@ -116,7 +123,10 @@ def _update(call: CallHistory, row: RunRow) -> None:
     call.outcome = (row.heard or {}).get(call.id)
     call.heard_in = row if call.outcome else None
     call.is_parked = call.id in (row.parked or ())
-    call.approval_id = (row.parked or {}).get(call.id, call.approval_id)
+    if row.decided and (approval := call.approvals.get(row.decided.approval_id)):
+        approval.decided_in = row
+    if approval_id := (row.parked or {}).get(call.id):
+        call.approvals.setdefault(approval_id, ApprovalHistory(approval_id, row))
     if call.id in (row.sent or ()):
         call.sent_in.append(row)
 

@@ -4,6 +4,8 @@ Requests and decisions share one partition, so every reader agrees which decisio
 a client can tell whether its own did even while no worker is running.
 """
 
+from typing import Any
+
 from calfkit_client.broker.table import Table
 from calfkit_client.broker.transport import Transport
 from calfkit_core.events import Allow, Deny, PermissionRequest
@@ -49,9 +51,11 @@ class ApprovalTable(Table[ApprovalRow | DecisionRow]):
             await super().put(key, row.model_copy(update=unlisted))
             await self.propose(key, Deny("Its arguments are too large to show for approval."))
 
-    async def propose(self, approval_id: str, verdict: Allow | Deny) -> bool:
+    async def propose(self, approval_id: str, verdict: Allow | Deny, **facts: Any) -> bool:
         """Add a decision. Return whether it found the request there, and no decision before it."""
         key = f"{approval_id}/{new_id()}"
+        decision = Decision.of(verdict, at=self._transport.now(), **facts)
+        proposal = DecisionRow(v=decision.version, approval_id=approval_id, decision=decision)
         won: list[bool] = []
 
         def watch(seen: str, row: ApprovalRow | DecisionRow | None) -> None:
@@ -60,7 +64,7 @@ class ApprovalTable(Table[ApprovalRow | DecisionRow]):
 
         self.listeners.append(watch)
         try:
-            await self.put(key, DecisionRow(approval_id=approval_id, decision=Decision.of(verdict)))
+            await self.put(key, proposal)
             await self.sync()
         finally:
             self.listeners.remove(watch)

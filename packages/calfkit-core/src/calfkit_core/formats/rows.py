@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, TypeAlias
 from pydantic import Field
 
 from calfkit_core.events import PermissionRequest
-from calfkit_core.formats.wire import Address, Decision, Timestamp, Topic
+from calfkit_core.formats.wire import Address, Decision, Moment, Timestamp, Topic
 from calfkit_core.values import Frozen, Versioned
 
 
@@ -86,6 +86,7 @@ class ApprovalRow(Versioned):
     agent: str
     request: PermissionRequest
     waiter: Address
+    requested_at: Moment | None = None
     expires: Timestamp | None = None
 
 

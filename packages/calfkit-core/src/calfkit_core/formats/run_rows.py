@@ -45,6 +45,16 @@ class Pause(Frozen):
     reason: str
 
 
+class Decided(Frozen):
+    """What was said of a call that waited for a person."""
+
+    approval_id: str
+    allowed: bool
+    by: str | None = None
+    at: Moment | None = None
+    edited: bool | None = None
+
+
 class End(Frozen):
     """How a frame answered."""
 
@@ -77,6 +87,7 @@ class RunRow(Versioned):
     batch: dict[str, Callee] | None = Field(default=None, description="The calls that it made.")
     sent: list[str] | None = None
     parked: dict[str, str] | None = Field(default=None, description="Each call's approval id.")
+    decided: Decided | None = None
     queued: bool | None = None
     pause: Pause | None = None
     sleeps_until: Timestamp | None = None

@@ -63,10 +63,20 @@ class Decision(Frozen):
 
     allow: Allow | None = None
     deny: Deny | None = None
+    by: str | None = None
+    at: Moment | None = None
+    args: dict[str, Any] | None = Field(
+        default=None, description="It allows the call only with these. Version 2."
+    )
 
     @classmethod
-    def of(cls, verdict: Allow | Deny) -> "Decision":
-        return cls(allow=verdict) if isinstance(verdict, Allow) else cls(deny=verdict)
+    def of(cls, verdict: Allow | Deny, **facts: Any) -> "Decision":
+        return cls(**{"allow" if isinstance(verdict, Allow) else "deny": verdict}, **facts)
+
+    @property
+    def version(self) -> Literal[1, 2]:
+        """That of a record which holds it. A reader of 1 would allow the call unedited."""
+        return 1 if self.args is None else 2
 
     @property
     def verdict(self) -> Allow | Deny:

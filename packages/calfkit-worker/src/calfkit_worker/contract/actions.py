@@ -113,6 +113,8 @@ class Request(Frozen):
     """The tool's name at its host, if the callee is a tool. The body is then `tool_call`."""
     needs_approval: bool | None = None
     """A person must allow it, even if the policy does."""
+    edited: bool | None = None
+    """The arguments in `tool_call` are a person's, and not the model's."""
 
 
 @dataclass(frozen=True)

@@ -41,6 +41,7 @@ class ToolCallResult(CalleeResult):
 
     call: ToolCallRef = field(repr=False)
     denied: bool = field(repr=False)
+    edited: bool = field(repr=False)
 
     @property
     def outcome(self) -> Literal["success", "failed", "denied"]:
@@ -67,7 +68,12 @@ def result_of(call_id: str, request: Request, answer: Answer) -> CalleeResult:
     )
     if request.tool_call is None:
         return result
-    return ToolCallResult(**vars(result), call=request.tool_call, denied=bool(answer.denied))
+    return ToolCallResult(
+        **vars(result),
+        call=request.tool_call,
+        denied=bool(answer.denied),
+        edited=bool(request.edited),
+    )
 
 
 class StepServices(Protocol):

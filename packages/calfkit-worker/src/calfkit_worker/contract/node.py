@@ -14,11 +14,11 @@ from calfkit_core.exceptions import NodeFaultError
 from calfkit_core.faults import ErrorReport, FaultTypes, report_exception
 from calfkit_core.formats.rows import ToolBinding
 from calfkit_core.formats.topics import NodeTopics
-from calfkit_core.formats.wire import CallMessage
+from calfkit_core.formats.wire import CallMessage, ToolCallRef
 from calfkit_core.permissions import PermissionPolicy
 from calfkit_core.retry import Retry
 from calfkit_worker.contract.actions import Request
-from calfkit_worker.contract.context import SeamContext, ToolCallResult
+from calfkit_worker.contract.context import SeamContext, StepServices, ToolCallResult
 from calfkit_worker.contract.timetable import Timetable
 from calfkit_worker.contract.triggers import TriggerRecord
 
@@ -109,6 +109,12 @@ class Node(ABC):
     def may_call(self, request: Request) -> bool:
         """Whether it still has the tool of a call, which may have waited through a deploy."""
         return True
+
+    async def read_edit(
+        self, call: ToolCallRef, args: dict[str, Any], services: StepServices
+    ) -> dict[str, Any]:
+        """Return what a tool would get of a person's arguments, or raise a `ValueError`."""
+        return args
 
     def overlaps(self, call: CallMessage) -> bool:
         """Whether this call's steps may run beside other steps of its run at this node."""

@@ -10,7 +10,7 @@ from calfkit_core.content.parts import ContentPart
 from calfkit_core.events import PermissionRequest, RetryEvent
 from calfkit_core.faults import ErrorReport
 from calfkit_core.formats.rows import TickRule
-from calfkit_core.formats.run_rows import CallOutcome, Timing
+from calfkit_core.formats.run_rows import CallOutcome, Decided, Timing
 from calfkit_core.formats.wire import Address, CallMessage, Decision, Timestamp, Topic
 from calfkit_core.values import Frozen, Versioned
 from calfkit_worker.contract.actions import Answer, Request
@@ -35,12 +35,21 @@ class Terms(Frozen):
     resumes: Address | None = Field(default=None, description="The callee's frame, which failed.")
 
 
+class Edit(Frozen):
+    """A person has allowed a call with other arguments. What was said before no longer counts."""
+
+    question: dict[str, Any] = Field(description="What the policy had added to their request.")
+    asked: int = Field(description="How many requests there had been for the call.")
+
+
 class Parked(Frozen):
     """A call that waits for a person. `decisions` are the answers that its policy has had."""
 
     request: PermissionRequest
     expires: float | None = None
     decisions: list[Decision] = Field(default_factory=list)
+    edit: Edit | None = None
+    requested_at: float | None = None
 
 
 class Retrying(Frozen):
@@ -96,6 +105,7 @@ class Stamp(Frozen):
 
     timing: Timing
     heard: dict[str, CallOutcome] | None = Field(default=None, description="From its input.")
+    decided: Decided | None = None
     own_spend: Spend | None = None
 
 
@@ -123,6 +133,9 @@ class Entry(EntryHead):
     spent: Spend | None = None
 
     batch: dict[str, Request] | None = Field(default=None, description="By callee frame id.")
+    edited: dict[str, Request] | None = Field(
+        default=None, description="Calls of the earlier batch, as a person left them. Version 2."
+    )
     sent: dict[str, Terms] | None = None
     parked: dict[str, Parked] | None = None
     answers: dict[str, Answer] | None = None

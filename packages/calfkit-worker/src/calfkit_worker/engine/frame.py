@@ -118,6 +118,8 @@ class Frame:
         self.extras = entry.extras or self.extras
         self.memo = self.memo if entry.memo is None else entry.memo
         self.spent = entry.spent or self.spent
+        if entry.edited:
+            self.batch = self.batch | entry.edited
         if entry.batch is not None:
             self.batch, self.answers, self.terms, self.has_run = entry.batch, {}, {}, True
             self.batch_step = entry.step

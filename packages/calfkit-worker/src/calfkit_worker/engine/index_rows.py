@@ -4,12 +4,23 @@ from typing import Any
 
 from calfkit_core.budget import Spend, spent_since
 from calfkit_core.content.parts import TextPart, is_retry, text_of
+from calfkit_core.events import Allow
 from calfkit_core.faults import ErrorReport, FaultTypes, stripped
-from calfkit_core.formats.run_rows import Callee, CallOutcome, End, Excerpt, Pause, RunRow, Timing
+from calfkit_core.formats.run_rows import (
+    Callee,
+    CallOutcome,
+    Decided,
+    End,
+    Excerpt,
+    Pause,
+    RunRow,
+    Timing,
+)
 from calfkit_core.formats.topics import EPHEMERAL_INBOX, RUN_STEPS, RUNS
 from calfkit_core.formats.wire import (
     LAST_MOMENT,
     CallMessage,
+    Decision,
     ReplyMessage,
     RunStart,
     SignalMessage,
@@ -32,16 +43,18 @@ _EXCERPT_CHARS = 32_000
 def stamp_of(frame: Frame, message: Input | None, timing: Timing, spent: Spend | None) -> Stamp:
     """Note what an entry does not otherwise say, before it is applied. `spent` is the entry's."""
     heard: dict[str, CallOutcome] = {}
+    decided = None
     if isinstance(message, ReplyMessage) and frame.is_answered_by(message):
         is_failed = message.report or is_retry(message.parts)
         heard[message.call_id or ""] = "failed" if is_failed else "success"
     elif isinstance(message, SignalMessage):
         heard = dict.fromkeys(frame.expired(message.at), "failed")
         parked = frame.approvals().get(message.approval_id or "")
-        if parked and message.decision and not message.decision.allow:
-            heard[parked] = "denied"
+        if parked and message.decision:
+            decided = _decided(message.approval_id or "", message.decision)
+            heard |= {} if decided.allowed else {parked: "denied"}
     own_spend = spent and not frame.has_ended and spent_since(_spent_before(frame, message), spent)
-    return Stamp(timing=timing, heard=heard or None, own_spend=own_spend or None)
+    return Stamp(timing=timing, heard=heard or None, decided=decided, own_spend=own_spend or None)
 
 
 def row_of(node: Node, partition: int, frame: Frame, entry: Entry, now: float) -> RunRow | None:
@@ -75,6 +88,7 @@ def row_of(node: Node, partition: int, frame: Frame, entry: Entry, now: float) -
         batch=None if entry.batch is None else callees,
         sent=list(entry.sent) if entry.sent else None,
         parked={i: parked.request.id for i, parked in (entry.parked or {}).items()} or None,
+        decided=stamp.decided,
         queued=entry.queued,
         pause=pause,
         sleeps_until=entry.sleep.until if entry.sleep else None,
@@ -152,6 +166,16 @@ def start_of(
             agent=node.name, frame_id=call.idempotency_key, at=at, conversation=call.turn_of
         )
     return call.start.model_copy(update={"at": at}) if is_again else call.start
+
+
+def _decided(approval_id: str, decision: Decision) -> Decided:
+    return Decided(
+        approval_id=approval_id,
+        allowed=isinstance(decision.verdict, Allow),
+        by=decision.by,
+        at=decision.at,
+        edited=decision.args is not None or None,
+    )
 
 
 def _whose(node: Node, partition: int, call: CallMessage, timing: Timing) -> dict[str, Any]:

@@ -106,6 +106,7 @@ def approval_row(node: Node, partition: int, frame: Frame, call_id: str) -> Appr
         agent=node.name,
         request=parked.request,
         waiter=waiter(node, partition, frame.call, call_id),
+        requested_at=parked.requested_at,
         expires=min(filter(None, [parked.expires, frame.call.deadline]), default=None),
     )
 

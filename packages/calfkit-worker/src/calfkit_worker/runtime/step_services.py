@@ -46,6 +46,7 @@ class PartitionServices:
             agent=self._node.name,
             request=request,
             waiter=waiter(self._node, self._partition, call, None),
+            requested_at=self.now(),
             expires=timeout and self.now() + timeout,
         )
         # The caller hears of it once it is listed, so that it can be resolved.

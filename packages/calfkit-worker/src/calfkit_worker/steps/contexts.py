@@ -27,7 +27,9 @@ def context_of(
         route=call.route if kind == "call" else None,
         delivery_kind=kind,
         callee_results=[
-            result_of(i, r, answers[i]) for i, r in frame.batch.items() if i in answers
+            result_of(i, r, answers[i])
+            for i, r in (frame.batch | draft.edited).items()
+            if i in answers
         ],
         node_id=node.name,
         correlation_id=call.correlation_id,

@@ -25,6 +25,7 @@ class Draft:
         self.memo = dict(frame.memo)
         self.spent = (frame.call.spent if is_new else None) or frame.spent
         self.batch: dict[str, Request] | None = None
+        self.edited: dict[str, Request] = {}
         self.sent: dict[str, Terms] = {}
         self.parked: dict[str, Parked] = {}
         self.answers: dict[str, Answer] = {}
@@ -40,7 +41,9 @@ class Draft:
 
     @property
     def requests(self) -> dict[str, Request]:
-        return self._frame.batch if self.batch is None else self.batch
+        if self.batch is not None:
+            return self.batch
+        return self._frame.batch | self.edited if self.edited else self._frame.batch
 
     def begin_turn(self) -> None:
         """Put the conversation so far ahead of the frame's own messages."""
@@ -106,6 +109,7 @@ class Draft:
             memo=None if self.memo == frame.memo else self.memo,
             spent=None if self.spent is frame.spent else self.spent,
             batch=self.batch,
+            edited=self.edited or None,
             sent=self.sent or None,
             parked=self.parked or None,
             answers=self.answers or None,
@@ -125,4 +129,4 @@ class Draft:
         lends = any(terms.resumes for terms in self.sent.values())
         lends |= any(answer.wants_budget for answer in self.answers.values())
         waits = self.queued or self.retry or self.sleep
-        return bool(needs_approval or lends or waits or self.call.v > 1)
+        return bool(needs_approval or self.edited or lends or waits or self.call.v > 1)

@@ -29,7 +29,7 @@ from calfkit_worker.engine.frame import Frame, rewind_between
 from calfkit_worker.engine.states import Input
 from calfkit_worker.steps.contexts import context_of
 from calfkit_worker.steps.draft import Draft
-from calfkit_worker.steps.permissions import check
+from calfkit_worker.steps.permissions import Said, check, hear
 from calfkit_worker.steps.retries import Throttle, Try
 from calfkit_worker.steps.seams import Outcome, answer_fault, run_node
 from calfkit_worker.user_code import is_failure
@@ -132,7 +132,17 @@ class Step:
                 await self._hear(call_id, Answer(report=endings.timed_out(frame.batch[call_id])))
             parked = frame.approvals().get(message.approval_id or "")
             if parked and message.decision:
-                await self._dispatch(parked, [*frame.parked[parked].decisions, message.decision])
+                await self._decided(parked, message.decision)
+
+    async def _decided(self, call_id: str, decision: Decision) -> None:
+        request, parked = self._frame.batch[call_id], self._frame.parked[call_id]
+        heard = await hear(self._node, request, parked, decision, self.step_state.services)
+        if isinstance(heard, Deny):
+            return self._deny(call_id, heard)
+        said, edited = heard
+        if edited:
+            self._draft.edited[call_id] = edited
+        return await self._dispatch(call_id, said)
 
     async def _hear(self, call_id: str, answer: Answer) -> None:
         if answer.report is None:
@@ -235,24 +245,27 @@ class Step:
         draft.sent, draft.parked = {}, {}
         for call_id, (_, answer) in calls.items():
             if answer is None:
-                await self._dispatch(call_id, [])
+                await self._dispatch(call_id, Said())
             else:
                 self._settle(call_id, answer)
 
-    async def _dispatch(self, call_id: str, decisions: list[Decision]) -> None:
+    async def _dispatch(self, call_id: str, said: Said) -> None:
         draft, now = self._draft, self.step_state.services.now
         request = draft.requests[call_id]
-        verdict = await check(self._node, call_id, request, decisions, now())
+        context = partial(self._context, "return" if self._frame.has_run else "call")
+        verdict = await check(self._node, call_id, request, said, now(), context)
         if isinstance(verdict, Parked):
             draft.parked[call_id] = verdict
         elif isinstance(verdict, Deny):
-            reason = json_value(f"The call was denied. {verdict.reason or ''}".strip())
-            self._settle(call_id, Answer(parts=[retry_text_part(reason)], denied=True))
+            self._deny(call_id, verdict)
         else:
             every = () if request.tool else draft.requests.items()
             terms = draft.terms_for(call_id, [i for i, r in every if r.topic and not r.tool], now())
-            is_approved = bool(decisions and decisions[-1].allow)
-            draft.sent[call_id] = terms.model_copy(update={"approved": is_approved or None})
+            draft.sent[call_id] = terms.model_copy(update={"approved": said.is_allowed or None})
+
+    def _deny(self, call_id: str, denial: Deny) -> None:
+        reason = json_value(f"The call was denied. {denial.reason or ''}".strip())
+        self._settle(call_id, Answer(parts=[retry_text_part(reason)], denied=True))
 
     def _settle(self, call_id: str, answer: Answer) -> None:
         self._draft.answers[call_id] = answer

@@ -37,6 +37,8 @@ class Approvals:
             except TimeoutError:
                 await self._deny_as_late(approval_id)
             decision = self._table.decision(approval_id)
+            if decision and decision.args is not None:
+                return Deny("Its arguments were edited, which a coding agent cannot take.")
             return decision.verdict if decision else _TOO_LATE
         finally:
             del self._asking[approval_id]
@@ -69,7 +71,9 @@ class Approvals:
     def _pass_on_decision(self, approval_id: str) -> None:
         if decision := self._table.decision(approval_id):
             for run, frame_id in self._frames.waiting_for(Wait.PERSON, approval_id):
-                self._waker.signal_soon(run, frame_id, approval_id=approval_id, decision=decision)
+                self._waker.signal_soon(
+                    run, frame_id, v=decision.version, approval_id=approval_id, decision=decision
+                )
 
     def _list_again(self, approval_id: str) -> None:
         waker = self._waker

@@ -22,6 +22,7 @@ from calfkit_cli.output.terminal import note, say
 from calfkit_cli.output.text import one_line
 from calfkit_cli.settings.connection import INBOX, connect, log_briefly
 from calfkit_cli.settings.destination import Destination
+from calfkit_cli.settings.environment import login_name
 from calfkit_client.client import Client, connection_of
 from calfkit_client.control.approvals import PendingApproval
 from calfkit_client.runs.gateway import Conversation, follow_handoffs
@@ -205,7 +206,7 @@ class _Chat:
             if asking.cancelled():
                 raise ApprovalNotPendingError
             if decision := asking.result():
-                await self._client.approvals.resolve(approval.id, decision)
+                await self._client.approvals.resolve(approval.id, decision, by=login_name())
             else:
                 self._interrupted.set()
         except ApprovalNotPendingError:

@@ -18,6 +18,9 @@ _Targets = Annotated[
     typer.Argument(metavar="[TARGET]...", help="Nodes, as for ck run. Default: none."),
 ]
 _ApprovalId = Annotated[str, typer.Argument(metavar="ID", help="An id from `ck approvals`.")]
+_By = Annotated[
+    str | None, typer.Option(metavar="NAME", help="Who decides. Default: your login name.")
+]
 _Agent = Annotated[
     str | None, typer.Option(metavar="NAME", help="Only runs that began at this agent.")
 ]
@@ -133,12 +136,20 @@ def list_approvals(
 
 
 @approvals.command()
-def allow(approval_id: _ApprovalId, host: Host = None, namespace: NamespaceName = None) -> None:
+def allow(
+    approval_id: _ApprovalId,
+    args: Annotated[
+        str | None, typer.Option(metavar="JSON", help="All its arguments, in place of the model's.")
+    ] = None,
+    by: _By = None,
+    host: Host = None,
+    namespace: NamespaceName = None,
+) -> None:
     """Let a call run."""
     destination = set_up(host, namespace)
     from calfkit_cli.operate.run_control import allow
 
-    allow(approval_id, destination)
+    allow(approval_id, by, args, destination)
 
 
 @approvals.command()
@@ -147,6 +158,7 @@ def deny(
     reason: Annotated[
         str | None, typer.Option(metavar="TEXT", help="What the model is told.")
     ] = None,
+    by: _By = None,
     host: Host = None,
     namespace: NamespaceName = None,
 ) -> None:
@@ -154,7 +166,7 @@ def deny(
     destination = set_up(host, namespace)
     from calfkit_cli.operate.run_control import deny
 
-    deny(approval_id, reason, destination)
+    deny(approval_id, reason, by, destination)
 
 
 @deadletters.command("list")

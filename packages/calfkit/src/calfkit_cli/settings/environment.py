@@ -1,5 +1,6 @@
 """Settings from a `.env` file."""
 
+import getpass
 import os
 import re
 from collections.abc import Container, Iterator
@@ -92,3 +93,11 @@ def _mistake_in_value(value: str, is_quoted: bool, known: Container[str]) -> str
     if (variable := _SHELL_VARIABLE.match(value)) and (variable[1] or variable[2]) in known:
         return f"To use another variable, write ${{NAME}}. {literally}"
     return None
+
+
+def login_name() -> str | None:
+    """The user of this machine. In a container, it may have no name."""
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):
+        return None

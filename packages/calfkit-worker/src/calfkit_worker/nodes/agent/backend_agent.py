@@ -13,6 +13,7 @@ from calfkit_core.budget import Budget, Pricing
 from calfkit_core.content import transcript
 from calfkit_core.content.history import History
 from calfkit_core.content.parts import to_parts
+from calfkit_core.content.state import copy_state
 from calfkit_core.events import Allow, Backend, Deny, Message, PermissionRequest, StatefulBackend
 from calfkit_core.exceptions import BackendTransportError
 from calfkit_core.faults import ErrorReport
@@ -128,7 +129,7 @@ class _BackendNode(AgentNode):
             return await step.services.ask(step.call, request, timeout)
 
         with (
-            approvals_through(ask),
+            approvals_through(ask, lambda: replace(ctx, state=copy_state(ctx.state))),
             ProgressSender(step, held=self.checks_answers) as progress,
         ):
             if isinstance(self._backend, StatefulBackend):

@@ -25,12 +25,13 @@ from calfkit_core.formats.run_events import (
     ToolResultEvent,
 )
 from calfkit_core.formats.topics import agent_input
+from calfkit_core.formats.wire import ToolCallRef
 from calfkit_core.permissions import PermissionPolicy, check_policy
 from calfkit_core.retry import Retry, check_retry
 from calfkit_turns.members import secrets_of, without_sdk_retries
 from calfkit_turns.turn import ModelTurn
 from calfkit_worker.contract.actions import Answer, Batch, Request, ReturnCall, TailCall
-from calfkit_worker.contract.context import SeamContext, StepState, step_of
+from calfkit_worker.contract.context import SeamContext, StepServices, StepState, step_of
 from calfkit_worker.contract.node import Announce, Definition
 from calfkit_worker.nodes.agent.agent_node import AgentNode
 from calfkit_worker.nodes.agent.hooks import HistoryProcessors, Instructions
@@ -48,6 +49,7 @@ from calfkit_worker.nodes.model.files import ask_with_files
 from calfkit_worker.nodes.model.progress import ProgressSender
 from calfkit_worker.nodes.model.turn import take_turn
 from calfkit_worker.nodes.model.view import View
+from calfkit_worker.nodes.tool.edits import read_edit
 from calfkit_worker.nodes.tool.retry_counts import count_retries
 
 _TOO_BUSY = (429, 503, 529)
@@ -107,6 +109,12 @@ class AgentLoop(AgentNode):
 
     def may_call(self, request: Request) -> bool:
         return self._toolset.declares(request)
+
+    async def read_edit(
+        self, call: ToolCallRef, args: dict[str, Any], services: StepServices
+    ) -> dict[str, Any]:
+        offer = (await self._toolset.resolve(services)).get(call.name)
+        return read_edit(offer and offer.arguments, args, call.shown_args)
 
     def discovers(self) -> set[str]:
         return self._toolset.discovers()

@@ -8,6 +8,7 @@ from calfkit_core.content.files import COMMON_IMAGES, image_type, mention, plain
 from calfkit_core.content.parts import (
     ContentPart,
     FilePart,
+    TextPart,
     is_invalid_call,
     is_retry,
     snapshot_of,
@@ -39,10 +40,9 @@ def results_messages(results: list[ToolCallResult]) -> list[RawMessage]:
     for result in results:
         value, content, metadata = split(result.parts)
         name, call_id = result.call.name, result.call.tool_call_id or ""
+        said = _mixed([_word_of_edit(result), *value]) if result.edited else _content(value)
         returns.append(
-            ToolReturnPart(
-                name, _content(value), call_id, metadata=metadata, outcome=result.outcome
-            )
+            ToolReturnPart(name, said, call_id, metadata=metadata, outcome=result.outcome)
         )
         if content:
             prompts.append(UserPromptPart(_mixed(content)))
@@ -50,6 +50,11 @@ def results_messages(results: list[ToolCallResult]) -> list[RawMessage]:
     if prompts:  # It is no person's prompt, so only this agent's model is to read it.
         messages.append(correction("") | {"parts": slim(ModelRequest(prompts))["parts"]})
     return messages
+
+
+def _word_of_edit(result: ToolCallResult) -> TextPart:
+    args = json_text(result.call.args)
+    return TextPart(f"The person who approved this call changed its arguments to {args}.")
 
 
 def _content(parts: list[ContentPart]) -> Any:

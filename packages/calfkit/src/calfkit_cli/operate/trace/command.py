@@ -127,11 +127,19 @@ def _label(branch: Branch) -> _Label:
         case "handoff":
             return [(_joined(f"hands off to {name}", text), "magenta")]
         case "approval":
-            verdict = branch.outcome and f"{branch.outcome} after {branch.seconds:.2f} s"
-            return [(_joined(f"asks permission for {name}", verdict or text), "yellow")]
+            return [(_joined(f"asks permission for {name}", _verdict(branch) or text), "yellow")]
         case "gate":
             return [(f"gate {name} {branch.outcome}. {text}".rstrip(), "yellow")]
     return _call_label(branch, name, text)
+
+
+def _verdict(approval: Branch) -> str | None:
+    if approval.outcome is None:
+        return None
+    by = f" by {one_line(approval.by)}" if approval.by else ""
+    at = f", at {approval.decided_at[:19].replace('T', ' ')} UTC" if approval.decided_at else ""
+    edit = "" if approval.args is None else f", as {call_text(approval.name, approval.args, None)}"
+    return f"{approval.outcome}{by} after {approval.seconds:.2f} s{at}{edit}"
 
 
 def _call_label(branch: Branch, name: str, text: str) -> _Label:

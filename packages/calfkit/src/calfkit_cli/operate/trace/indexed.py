@@ -3,13 +3,20 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import aclosing
+from datetime import UTC, datetime
 
 from calfkit_cli.operate.trace.streamed import steps_of
 from calfkit_cli.operate.trace.tree import Branch, Trace
 from calfkit_cli.output.terminal import note
 from calfkit_client.connection import Connection
 from calfkit_client.index.contents import Contents
-from calfkit_client.index.history import CallHistory, FrameHistory, RunHistory, describe
+from calfkit_client.index.history import (
+    ApprovalHistory,
+    CallHistory,
+    FrameHistory,
+    RunHistory,
+    describe,
+)
 from calfkit_client.index.run_info import info_of
 from calfkit_client.runs.catalog import why_not_resumable
 from calfkit_core.content.parts import text_of
@@ -145,8 +152,7 @@ class _Builder:
                 if isinstance(result, ErrorReport)
                 else text_of(result)
             )
-        if call.approval_id:
-            branch.steps.append(self._approval(call, name))
+        branch.steps = [await self._approval(each, name) for each in call.approvals.values()]
         for frame in call.frames:
             if frame.last.kind == "agent":
                 branch.steps.append(await self._agent(frame))
@@ -156,12 +162,17 @@ class _Builder:
                 branch.attempts += max((step.attempts for step in steps), default=1) - 1
         return branch
 
-    def _approval(self, call: CallHistory, name: str) -> Branch:
-        asked = call.made_in.timing.latest
-        branch = Branch("approval", name, self._offset(asked), text=call.approval_id)
-        if decided := next(iter(call.sent_in), call.heard_in):
-            branch.seconds = max(decided.timing.arrived - asked, 0)
-            branch.outcome = "allowed" if call.sent_in else "denied"
+    async def _approval(self, approval: ApprovalHistory, name: str) -> Branch:
+        asked, row = approval.asked_in.timing.latest, approval.decided_in
+        branch = Branch("approval", name, self._offset(asked), text=approval.id)
+        if row and (decided := row.decided):
+            at = decided.at or row.timing.arrived
+            branch.seconds, branch.by = max(at - asked, 0), decided.by
+            branch.decided_at = datetime.fromtimestamp(at, UTC).isoformat(timespec="milliseconds")
+            branch.outcome = "allowed" if decided.allowed else "denied"
+            if decided.edited:
+                decision = await self._contents.decision(approval)
+                branch.args = decision.args if decision else "…"
         return branch
 
     def _offset(self, time: float) -> float:

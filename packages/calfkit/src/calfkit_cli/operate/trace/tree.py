@@ -27,6 +27,8 @@ class Branch:
     outcome: str | None = None
     usage: Usage | None = None
     attempts: int = 1
+    by: str | None = None
+    decided_at: str | None = None
     steps: "list[Branch]" = field(default_factory=list)
 
 
