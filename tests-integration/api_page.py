@@ -36,6 +36,7 @@ SECTIONS = [
     ("State and messages", "nodes formats", "state history parts wire ToolBinding"),
     ("Faults and exceptions", "faults", "faults exceptions"),
     ("Retries", "retries", "retry"),
+    ("Time", "time", "Sleep schedule"),
     ("Permissions", "approvals", "permissions Allow Deny approvals"),
     ("Workers", "workers", "worker health lifecycle config KTableReaderTuning"),
     ("Provisioning", "workers deployment", "provisioning provisioner ProvisionReport"),

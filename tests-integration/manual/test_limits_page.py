@@ -84,6 +84,7 @@ def test_page_agrees_with_the_code():
             limits.LATE_ANSWER_PATIENCE
         ],
         "A `delay=` or a `Sleep`": [limits.MAX_DELAY_DAYS * UNITS["days"]],
+        "The shortest `every=` of a schedule": [limits.MIN_TICK_SECONDS * 1000],
         "Life of a dead letter": [int(letters.configs["retention.ms"]) / 1000],
         "A node's name": [longest(limits.check_node_name)],
         "A tool's name": [longest(limits.check_tool_name)],
