@@ -40,6 +40,8 @@ def _loose_ends(world, callers):
             yield "every run ends", name
     if not all(task.done() for task in callers.tasks):
         yield "every run ends", "a caller is still waiting"
+    if world.has_schedule and ledger.ticks.is_one_owed:
+        yield "no tick is lost", "the last"
     for frame in sorted(ledger.journals.open_frames):
         yield "no frame left open", frame
     if world.last_write_due > world.loop.time():

@@ -105,6 +105,8 @@ class Journals:
         elif record["kind"] == "closed":
             self._closed.add(record["frame_id"])
             self.open_frames.discard(record["frame_id"])
+        elif record["kind"] == "progress" and "ticks" in record:
+            self._ledger.ticks.on_hosted(record["ticks"]["after"])
         elif record["kind"] == "entry":
             self._on_entry(where, record)
 
@@ -134,9 +136,14 @@ class Journals:
         if retry := entry.get("retry"):
             self._facts.setdefault((frame, retry["due"]), where)
             self._dues[frame].add(retry["due"])
+        if "then" in entry.get("sleep", {}):
+            self._facts.setdefault((frame, call.get("attempt", 0)), where)
         self.outputs.update(parked["request"]["id"] for parked in entry.get("parked", {}).values())
         if entry.get("end", {}).get("handoff"):
             self.outputs.add(handoff_of(node, call))
+        elif "end" in entry and "reply_to" not in call:  # A tick answers nobody.
+            ledger.on_outcome(entry["end"] | {"correlation_id": call["correlation_id"]})
+            ledger.ticks.on_ended(call["correlation_id"])
         elif "end" in entry:
             self.outputs.add(
                 ("reply", call["reply_to"].get("call_id", frame), call.get("attempt", 0))

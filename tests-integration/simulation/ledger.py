@@ -10,6 +10,7 @@ from calfkit import FaultTypes
 from calfkit_core.formats import topics
 from calfkit_core.formats.run_rows import EXCERPT_HEADER
 from simulation.journals import LEAVES, Journals, handoff_of, turns_in
+from simulation.ticks import SCHEDULE, Ticks
 
 _COST_A_PARTITION = ("crash", "failed start", "stall", "cut off", "late retry")
 _REFUSALS = (FaultTypes.RUN_DUPLICATE, FaultTypes.RUN_NOT_RESUMABLE)
@@ -21,6 +22,8 @@ class Run:
     deadline: float | None
     will_cancel: bool
     recovers: bool
+    delay: float | None = None
+    not_before: float | None = None
     earliest_deadline: float | None = None
     cancel_asked: bool = False
     cancel_landed: float | None = None
@@ -61,13 +64,16 @@ class PlannedCall:
     """A success landed before the call's deadline, and before any fault."""
     results: list[str] = field(default_factory=list)
     """One for each time that it began to run."""
+    wakes: dict[str, float] = field(default_factory=dict)
+    """When each result that was given for later is due."""
     approval_expires: float | None = None
     verdict: str | None = None
     """The first decision in the log."""
 
     def has_given(self, result):
         place = self.results.index(result)
-        return self.fates_met[place] is None or (self.fates_met[place] == "flake" and place > 0)
+        fate = self.fates_met[place]
+        return fate in (None, "sleep") or (fate == "flake" and place > 0)
 
 
 class Ledger:
@@ -76,6 +82,7 @@ class Ledger:
         self.seen = Counter()
         self.runs, self.turns, self.calls = {}, {}, {}
         self.journals = Journals(self)
+        self.ticks = Ticks(self, now)
         self._now, self._trace = now, trace
         self._acted = {}
         self._contents = {}
@@ -106,6 +113,8 @@ class Ledger:
         self._trace(host.name, "decides", name, node, run, place, results)
         self.seen["step repeated"] += any(turn.place == place for turn in self.turns.values())
         self.turns[name] = Turn(node, run, place)
+        self.check((self.runs[run].not_before or 0) <= self._now(), "a wait takes its time", run)
+        self.seen["delayed start"] += bool(self.runs[run].delay)
         known = self.journals.has_told(host, place)
         self.check(not known, "never decide twice", f"{name} decides {place} again")
         for earlier in past:
@@ -201,10 +210,25 @@ class Ledger:
             self.check(message["request"]["id"] in self.journals.outputs, "write ahead", name)
             self._act_on(name.partition(".")[0])
         elif kind == "call" and not emitter:
-            run = self.runs[message["correlation_id"]]
-            run.earliest_deadline = run.earliest_deadline or message.get("deadline")
+            self._on_start(message)
+        elif kind == "call" and emitter == SCHEDULE.name:
+            promised = kind, message["frame_id"], 0
+            self.check(promised in self.journals.outputs, "write ahead", promised)
+        elif kind == "reply" and emitter in LEAVES and "report" not in message:
+            result = message["parts"][0]["text"]
+            wakes = self.calls[result.split()[0]].wakes.get(result, 0)
+            self.check(wakes <= self._now(), "a wait takes its time", result)
+            self.seen["woke"] += bool(wakes)
         elif kind in ("call", "reply") and emitter not in LEAVES and ".output" not in target.topic:
             self._on_output(message, value)
+
+    def _on_start(self, call):
+        if (name := call["correlation_id"]) not in self.runs:
+            self.runs[name] = Run(None, False, True)
+            self.ticks.on_fired(name)
+        run = self.runs[name]
+        run.earliest_deadline = run.earliest_deadline or call.get("deadline")
+        run.not_before = run.not_before or call.get("not_before")
 
     def _on_output(self, message, value):
         kind, attempt = message["kind"], message.get("attempt", 0)
@@ -281,7 +305,7 @@ class Ledger:
         elif kind == "duplicate":
             self.seen["start joined"] += 1
         elif kind == "reply" and topic.startswith("inbox"):
-            self._on_outcome(message)
+            self.on_outcome(message)
 
     def on_answer_journaled(self, call_id, answer):
         call = next((c for c in self.calls.values() if c.frame == call_id), None)
@@ -304,7 +328,7 @@ class Ledger:
             self.seen["reply after its timeout"] += (call.deadline or inf) < self._now()
             self.seen["reply after a cancel"] += bool(self.runs[call.run].cancel_landed)
 
-    def _on_outcome(self, reply):
+    def on_outcome(self, reply):
         name, report = reply["correlation_id"], reply.get("report")
         run, calls = self.runs[name], [c for c in self.calls.values() if c.run == name]
         outcome = ("fault", report["error_type"]) if report else ("ok", reply["parts"][0]["text"])

@@ -20,6 +20,7 @@ from calfkit import (
     Messaging,
     NodeDef,
     Retry,
+    Sleep,
     ToolContext,
     agent_tool,
 )
@@ -44,9 +45,14 @@ async def work(tool, ctx, call):
     here.race_with_cancel(planned.run, seconds)
     if fate == "poison":
         here.crash(current_process.get(), "poison")
+    if fate == "hang" and here.random.random() < 0.4:
+        return Sleep(1e6, result)
     await asyncio.sleep(1e9 if fate in ("hang", "poison") else seconds)
     if fate == "raise" or (fate == "flake" and len(planned.results) == 1):
         raise RuntimeError(call)
+    if fate == "sleep":
+        planned.wakes[result] = here.now() + (nap := here.random.uniform(0, 8))
+        return Sleep(nap, result)
     return result
 
 

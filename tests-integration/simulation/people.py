@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import suppress
+from functools import partial
 
 from calfkit import Allow, Deny, MeshUnavailableError, NodeFaultError, RunNotResumableError
 from calfkit_client.broker.transport import TopicSpec
@@ -42,6 +43,7 @@ class Callers:
         chance = self._random
         deadline = chance.uniform(0.5, 20) if chance.random() < 0.2 else None
         run = self._ledger.runs[name] = Run(deadline, chance.random() < 0.25, chance.random() < 0.6)
+        run.delay = chance.uniform(0, 12) if chance.random() < 0.2 else None
         agent = chance.choice(["desk", "desk", "router"])
         await self._pause(1, 8)
         if run.will_cancel:
@@ -96,14 +98,13 @@ class Callers:
         run, gateway = self._ledger.runs[name], client.agent(agent)
         if retry:
             await self._pause(0.1, 5, 20)
-        handle = await insist(
-            lambda: gateway.start("Help.", correlation_id=name, deadline=run.deadline)
-        )
+        start = partial(gateway.start, "Help.", correlation_id=name, delay=run.delay)
+        handle = await insist(partial(start, deadline=run.deadline))
         while True:
             try:
                 outcome = "ok", (await handle.result()).output
             except MeshUnavailableError:
-                handle = await insist(lambda: gateway.start("Help.", correlation_id=name))
+                handle = await insist(start)
                 continue
             except NodeFaultError as error:
                 outcome = "fault", error.report.error_type

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from calfkit import Allow
-from calfkit_core.formats.wire import Decision, SignalMessage
+from calfkit_core.formats.wire import Address, Decision, SignalMessage
 from calfkit_core.ids import derive_id, new_id
 from calfkit_worker.contract.node import node_of
 from calfkit_worker.engine.entries import Position
@@ -21,6 +21,7 @@ from calfkit_worker.store.frames import OpenFrames
 from calfkit_worker.store.journal import Journal
 from calfkit_worker.store.offsets import OffsetTracker
 from calfkit_worker.waits.cancels import Cancels
+from calfkit_worker.waits.ticker import Ticker
 from simulation import nodes
 from simulation.world import simulate
 
@@ -195,6 +196,53 @@ def forget_retries_in_a_replay(patch):
             self.frames.set_due(frame_id, "due", None)
 
     patch(Journal, "_reopen", without_the_timer)
+
+
+@caught_by("a wait takes its time")
+def ignore_a_delay(patch):
+    patch(Frame, "is_early", lambda self, now: False)
+
+
+@caught_by("a wait takes its time")
+def wake_at_once_in_a_replay(patch):
+    replay = OpenFrames.replay
+
+    def without_the_wait(self, frame_id):
+        frame = replay(self, frame_id)
+        frame.sleep = frame.sleep and frame.sleep.model_copy(update={"until": 1})
+        return frame
+
+    patch(OpenFrames, "replay", without_the_wait)
+
+
+@caught_by("no frame left open")
+def let_a_sleep_outlast_its_cancel(patch):
+    of_run = OpenFrames.of_run
+    patch(
+        OpenFrames,
+        "of_run",
+        lambda self, run: [i for i in of_run(self, run) if not self.get(i).sleep],
+    )
+
+
+@caught_by("one tick at a time", "no tick is lost")
+def begin_a_schedule_anew_at_each_restore(patch):
+    restore = Journal.restore
+
+    async def without_ticks(self, *args):
+        await restore(self, *args)
+        self.ticks = None
+
+    patch(Journal, "restore", without_ticks)
+
+
+@caught_by("one tick at a time")
+def fire_while_the_last_tick_runs(patch):
+    async def send_and_go_on(self, call):
+        await self._waker.outbox.send(Address(topic=self._waker.node.topics.input), call)
+        self._end(0)
+
+    patch(Ticker, "_follow", send_and_go_on)
 
 
 @caught_by("resume only what failed")

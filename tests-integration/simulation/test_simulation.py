@@ -20,6 +20,7 @@ CONSEQUENCES = ["stale write", "step repeated", "tool repeated", "outcome sent a
 FEATURES = [
     *("consult", "handoff", "start joined", "chunked value", "dead letter"),
     *("trigger", "trigger copied twice"),
+    *("delayed start", "woke", "tick", "tick skipped", "tick after an outage"),
     *(
         "status 429",
         "status 500",

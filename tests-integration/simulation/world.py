@@ -17,13 +17,13 @@ from calfkit_core import ids
 from calfkit_worker.runtime.hosted_node import HostedNode
 from calfkit_worker.store import fenced_log
 from calfkit_worker.testing.broker import MemoryBroker
-from simulation import audit, people
+from calfkit_worker.waits import ticker
+from simulation import audit, people, ticks
 from simulation.ledger import Ledger
 from simulation.loop import VirtualLoop, current_process
 from simulation.network import SESSION, Host, UnreliableTransport, compact
 from simulation.nodes import all_nodes
 
-_START = 1_800_000_000.0
 _MISHAPS = ("dropped write", "lost acknowledgement", "duplicate", "late retry")
 _FAULTS = ("crash", "crash", "stall", "stall", "cut off", "stop", "join", "outage")
 
@@ -71,9 +71,11 @@ class World:
         self._ambushes = []
         self.has_tickets = chance.random() < 0.25
         self.nodes = [node for node in all_nodes() if self.has_tickets or node.name != "triage"]
+        self.has_schedule = chance.random() < 0.2
+        self.nodes += [ticks.SCHEDULE] * self.has_schedule
 
     def now(self):
-        return _START + self.loop.time()
+        return ticks.START + self.loop.time()
 
     def trace(self, *words):
         self.events.append((self.loop.time(), words))
@@ -133,6 +135,7 @@ class World:
         run = self.ledger.runs[self.ledger.turns[turn].run]
         is_stopped = bool(run.deadline or run.will_cancel) and not run.is_resumed
         fates = {None: 20, "raise": 1, "poison": 0.4, "hang": 4 * (is_stopped or kind == "quote")}
+        fates["sleep"] = 4
         fates["flake"] = 5 * (kind == "lookup")
         asks = {None: 6, "patiently": 1, "briefly": 1, "in vain": is_stopped}
         return [self.random.choices([*odds], [*odds.values()])[0] for odds in (fates, asks)]
@@ -275,6 +278,7 @@ def _repeatable(world):
     try:
         with (
             patch.object(ids, "time", clock),
+            patch.object(ticker, "next_tick", ticks.next_tick_until_the_last),
             patch.object(ids, "os", SimpleNamespace(urandom=world.random.randbytes)),
             patch.object(fenced_log, "PIECE_BYTES", chunk_bytes),
             patch.object(HostedNode, "buffer_size", world.random.choice([2, 256, 256])),

@@ -8,20 +8,6 @@ HOUR = 3600
 START = datetime(2031, 3, 1, 0, 30, tzinfo=UTC)
 
 
-async def test_a_run_that_sleeps_is_listed_as_waiting_until_then(napper):
-    async with (mesh := MemoryMesh(*napper(HOUR), now=START)) as client:
-        await client.agent("desk").send("Go.", delay=HOUR)
-        await mesh.advance(1)
-        [delayed] = await client.runs.list(status="waiting")
-        await mesh.advance(HOUR)
-        [sleeping] = await client.runs.list(status="waiting")
-        await mesh.advance(HOUR)
-        assert [run.status for run in await client.runs.list()] == ["completed"]
-    assert [wait[:-5] for wait in delayed.waiting_for] == ["sleep of desk until 2031-03-01T01:3"]
-    assert sleeping.waiting_for[0] == "tool nap"
-    assert sleeping.waiting_for[1].startswith("sleep of nap until 2031-03-01T02:3")
-
-
 async def test_a_resumed_run_still_waits_out_its_delay(scripted):
     desk = scripted("desk", ["Hello."])
     async with (mesh := MemoryMesh(desk)) as client:

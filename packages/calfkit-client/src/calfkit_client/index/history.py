@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
 
 from calfkit_core.budget import Spend
 from calfkit_core.formats.run_rows import Callee, CallOutcome, RunRow
@@ -141,8 +140,7 @@ def _waits_of(frame: FrameHistory) -> Iterator[str]:
     if last.pause:
         yield f"retry of {last.node}"
     if last.sleeps_until:
-        until = datetime.fromtimestamp(last.sleeps_until, UTC)
-        yield f"sleep of {last.node} until {until:%Y-%m-%dT%H:%M:%SZ}"
+        yield f"sleep of {last.node}"
     for call in frame.awaited:
         if call.is_parked:
             yield f"approval of {call.callee.name}"
