@@ -90,7 +90,7 @@ class RunRow(Versioned):
     decided: Decided | None = None
     queued: bool | None = None
     pause: Pause | None = None
-    sleeps_until: Moment | None = None
+    sleeps_until: Timestamp | None = None
     handoff: Topic | None = None
     end: End | None = None
 
