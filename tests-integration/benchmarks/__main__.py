@@ -16,6 +16,7 @@ PARTS = [
     "long_runs",
     "scaling",
     "restore",
+    "sleeping",
     "conversations",
     "run_index",
     "imports",

@@ -75,7 +75,7 @@ class Mesh:
     async def start(self, role, **options):
         settings = {"role": role, "address": self._address, "name": self.name, **options}
         self.workers.append(worker := self._rig.spawn("worker", json.dumps(settings)))
-        await worker.wait_for("until ready", timeout=120)
+        await worker.wait_for("until ready", timeout=600)
         return worker
 
     async def run(self, prompt="rounds=1"):

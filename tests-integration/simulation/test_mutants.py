@@ -185,17 +185,21 @@ def retry_at_once(patch):
     patch(Frame, "apply", without_the_wait)
 
 
-@caught_by("every run ends")
-def forget_retries_in_a_replay(patch):
+def forget_timers_in_a_replay(patch, is_forgotten):
     reopen = Journal._reopen
 
     def without_the_timer(self, frame_id):
         reopen(self, frame_id)
-        if self.frames.get(frame_id).retry:
+        if is_forgotten(self.frames.get(frame_id)):
             self.frames.set_due(frame_id, "retry", None)
             self.frames.set_due(frame_id, "due", None)
 
     patch(Journal, "_reopen", without_the_timer)
+
+
+@caught_by("every run ends")
+def forget_retries_in_a_replay(patch):
+    forget_timers_in_a_replay(patch, lambda frame: frame.retry)
 
 
 @caught_by("a wait takes its time")
@@ -215,14 +219,9 @@ def wake_at_once_in_a_replay(patch):
     patch(OpenFrames, "replay", without_the_wait)
 
 
-@caught_by("no frame left open")
-def let_a_sleep_outlast_its_cancel(patch):
-    of_run = OpenFrames.of_run
-    patch(
-        OpenFrames,
-        "of_run",
-        lambda self, run: [i for i in of_run(self, run) if not self.get(i).sleep],
-    )
+@caught_by("every run ends")
+def forget_sleeps_in_a_replay(patch):
+    forget_timers_in_a_replay(patch, lambda frame: frame.sleep)
 
 
 @caught_by("one tick at a time", "no tick is lost")

@@ -5,6 +5,8 @@ from pydantic_ai.models import Model
 from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
+from calfkit import Sleep
+
 INSTRUCTIONS = "You are a helpful AI assistant."
 
 
@@ -15,6 +17,11 @@ def openai_model(url):
 async def fetch(size: int) -> str:
     """Fetch a page of this size."""
     return "x" * size
+
+
+async def fetch_tomorrow(size: int) -> Sleep:
+    """Fetch a page of this size, in a day."""
+    return Sleep(24 * 3600, await fetch(size))
 
 
 class FreeModel(Model):

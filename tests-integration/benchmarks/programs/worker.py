@@ -1,11 +1,11 @@
-"""One Calfkit worker, which serves the agent or its tool. Its one argument is a JSON object."""
+"""One Calfkit worker, which serves the agent, its tool or both. Its argument is a JSON object."""
 
 import asyncio
 import json
 import sys
 import time
 
-from benchmarks.programs.work import FreeModel, fetch
+from benchmarks.programs.work import FreeModel, fetch, fetch_tomorrow
 from calfkit import (
     Budget,
     Client,
@@ -19,18 +19,20 @@ from calfkit import (
 
 
 async def main(role, address, name, url=None, max_workers=64, parks=False, provisioning=None):
-    node = agent_tool(fetch, name=name)
-    if role == "agent":
-        node = StatelessAgent(
+    node = agent_tool(fetch_tomorrow if role == "sleepers" else fetch, name=name)
+    nodes = [] if role == "agent" else [node]
+    if role != "tool":
+        agent = StatelessAgent(
             name,
             model_client=OpenAIModelClient("gpt-4.1", base_url=url) if url else FreeModel(),
             tools=[node],
             budget=Budget(max_turns=1000),
             permission=Interactive() if parks else None,
         )
+        nodes.append(agent)
     config = ProvisioningConfig(**provisioning or {})
     async with Client.connect(address, provisioning=config) as client:
-        worker = Worker(client, [node], max_workers)
+        worker = Worker(client, nodes, max_workers)
         began = time.monotonic()
         worker.after_startup(lambda ctx: print(f"{time.monotonic() - began} s until ready"))
         await worker.run()

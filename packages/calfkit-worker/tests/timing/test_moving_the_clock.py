@@ -1,5 +1,6 @@
 import asyncio
 import time
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -7,7 +8,7 @@ from pydantic_ai.exceptions import ModelHTTPError
 
 from calfkit import FaultTypes, Interactive, Retry, Tools, agent_tool
 from calfkit.testing import MemoryMesh, tool_call
-from harness.control import fault_of, output_of
+from harness.control import Hold, fault_of, output_of
 
 HOUR = 3600
 HOURLY = Retry(first_delay=HOUR, max_delay=HOUR, give_up_after=24 * HOUR)
@@ -61,6 +62,22 @@ async def test_a_step_that_never_ends_meets_its_deadline(scripted):
         handle = await client.agent("desk").start("Hi.", deadline=HOUR)
         await mesh.advance(HOUR, patience=0.01)
         assert (await fault_of(handle)).error_type == FaultTypes.DEADLINE_EXCEEDED
+
+
+async def test_a_step_that_ignores_its_deadline_does_not_stop_the_clock(scripted):
+    hold = Hold()
+
+    async def stubborn(request):
+        with suppress(asyncio.CancelledError):
+            await hold()
+        return await hold("Late.")
+
+    async with (mesh := MemoryMesh(scripted("desk", stubborn))) as client:
+        await client.agent("desk").send("Hi.", deadline=HOUR)
+        await hold.reached()
+        await mesh.advance(2 * HOUR, patience=0.01)
+        assert (hold.entered, hold.cancelled) == (2, 1)
+        hold.release()
 
 
 async def test_an_approval_expires(scripted, add, results):

@@ -64,6 +64,11 @@ async def test_a_prompt_may_have_files_and_a_schedule_its_agents_name(desk):
     assert b"image/png" in call.value
 
 
+def test_the_test_kit_names_an_agent_that_it_lacks(caplog):
+    MemoryMesh(hourly())
+    assert "'digest' may call 'desk'" in caplog.text
+
+
 async def test_a_tick_fires_once_however_replicas_come_and_go(desk):
     async with (mesh := MemoryMesh(desk, now=START)) as client, AsyncExitStack() as stack:
         workers = []

@@ -10,6 +10,8 @@ from calfkit_client.client import connection_of
 from calfkit_core import limits
 from calfkit_core.formats.topics import NodeTopics
 from calfkit_worker.runtime.hosted_node import HostedNode
+from calfkit_worker.waits import lost_calls
+from calfkit_worker.waits.waits import Waits
 from harness import eventually
 from harness.control import consult, fault_of, output_of, produce, records_in, tables_empty
 
@@ -143,6 +145,32 @@ async def test_sleeping_runs_do_not_hold_back_a_subscribed_topic(napper, monkeyp
         for count in range(1, 6):
             await produce(client, "orders", b"{}", key=b"%d" % count)
             await eventually(lambda count=count: nap.runs == count)
+
+
+async def test_periodic_checks_do_not_visit_the_frames_that_sleep(napper, monkeypatch):
+    """Counts the instructions that SQLite carries out in a round of checks."""
+    monkeypatch.setattr(lost_calls, "CHECK_INTERVAL", 1000)
+    opened, open_ = [], Waits.open
+    monkeypatch.setattr(Waits, "open", lambda self: opened.append(self) or open_(self))
+
+    async def instructions():
+        done = []
+        for waits in opened:
+            await waits.lost_calls.check()
+            waits._waker.journal._scratch.set_progress_handler(lambda: done.append(1), 1)
+            await waits.lost_calls.check()
+            await waits._sweep()
+            waits._waker.journal._scratch.set_progress_handler(None, 1)
+        return len(done)
+
+    async with (mesh := MemoryMesh(*napper())) as client:
+        counts = []
+        for numbers in range(20), range(20, 50):
+            for number in numbers:
+                await client.agent("desk").send("Go.", correlation_id=f"run-{number}")
+            await mesh.advance(HOUR)
+            counts.append(await instructions())
+    assert 0 < counts[1] < counts[0] + 30
 
 
 async def test_only_the_tools_own_entry_is_kept_from_older_workers(napper):

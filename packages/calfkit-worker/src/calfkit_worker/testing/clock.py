@@ -52,7 +52,8 @@ class MovableClock(Clock):
         await self._settle(patience)
 
     def _until_next(self) -> float:
-        times = [t.when() or inf for t, of in self._timeouts.items() if of != "routine"]
+        pending = [t for t, of in self._timeouts.items() if of != "routine" and not t.expired()]
+        times = [timeout.when() or inf for timeout in pending]
         return min(times, default=inf) - asyncio.get_running_loop().time()
 
     async def _jump(self, seconds: float) -> None:

@@ -79,4 +79,4 @@ def _warn_of_absent_tools(nodes: Sequence[BaseNodeDef]) -> None:
         for topic in agent.topic_names():
             if (tool := NodeTopics.containing(topic)) and tool not in served:
                 message = "%r may call %r, which this mesh does not serve. Pass it to MemoryMesh."
-                logger.warning(message, agent.name, tool.group.partition(".")[2])
+                logger.warning(message, agent.name, tool.name)
