@@ -16,6 +16,7 @@ from calfkit_core.ids import new_id
 from calfkit_core.limits import check_count
 from calfkit_core.logs import current_run, get_logger
 from calfkit_worker.assembly import Plan, running
+from calfkit_worker.collector import seldom_collecting
 from calfkit_worker.config import ControlPlaneConfig, FanoutConfig
 from calfkit_worker.contract.node import node_of
 from calfkit_worker.health import Health, Problems, cause_of, names_of
@@ -166,7 +167,8 @@ class Worker(Lifecycle):
                 loop.add_signal_handler(number, self._on_signal)
             await self.start()
             try:
-                await asyncio.wait([self._task] if self._task else [])
+                with seldom_collecting():
+                    await asyncio.wait([self._task] if self._task else [])
             finally:
                 await self.stop()
 

@@ -1,6 +1,7 @@
 """A worker's arguments, and the rules of starting and stopping."""
 
 import asyncio
+import gc
 import signal
 
 import pytest
@@ -241,6 +242,23 @@ async def test_only_run_handles_signals_and_it_gives_them_back(client, number):
     worker.after_startup(lambda ctx: signal.raise_signal(number))
     await worker.run()
     assert signal.getsignal(number) == before
+
+
+async def test_only_run_sets_the_garbage_collector_and_it_sets_it_back(client, shop):
+    def collector():
+        return gc.get_threshold(), gc.get_freeze_count()
+
+    before = collector()
+    async with Worker(client, [shop]):
+        assert collector() == before
+
+    worker = Worker(client, [shop])
+    running = asyncio.create_task(worker.run())
+    await eventually(lambda: gc.get_freeze_count() > before[1])
+    assert gc.get_threshold() > before[0]
+    await worker.stop()
+    await running
+    assert collector() == (before[0], 0)
 
 
 async def test_a_second_signal_leaves_a_running_step_to_the_next_worker(client):

@@ -55,9 +55,11 @@ class KafkaWriter:
 
         async def write(producer: AIOKafkaProducer) -> int:
             nonlocal number
+            count = _known_count(producer, topic)
             # While one record waits to hear of a new topic, the key's next must not overtake it.
-            async with self._turns.setdefault((topic, key), asyncio.Lock()):
-                count = await self._count(producer, topic, partition)
+            if count <= (partition or 0) or (topic, key) in self._turns:
+                async with self._turns.setdefault((topic, key), asyncio.Lock()):
+                    count = await self._count(producer, topic, partition)
             # A second try goes where the first did, even if the topic has grown meanwhile.
             if number is None or number >= count:
                 number = partition_of(key, count)
@@ -101,8 +103,7 @@ class KafkaWriter:
         troubles, key = self._cluster.troubles, (self, topic)
         try:
             with translated(self._options, topic):
-                async with asyncio.timeout(self._options.patience):
-                    written = await self._insist(partial(self._with_producer, write))
+                written = await self._insist(partial(self._with_producer, write))
         except MeshUnavailableError as error:
             is_silence = isinstance(error.__cause__, NO_ANSWER)
             troubles.note(key, f"Cannot write to {topic!r}. {error}", is_silence=is_silence)
@@ -115,15 +116,21 @@ class KafkaWriter:
 
     async def _insist(self, write: Callable[[AIOKafkaProducer], Awaitable[_T]]) -> _T:
         """Try for a request timeout, and with two producers at the least."""
-        until, is_first = time.monotonic() + self._options.request_timeout, True
-        while True:
-            try:
-                return await self._line.ask_once(write)
-            except NO_ANSWER:
-                if self._line.is_closed or (not is_first and time.monotonic() > until):
-                    raise
-            await asyncio.sleep(0 if is_first else RETRY_PAUSE)
-            is_first = False
+        began = time.monotonic()
+        try:
+            return await self._line.ask_once(write)
+        except NO_ANSWER:
+            if self._line.is_closed:
+                raise
+        async with asyncio.timeout(began + self._options.patience - time.monotonic()):
+            while True:
+                try:
+                    return await self._line.ask_once(write)
+                except NO_ANSWER:
+                    is_late = time.monotonic() > began + self._options.request_timeout
+                    if self._line.is_closed or is_late:
+                        raise
+                await asyncio.sleep(RETRY_PAUSE)
 
     async def _with_producer(
         self, write: Callable[[AIOKafkaProducer], Awaitable[_T]], producer: AIOKafkaProducer
@@ -151,9 +158,8 @@ class KafkaWriter:
 
     async def _count(self, producer: AIOKafkaProducer, topic: str, needed: int | None) -> int:
         """Count a topic's partitions, which must include the one that is needed."""
-        client = producer.client
         looks = 0
-        while len(known := client.cluster.partitions_for_topic(topic) or ()) <= (needed or 0):
+        while (count := _known_count(producer, topic)) <= (needed or 0):
             if looks == LOOKS:
                 # A listing leaves out what the user may not see, as if it were deleted.
                 await self._cluster.describe([topic])
@@ -161,7 +167,11 @@ class KafkaWriter:
                     raise errors.TopicAuthorizationFailedError(topic)
                 raise MissingTopicsError([topic])
             await asyncio.sleep(0.1 if looks else 0)
-            if not await client.force_metadata_update():
+            if not await producer.client.force_metadata_update():
                 raise errors.KafkaConnectionError("no broker gave its topics")
             looks += 1
-        return len(known)
+        return count
+
+
+def _known_count(producer: AIOKafkaProducer, topic: str) -> int:
+    return len(producer.client.cluster.partitions_for_topic(topic) or ())
