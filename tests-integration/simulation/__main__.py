@@ -6,6 +6,7 @@ import sys
 import time
 from collections import Counter
 
+from simulation.chats import ChatWorld
 from simulation.world import simulate
 
 
@@ -20,11 +21,12 @@ def main():
     parser = argparse.ArgumentParser("python -m simulation", description=__doc__)
     parser.add_argument("seeds", type=seeds)
     parser.add_argument("--trace", action="store_true", help="print everything that happens")
+    parser.add_argument("--chats", action="store_true", help="simulate conversations")
     options = parser.parse_args()
     gc.freeze()  # The imports are most of the heap, and need not be searched after each seed.
     seen, failed, started = Counter(), 0, time.process_time()
     for seed in options.seeds:
-        report = simulate(seed)
+        report = simulate(seed, ChatWorld if options.chats else None)
         seen += report.seen
         if options.trace:
             print(*report.trace, sep="\n")

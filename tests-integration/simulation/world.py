@@ -34,24 +34,27 @@ class Report:
     problems: list[str]
     seen: dict[str, int]
     trace: list[str]
+    flags: str
 
     def __str__(self):
-        rerun = f"uv run --directory tests-integration python -m simulation {self.seed} --trace"
+        rerun = f"uv run --directory tests-integration python -m simulation {self.seed} {self.flags}"
         return "\n  ".join([f"Seed {self.seed} failed.", *self.problems[:5], f"Rerun: {rerun}"])
 
 
-def simulate(seed):
-    world = World(seed)
+def simulate(seed, kind=None):
+    world = (kind or World)(seed)
     with _repeatable(world), _logged(world):
         try:
             world.loop.run(world.play())
         except Exception:
             world.problems.append(traceback.format_exc())
     trace = [f"{at:9.4f} {' '.join(map(str, words))}" for at, words in world.events]
-    return Report(seed, world.problems, dict(+world.ledger.seen), trace)
+    return Report(seed, world.problems, dict(+world.ledger.seen), trace, world.flags)
 
 
 class World:
+    flags = "--trace"
+
     def __init__(self, seed):
         self.random = chance = random.Random(seed)
         self.loop = VirtualLoop(lambda context: self.on_error(**context))
@@ -152,7 +155,7 @@ class World:
     async def play(self):
         for _ in range(self.random.randint(1, 2)):
             self.start_worker()
-        callers = people.Callers(self)
+        callers = self.callers()
         cleaner = asyncio.create_task(self._keep_compacting())
         if self.random.random() < 0.5:
             self._ambushes.append(self.random.choice(["crash", "stall"]))
@@ -161,9 +164,15 @@ class World:
         await asyncio.sleep(self.random.uniform(0, 10))
         self._rates, self._slow, self._refusals = dict.fromkeys(_MISHAPS, 0), 0, 0
         self.trace("CALM")
-        await audit.reckon(self, callers)
+        await self.reckon(callers)
         cleaner.cancel()
         self.problems = list(self.ledger.problems)
+
+    def callers(self):
+        return people.Callers(self)
+
+    async def reckon(self, callers):
+        await audit.reckon(self, callers)
 
     def start_worker(self):
         host = Host(self, f"w{next(self._serial)}")
