@@ -37,7 +37,9 @@ class Report:
     flags: str
 
     def __str__(self):
-        rerun = f"uv run --directory tests-integration python -m simulation {self.seed} {self.flags}"
+        rerun = (
+            f"uv run --directory tests-integration python -m simulation {self.seed} {self.flags}"
+        )
         return "\n  ".join([f"Seed {self.seed} failed.", *self.problems[:5], f"Rerun: {rerun}"])
 
 

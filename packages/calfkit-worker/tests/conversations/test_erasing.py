@@ -78,6 +78,19 @@ async def test_a_crash_at_any_point_of_an_erase_leaves_it_whole(broker, client, 
                 inputs.records[:] = [r for r in inputs.records if b'"content":"b"' not in r.value]
 
 
+async def test_a_write_that_lands_again_after_an_erase_does_not_undo_it(broker, client, chat, desk):
+    async with Worker(client, desk.nodes()):
+        await chat.execute(SECRET)
+        await chat.erase()
+    for place, log in broker.logs.items():
+        for record in [r for r in log.records if b'"kind":"turn"' in (r.value or b"")]:
+            broker.append(place, record.key, record.value)
+    assert SECRET.encode() in compacted(broker)
+    async with Worker(client, desk.nodes()):
+        assert await said(chat) == []
+        await eventually(lambda: SECRET.encode() not in compacted(broker))
+
+
 def bytes_of(place, log):
     is_journal = place.topic.startswith("calf.journal.")
     return b"".join(record.value or b"" for record in log.records) if is_journal else b""

@@ -164,6 +164,9 @@ class Closed(Versioned):
     once: bool | None = Field(default=None, description="The call was not safe to repeat.")
     attempt: int | None = None
     undone: bool | None = Field(default=None, description="It failed, and had no effect.")
+    erased: str | None = Field(
+        default=None, description="This conversation's earlier turns are void."
+    )
 
 
 class TurnHead(Versioned):

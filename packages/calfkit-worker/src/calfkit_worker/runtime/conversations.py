@@ -119,10 +119,7 @@ class ConversationKeeper:
         for head in heads:
             if head.is_kept:
                 await self._drop_kept(head.frame_id)
-        await self._journal.flush()
-        self._store.remove(conversation)
-        self._journal.scrub()
-        await self._journal.flush()
+        await self._journal.erase(conversation)
 
     async def _read(self, call: CallMessage) -> None:
         """Answer at once, with the turns that have ended: one may wait for a person for days."""

@@ -31,6 +31,11 @@ def key_of(name: Name, number: int, count: int) -> bytes:
     return b"%d.%d.%d.%d.%d" % (*name, number, count)
 
 
+def name_in(key: bytes) -> Name | None:
+    numbers = _numbers(key)
+    return Name(*numbers[:3]) if numbers else None
+
+
 class Chunks:
     def __init__(self, scratch: sqlite3.Connection) -> None:
         self._db = scratch

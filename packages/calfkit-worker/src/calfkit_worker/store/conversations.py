@@ -110,10 +110,9 @@ class Conversations:
                 self.add(Turn.model_validate(dict(head) | {"keep": None}))
 
     def remove(self, conversation: str) -> None:
-        """The oldest go first, so that what a crash leaves is no younger than the whole was."""
-        query = "SELECT keys FROM turns WHERE conversation = ? ORDER BY serial"
+        query = "SELECT keys FROM turns WHERE conversation = ?"
         held = self._db.execute(query, [conversation]).fetchall()
-        self._log.expire(key for (keys,) in held for key in keys.split())
+        self._log.supersede(key for (keys,) in held for key in keys.split())
         self._db.execute("DELETE FROM turns WHERE conversation = ?", [conversation])
         self._db.execute("DELETE FROM conversations WHERE id = ?", [conversation])
         self._forget(conversation)

@@ -27,7 +27,7 @@ from calfkit_core.formats.pieces import PIECE_BYTES
 from calfkit_core.ids import new_id
 from calfkit_worker.config import FanoutConfig
 from calfkit_worker.engine.entries import Seal
-from calfkit_worker.store.chunks import Chunks, Keys, Name, key_of
+from calfkit_worker.store.chunks import Chunks, Keys, Name, key_of, name_in
 
 _CLAIM = b"claim."
 _BYTES_AT_ONCE = 4 * 1024 * 1024
@@ -56,6 +56,7 @@ class FencedLog:
         self._retry = retry
         self._chunk_bytes = min(PIECE_BYTES, transport.max_message_bytes // 2)
         self._epoch = 0
+        self._taken_over: dict[int, tuple[int, int]] = {}
         self._expected = 0
         """The offset of the next record, if nobody else has written."""
         self._appends = 0
@@ -94,6 +95,7 @@ class FencedLog:
     def _take_over(self, found: Chunks) -> Iterator[tuple[Keys, bytes]]:
         counts = _rule_of_newest_seal(found, self._epoch)
         last = {name.epoch: (name.append, name.place) for name in found.names() if counts(name)}
+        self._taken_over = last
         self.add(Seal(last=last).encode())
         return found.drain(counts, self.supersede)
 
@@ -144,10 +146,17 @@ class FencedLog:
         def see(record: Record) -> None:
             _yield_to_claim(record)
             unexplained.discard(record.offset)
+            if record.key and record.value is not None and self._is_stale(record.key):
+                self._garbage.append(record.key)  # It counts for nothing, but may hold text.
 
         await self._read(span, see, self._config.barrier_timeout)
         if unexplained:
             raise FencedError()  # Compaction has removed something, which may have been a claim.
+
+    def _is_stale(self, key: bytes) -> bool:
+        if (name := name_in(key)) is None or name.epoch >= self._epoch:
+            return False
+        return name[1:] > self._taken_over.get(name.epoch, (0, 0))
 
     async def _read(self, offsets: range, see: Callable[[Record], None], timeout: float) -> None:
         tuning = self._config.reader_tuning

@@ -9,6 +9,7 @@ from typing import Annotated, TypeAlias
 from pydantic import Field
 
 from calfkit_core.exceptions import TopicConfigError
+from calfkit_core.ids import new_id
 from calfkit_core.limits import MAX_MESSAGE_DEPTH
 from calfkit_core.scratch import open_scratch, scrub
 from calfkit_worker.contract.node import Node
@@ -106,6 +107,8 @@ class Journal:
                     self.frames.add_entry(entry.frame_id, entry.step, keys, value)
                 case Closed() as mark:
                     self.marks.add(mark, keys, value)
+                    if mark.erased:
+                        self.conversations.remove(mark.erased)
                 case TurnHead() as turn:
                     self.conversations.restore(turn, keys, value)
                 case Progress() as found:
@@ -193,6 +196,16 @@ class Journal:
         self._log.supersede(self.frames.remove(call.frame_id))
         if call.turn_of:
             self.conversations.drop_replaced(call.turn_of, call.frame_id, self.frames.get)
+
+    async def erase(self, conversation: str) -> None:
+        """A mark voids its turns, since a producer's retry can land after their tombstones."""
+        mark = Closed(frame_id=new_id(), at=self._now(), erased=conversation)
+        value = mark.encode()
+        self.marks.add(mark, self._log.add(value), value)
+        self.conversations.remove(conversation)
+        self.scrub()
+        await self.flush()
+        await self.flush()  # Which has the tombstones.
 
     def scrub(self) -> None:
         """Leave nothing on the disk of what has been removed."""
