@@ -46,7 +46,7 @@ def test_flag_reaches_workers_their_own_clients_and_the_commands_that_are_printe
         advice = project.run("--namespace", staging, "call", name, "Where?", status=1).stderr
         trace = shlex.split(advice.partition("See its steps with: ck ")[2])
         assert project.json(*trace)["outcome"] == "failed"
-        assert "holds no step" in project.refuses(*trace[:2])
+        assert "has nothing of run" in project.refuses(*trace[:2])
 
         stopped = project.run("dev", "stop")
         assert stopped.stdout == "Stopped app:node.\n"
