@@ -24,6 +24,9 @@ def span(
     kind: trace.SpanKind = trace.SpanKind.INTERNAL,
 ) -> Iterator[trace.Span]:
     """Open a span. It records an error's type alone, since its message may quote a prompt."""
+    if not parent and isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider):
+        yield trace.INVALID_SPAN  # There is no SDK to record it, and no trace to pass on.
+        return
     with _tracer.start_as_current_span(
         name,
         context=_propagator.extract(parent) if parent else None,

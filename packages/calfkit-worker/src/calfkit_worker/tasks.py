@@ -49,6 +49,9 @@ async def every(seconds: float, work: Callable[[], Awaitable[object]]) -> None:
 
 async def all_of(work: list[Coroutine[Any, Any, Any]]) -> None:
     """Run these at once, in order of starting. If one raises, none is left running."""
+    if len(work) == 1:
+        await work[0]
+        return
     tasks = [asyncio.create_task(each) for each in work]
     try:
         await asyncio.gather(*tasks)

@@ -18,7 +18,6 @@ from calfkit_core.content.parts import value_of
 from calfkit_core.faults import ErrorReport, FaultTypes, report_exception
 from calfkit_core.formats import wire
 from calfkit_core.formats.pieces import is_head
-from calfkit_core.formats.run_rows import EXCERPT_HEADER
 from calfkit_core.formats.wire import Address, CallMessage, ReplyMessage, SignalMessage, WireMessage
 from calfkit_core.ids import derive_id
 from calfkit_core.values import check_message_depth, json_value
@@ -69,8 +68,8 @@ def read(node: Node, topic: SourceTopic, record: Record) -> Delivery:
     delivery = Delivery(topic, record)
     headers = dict(record.headers)
     forwarded = ORIGIN_HEADER in headers
-    if (record.value is None and forwarded) or EXCERPT_HEADER in headers:
-        return delivery  # A tombstone on a public topic, or what the node kept for a trace.
+    if record.value is None and forwarded:
+        return delivery  # A tombstone on a public topic.
     message: WireMessage | None
     try:
         message = wire.decode(record.value)

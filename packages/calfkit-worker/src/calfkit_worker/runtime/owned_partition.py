@@ -8,6 +8,7 @@ from enum import StrEnum, auto
 from calfkit_client.broker.pieces import is_piece
 from calfkit_client.broker.transport import Jump, Reader, Record, TopicPartition
 from calfkit_core.faults import ErrorReport, FaultTypes
+from calfkit_core.formats.run_rows import EXCERPT_HEADER
 from calfkit_core.formats.wire import CallMessage
 from calfkit_core.logs import current_run
 from calfkit_worker import telemetry
@@ -135,7 +136,7 @@ class OwnedPartition:
         for record in records:
             if not offsets.admit(record.offset, record.timestamp):
                 continue
-            if is_piece(record):
+            if is_piece(record) or EXCERPT_HEADER in dict(record.headers):
                 offsets.finish(record.offset)
                 self.journal.flush_later()
             else:

@@ -7,6 +7,7 @@ from calfkit_core.limits import MAX_ATTEMPTS
 from calfkit_worker.runtime.intake import Delivery
 from calfkit_worker.runtime.parts import PartitionParts
 from calfkit_worker.store.offsets import OffsetTracker
+from calfkit_worker.tasks import all_of
 
 
 class Permit(AsyncExitStack):
@@ -41,11 +42,14 @@ class Permit(AsyncExitStack):
         self.enter_context(pool.finishing())
         company = quarantine.alone() if self.is_last else quarantine.among_others()
         await self.enter_async_context(company)
-        if not node.only_observes:
-            await hosted.services.control.read_cancels(always=not node.is_repeat_safe(call))
+        control, beside = hosted.services.control, []
+        if not (node.only_observes or node.is_repeat_safe(call)):
+            await control.read_cancels()  # First, as a stop after the mark leaves it interrupted.
+        elif not node.only_observes and control.are_cancels_stale:
+            beside.append(control.refresh_cancels())
         self._offsets.start(self._offset)
         self.has_begun = self._may_be_blamed = True
-        await self._parts.journal.flush()
+        await all_of([self._parts.journal.flush(), *beside])
         if self.earlier == (1, 1):
             self.enter_context(quarantine.second_try(self.forgive_crash))
 

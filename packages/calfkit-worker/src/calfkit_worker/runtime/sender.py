@@ -67,7 +67,8 @@ class Sender:
                 if terms := frame.sent.get(call_id):
                     kept = message.resume_at and message.resume_at.frame_id and message.resume_at
                     again = {call_id: terms.model_copy(update={"resumes": kept or terms.resumes})}
-        await self._send_calls(calls_of(self._node, self._partition, frame, again, None))
+        if again:
+            await self._send_calls(calls_of(self._node, self._partition, frame, again, None))
 
     async def _tell(self, caller: Address, notice: SignalMessage) -> None:
         with suppress(*REFUSED):  # The reply will meet the same refusal, and report it.

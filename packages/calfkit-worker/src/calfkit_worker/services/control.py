@@ -29,7 +29,7 @@ class RunControl:
         self._topics = connection.topics
         self._retry = retry
         self._cancels_read_at = 0.0
-        self._reading_cancels = asyncio.Lock()
+        self._refreshing = asyncio.Lock()
         self._problems = problems
         self._names = ""
         self._others_requests: set[str] = set()
@@ -50,20 +50,22 @@ class RunControl:
     async def close(self) -> None:
         await self._tasks.cancel()
 
-    async def read_cancels(self, *, always: bool) -> None:
-        """Catch up, since a worker that was cut off may hear of a call before its cancel."""
-        stale_before = self._transport.now() - _CANCELS_FRESH_FOR
-        if always:
-            await self._read_cancels()
-        elif self._cancels_read_at < stale_before:
-            async with self._reading_cancels:  # One reading serves all who wait for it.
-                if self._cancels_read_at < stale_before:
-                    await self._read_cancels()
+    @property
+    def are_cancels_stale(self) -> bool:
+        return self._transport.now() - self._cancels_read_at > _CANCELS_FRESH_FOR
 
-    async def _read_cancels(self) -> None:
+    async def read_cancels(self) -> None:
+        """Catch up, since a worker that was cut off may hear of a call before its cancel."""
         began = self._transport.now()
         await self._retry(self.cancellations.sync)
         self._cancels_read_at = max(began, self._cancels_read_at)
+
+    async def refresh_cancels(self) -> None:
+        """Like `read_cancels`, but a reading that began a moment ago will do."""
+        stale_before = self._transport.now() - _CANCELS_FRESH_FOR
+        async with self._refreshing:
+            if self._cancels_read_at < stale_before:
+                await self.read_cancels()
 
     async def put(self, table: Table[Any], key: str, row: Any) -> None:
         await self._retry(lambda: remaking(self._topics, table.topic, lambda: table.put(key, row)))
