@@ -3,6 +3,7 @@ import logging
 import random
 
 import pytest
+from pydantic_core import to_json
 
 from calfkit import (
     Deny,
@@ -110,6 +111,20 @@ async def test_rows_in_any_order_and_repeated_give_the_same_runs(
             found = await client.runs.list()
             assert sorted(found, key=repr) == sorted(expected, key=repr), seed
         hold.release()
+
+
+async def test_an_id_that_is_used_again_takes_the_place_of_its_failure(desk, skip):
+    async with MemoryMesh(desk()) as client:
+        await fault_of(await client.agent("desk").start("Fail", correlation_id="daily"))
+        skip(client, 20 * 86400)
+        await client.agent("desk").execute("Hello")
+        # As a worker would write it, once it had forgotten the first.
+        failed, later = [json.loads(row.value) for row in await records_in(client, "calf.runs")]
+        start = failed["start"] | {"at": later["start"]["at"]}
+        again = later | {"correlation_id": "daily", "start": start}
+        await produce(client, "calf.runs", to_json(again), b"daily")
+        assert await client.runs.list(status="failed") == []
+        assert (await client.runs.get("daily")).status == "completed"
 
 
 async def test_no_call_or_reply_waits_for_its_row(desk, on_row, hold):

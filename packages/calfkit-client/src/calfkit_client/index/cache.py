@@ -14,6 +14,7 @@ from calfkit_client.broker.transport import Record
 from calfkit_client.index.history import RunHistory, histories_of
 from calfkit_client.index.run_info import RunStatus, info_of
 from calfkit_core.formats.run_rows import RunRow
+from calfkit_core.formats.topics import RUNS
 from calfkit_core.formats.wire import ERASURE_HEADER, ErasureMessage
 from calfkit_core.logs import get_logger
 from calfkit_core.scratch import open_scratch
@@ -23,15 +24,20 @@ logger = get_logger("client")
 _BATCH = 5000
 _PAGE_CACHE_KIB = 32 * 1024
 _OPEN = "open"
+_MALFORMED = (ValueError, TypeError, KeyError, AttributeError, OverflowError)
+_COMPLETED = b'"end":{"status":"completed"'
 
 _SCHEMA = f"""
 PRAGMA cache_size = -{_PAGE_CACHE_KIB};
 CREATE TABLE runs (id, agent, frame, status, started, handoffs, step, ended, value);
 CREATE UNIQUE INDEX runs_by_id ON runs (id, agent, frame);
 CREATE INDEX runs_by_start ON runs (started, status, agent);
+CREATE INDEX other_runs ON runs (status, started) WHERE status != 'completed';
 CREATE TABLE erasures (run, only_steps, at, PRIMARY KEY (run, only_steps)) WITHOUT ROWID;
 CREATE TABLE steps (run, value);
 CREATE INDEX steps_by_run ON steps (run);
+CREATE TABLE completions (run, value);
+CREATE INDEX completions_by_run ON completions (run);
 """
 _KEEP_THE_LATEST = """
 INSERT INTO runs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (id, agent, frame) DO UPDATE
@@ -41,11 +47,6 @@ SET (status, started, handoffs, step, ended, value) = (
 )
 WHERE (excluded.started, excluded.handoffs, excluded.step, excluded.ended)
     > (started, handoffs, step, ended)
-"""
-_MATCHING = """
-FROM runs WHERE started >= :since AND started < :before
-AND (:status IS NULL OR status = :status) AND (:agent IS NULL OR agent = :agent)
-ORDER BY started DESC
 """
 
 
@@ -64,9 +65,26 @@ class Query:
     def parameters(self) -> dict[str, Any]:
         return vars(self) | ({"status": _OPEN} if self.wants_open else {})
 
+    @property
+    def wants_completed(self) -> bool:
+        return self.status in (None, "completed")
+
+    @property
+    def source(self) -> str:
+        """The SQL for the runs that match, but for telling running ones from waiting ones."""
+        terms = ["started >= :since AND started < :before"]
+        terms += ["status = :status"] if self.status else []
+        terms += [] if self.wants_completed else ["status != 'completed'"]  # For `other_runs`.
+        terms += ["agent = :agent"] if self.agent else []
+        return f"FROM runs WHERE {' AND '.join(terms)} ORDER BY started DESC"
+
 
 class RowCache:
-    """`runs` has each start's latest row. `steps` has all but those that complete a run."""
+    """`runs` has each start's latest row. `steps` has all but those that complete a run.
+
+    Those are most of what a search for failures reads, so they wait in `completions`, unparsed,
+    until a search could be changed by them.
+    """
 
     def __init__(self) -> None:
         self._db: sqlite3.Connection = open_scratch()
@@ -80,7 +98,8 @@ class RowCache:
         self._db.close()
 
     def clear(self) -> None:
-        self._db.executescript("DELETE FROM runs; DELETE FROM steps; DELETE FROM erasures")
+        for table in "runs", "steps", "completions", "erasures":
+            self._db.execute(f"DELETE FROM {table}")
         self._records, self._open = [], {}
 
     def add(self, record: Record) -> None:
@@ -90,15 +109,18 @@ class RowCache:
 
     def flush(self) -> None:
         records, self._records = self._records, []
-        runs, steps, erasures = [], [], []
+        runs, steps, completions, erasures = [], [], [], []
         for record in records:
+            if record.topic == RUNS and _COMPLETED in (record.value or b""):
+                completions.append(((record.key or b"").decode(errors="replace"), record.value))
+                continue
             try:
                 if record.headers and ERASURE_HEADER in dict(record.headers):
                     note = ErasureMessage.model_validate_json(record.value or b"")
                     erasures.append((note.correlation_id, bool(note.only_steps), note.at))
                     continue
                 run, head = _head_of(record.value or b"")
-            except (ValueError, TypeError, KeyError, AttributeError, OverflowError):
+            except _MALFORMED:
                 self._warn()
                 continue
             self._open.pop(run, None)
@@ -110,6 +132,7 @@ class RowCache:
             self._db.execute("BEGIN")
             self._db.executemany(_KEEP_THE_LATEST, runs)
             self._db.executemany("INSERT INTO steps VALUES (?, ?)", steps)
+            self._db.executemany("INSERT INTO completions VALUES (?, ?)", completions)
             self._db.executemany("REPLACE INTO erasures VALUES (?, ?, ?)", erasures)
 
     def erased_at(self, run: str, *, only_steps: bool = False) -> float:
@@ -119,13 +142,33 @@ class RowCache:
 
     def histories(self, run: str) -> list[RunHistory]:
         query = (
-            "SELECT value FROM steps WHERE run = :id UNION SELECT value FROM runs WHERE id = :id"
+            "SELECT value FROM steps WHERE run = :id UNION SELECT value FROM runs WHERE id = :id "
+            "UNION SELECT value FROM completions WHERE run = :id"
         )
         return self._fold(value for (value,) in self._db.execute(query, {"id": run}))
 
+    def prepare(self, query: Query) -> bool:
+        """Parse some of the completions that a search needs. Return whether that was the last."""
+        needed = "" if query.wants_completed else f"WHERE run IN (SELECT id {query.source})"
+        select = f"SELECT rowid, value FROM completions {needed} LIMIT {_BATCH}"
+        found, runs = self._db.execute(select, query.parameters()).fetchall(), []
+        for _, value in found:
+            try:
+                run, head = _head_of(value)
+            except _MALFORMED:
+                self._warn()
+            else:
+                runs += [(run, *head, value)] if head else []
+                self._open.pop(run, None)
+        with self._db:
+            self._db.execute("BEGIN")
+            self._db.executemany(_KEEP_THE_LATEST, runs)
+            self._db.executemany("DELETE FROM completions WHERE rowid = ?", [f[:1] for f in found])
+        return len(found) < _BATCH
+
     def start_of_last(self, query: Query) -> float | None:
         """Say when the last run of a full answer began, going by what is here so far."""
-        select = f"SELECT started {_MATCHING} LIMIT 1 OFFSET :limit - 1"
+        select = f"SELECT started {query.source} LIMIT 1 OFFSET :limit - 1"
         found = (
             None if query.wants_open else self._db.execute(select, query.parameters()).fetchone()
         )
@@ -133,7 +176,7 @@ class RowCache:
 
     def find(self, query: Query) -> Iterator[RunHistory]:
         """Give the runs that match, newest first. One that has ended has only its last row."""
-        select = f"SELECT id, agent, frame, status, value {_MATCHING}"
+        select = f"SELECT id, agent, frame, status, value {query.source}"
         with closing(self._db.execute(select, query.parameters())) as found:
             for run, agent, frame, status, value in found:
                 if status != _OPEN:

@@ -1,12 +1,13 @@
 """Reads the index from its end, as far back as a question needs, and from then on what is new."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Iterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
 from math import inf
+from typing import Any
 
 from calfkit_client.broker.transport import (
     KTableReaderTuning,
@@ -23,7 +24,7 @@ from calfkit_core.exceptions import (
     MeshUnavailableError,
     MissingTopicsError,
 )
-from calfkit_core.formats.topics import RUN_STEPS, RUNS
+from calfkit_core.formats.topics import RUN_INDEX, RUN_STEPS, RUNS
 
 # A reader moves to another offset only once its fetch in flight is answered.
 QUICK_TO_MOVE = KTableReaderTuning(fetch_max_wait_ms=10)
@@ -47,7 +48,7 @@ class RunIndex:
 
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
-        self._reader = RangeReader(transport, tuning=QUICK_TO_MOVE)
+        self._readers = {each: RangeReader(transport, tuning=QUICK_TO_MOVE) for each in RUN_INDEX}
         self._windows: dict[str, _Window] = {}
         self._turn = asyncio.Lock()
         self._closed = False
@@ -58,7 +59,7 @@ class RunIndex:
 
     async def close(self) -> None:
         self._closed = True
-        await self._reader.close()
+        await asyncio.gather(*(reader.close() for reader in self._readers.values()))
         if "_cache" in vars(self) and not self._turn.locked():
             self._cache.close()
 
@@ -74,7 +75,9 @@ class RunIndex:
                 query = replace(query, since=horizon, before=query.since, limit=limit - len(found))
                 await self._reach(horizon, RUNS)
                 if needs_steps:
+                    await self._prepare(query)
                     await self._reach(self._cache.start_of_last(query) or horizon, RUN_STEPS)
+                await self._prepare(query)
                 found += islice(self._cache.find(query), query.limit)
                 if len(found) >= limit:
                     break
@@ -99,6 +102,10 @@ class RunIndex:
         async with self._caught_up([RUNS]):
             await self._reach(min(at for _, at in written), RUNS)
             return [at <= self._cache.erased_at(run) + _CLOCK_SKEW for run, at in written]
+
+    async def _prepare(self, query: Query) -> None:
+        while not self._cache.prepare(query):  # noqa: ASYNC110
+            await asyncio.sleep(0)
 
     def _horizons(self, since: float) -> Iterator[float]:
         now = self._transport.now()
@@ -125,18 +132,25 @@ class RunIndex:
             raise ClientClosedError()
 
     async def _catch_up(self, topics: list[str]) -> None:
-        found = await self._transport.describe(topics)
-        ids = {topic: info.id for topic, info in found.items()}
-        spans = {topic: await self._offsets(topic) for topic in topics}
+        found, *offsets = await _together(
+            self._transport.describe(topics), *map(self._offsets, topics)
+        )
+        ids, spans = (
+            {t: info.id for t, info in found.items()},
+            dict(zip(topics, offsets, strict=True)),
+        )
         if any(self._is_stale(topic, ids.get(topic), spans[topic]) for topic in topics):
             self._windows.clear()
             self._cache.clear()
-        for topic in found:
-            stored = spans[topic]
-            fresh = _Window(ids[topic], range(stored.stop, stored.stop), stored.start)
-            window = self._windows.setdefault(topic, fresh)
-            await self._load(topic, range(window.read.stop, stored.stop))
-            window.read, window.first_stored = range(window.read.start, stored.stop), stored.start
+        await _together(
+            *(self._extend(topic, ids[topic], spans[topic]) for topic in ids if spans[topic])
+        )
+
+    async def _extend(self, topic: str, topic_id: str | None, stored: range) -> None:
+        fresh = _Window(topic_id, range(stored.stop, stored.stop), stored.start)
+        window = self._windows.setdefault(topic, fresh)
+        await self._load(topic, range(window.read.stop, stored.stop))
+        window.read, window.first_stored = range(window.read.start, stored.stop), stored.start
 
     async def _offsets(self, topic: str) -> range:
         try:
@@ -167,8 +181,17 @@ class RunIndex:
     async def _load(self, topic: str, offsets: range) -> None:
         self._check_open()
         if offsets:
-            await self._reader.read(TopicPartition(topic, 0), offsets, self._cache.add)
+            await self._readers[topic].read(TopicPartition(topic, 0), offsets, self._cache.add)
             self._cache.flush()
+
+
+async def _together(*work: Awaitable[Any]) -> list[Any]:
+    """If one raises, none is left running."""
+    results = await asyncio.gather(*work, return_exceptions=True)
+    for result in results:
+        if isinstance(result, BaseException):
+            raise result
+    return results
 
 
 def _is_chained(run: RunHistory) -> bool:
