@@ -17,7 +17,7 @@ from calfkit_worker.services import outbox
 from calfkit_worker.store.marks import WINDOWS
 
 PAGE = Path(__file__).parents[2] / "docs" / "limits.md"
-UNITS = {"MiB": 2**20, "hour": 3600, "hours": 3600, "days": 24 * 3600}
+UNITS = {"KiB": 2**10, "MiB": 2**20, "hour": 3600, "hours": 3600, "days": 24 * 3600}
 
 
 def stated():
@@ -77,7 +77,9 @@ def test_page_agrees_with_the_code():
             WINDOWS.usual,
             WINDOWS.latest,
         ],
-        "The same, for a consult that was handed off": [WINDOWS.handed_off],
+        "The same, for a consult that was handed off or a call that was deferred": [
+            WINDOWS.handed_off
+        ],
         "Memory of a failed run, for a [resume](runs.md#resume)": [limits.FAILED_FRAME_MEMORY],
         "Memory of a cancel": [frame.CANCEL_MEMORY],
         "Wait for the calls of a [turn that was cut off](conversations.md#turns-that-fail)": [
@@ -92,6 +94,8 @@ def test_page_agrees_with_the_code():
         "A correlation id or a conversation id": [longest(limits.check_correlation_id)],
         "An agent's description": [limits.MAX_DESCRIPTION_CHARS],
         "The text of an approval's decision": [approvals._MAX_DECISION_CHARS],
+        "Who decided an approval": [longest(limits.check_approver)],
+        "An approval's edited arguments": [limits.MAX_EDIT_BYTES],
         "A fault's `error_type`": [faults.MAX_ERROR_TYPE_CHARS],
         "A fault's message": [faults._MAX_TEXT_CHARS],
         "An MCP server's list of tools": [listing.MAX_PAGES],

@@ -287,7 +287,12 @@ class Ledger:
         elif partition.topic == _TRIAGE:
             self.seen["trigger copied twice"] += (copy := headers[-1]) in self._copies
             self._copies.add(copy)
-        elif partition.topic not in (topics.AGENTS, topics.CAPABILITIES, topics.BOOKMARKS):
+        elif partition.topic not in (
+            topics.AGENTS,
+            topics.CAPABILITIES,
+            topics.BOOKMARKS,
+            topics.TOKEN_KEYS,
+        ):
             self._on_message(partition.topic, json.loads(value))
 
     def _on_message(self, topic, message):

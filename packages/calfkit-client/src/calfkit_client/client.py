@@ -8,6 +8,7 @@ from calfkit_client.broker.transport import Transport
 from calfkit_client.broker.urls import parse_servers
 from calfkit_client.connection import Connection, Settings
 from calfkit_client.control.approvals import Approvals
+from calfkit_client.control.completions import complete
 from calfkit_client.control.directory import Mesh
 from calfkit_client.loops import Connections
 from calfkit_client.runs.catalog import Runs
@@ -17,6 +18,7 @@ from calfkit_client.runs.handles import InvocationHandle
 from calfkit_client.runs.results import OutputT
 from calfkit_core import limits
 from calfkit_core.content.parts import adapter_for
+from calfkit_core.exceptions import NodeFaultError
 from calfkit_core.formats import topics
 from calfkit_core.formats.namespace import Namespace
 
@@ -138,6 +140,16 @@ class Client:
     async def cancel(self, correlation_id: str) -> None:
         """Ask every worker to stop a run. A worker that is down obeys when it comes back."""
         await self._connections.current().cancel(limits.check_correlation_id(correlation_id))
+
+    async def complete(
+        self, token: str, result: Any = None, *, fault: NodeFaultError | None = None
+    ) -> None:
+        """Answer a call whose tool raised `CallDeferred`. Return once the broker has the answer.
+
+        Only the first answer counts, and none once the call has timed out or been cancelled.
+        Raises `InvalidTokenError` unless `token` is the `ctx.completion_token` of a call.
+        """
+        await complete(self._connections.current(), token, result, fault)
 
     async def aclose(self) -> None:
         """Disconnect. Runs go on; whoever still waits for one gets `ClientClosedError`."""

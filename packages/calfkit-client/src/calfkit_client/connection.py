@@ -18,6 +18,7 @@ from calfkit_client.index.reader import RunIndex
 from calfkit_client.tables.approvals import ApprovalTable
 from calfkit_client.tables.directory import Directory
 from calfkit_client.tables.spreads import Spreads
+from calfkit_client.tables.token_keys import TokenKeys
 from calfkit_core.exceptions import CalfkitError, ClientClosedError, MissingTopicsError
 from calfkit_core.formats.namespace import Namespace
 from calfkit_core.formats.rows import Cancellation
@@ -69,6 +70,7 @@ class Connection:
             transport, CANCELLATIONS, Cancellation, None, timeout
         )
         self.index = RunIndex(transport)
+        self.token_keys = TokenKeys(transport, self.topics, timeout)
         self.leases = Leases(transport, self.topics)
         self._loss = asyncio.Event()
         inbox_topic = settings.named_inbox or settings.own_inbox
@@ -127,7 +129,10 @@ class Connection:
         parts = self.inbox, self.directory, self.approvals, self.cancellations, self.leases
         try:
             await asyncio.gather(
-                *(part.close() for part in parts), self._spreads.close(), self.index.close()
+                *(part.close() for part in parts),
+                self._spreads.close(),
+                self.token_keys.close(),
+                self.index.close(),
             )
             if self._upkeep:
                 await asyncio.wait([self._upkeep])

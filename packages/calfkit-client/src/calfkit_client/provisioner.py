@@ -19,7 +19,9 @@ def topics_for_nodes(nodes: Iterable[_Node]) -> list[str]:
     served = [node.__calfkit_node__ for node in nodes]
     own = [topic for node in served for topic in node.topic_names()]
     bookmarks = [names.BOOKMARKS for node in served if node.public_topics]
-    return list(dict.fromkeys([*own, *names.SHARED, *names.RUN_INDEX, *bookmarks])) if own else []
+    keys = [names.TOKEN_KEYS for node in served if node.may_defer]
+    shared = [*names.SHARED, *names.RUN_INDEX, *bookmarks, *keys]
+    return list(dict.fromkeys([*own, *shared])) if own else []
 
 
 class TopicProvisioner:

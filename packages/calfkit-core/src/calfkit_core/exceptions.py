@@ -183,6 +183,10 @@ class RunNotResumableError(CalfkitError):
         return f"Run {self.correlation_id!r} cannot be resumed. {self.reason}"
 
 
+class InvalidTokenError(CalfkitError, ValueError):
+    """No tool of this mesh gave out the completion token. Nothing was written."""
+
+
 class LifecycleConfigError(CalfkitError):
     """A hook or resource is declared wrongly, or a worker is used out of order."""
 

@@ -10,7 +10,15 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from calfkit_client.control.deadletters import Cause, Origin
 from calfkit_core.formats.pieces import Head
-from calfkit_core.formats.rows import ApprovalsRow, Bookmark, Cancellation, Heartbeat, Lease, Spread
+from calfkit_core.formats.rows import (
+    ApprovalsRow,
+    Bookmark,
+    Cancellation,
+    Heartbeat,
+    Lease,
+    Spread,
+    TokenKey,
+)
 from calfkit_core.formats.run_rows import Excerpt, RunRow
 from calfkit_core.formats.wire import WireMessage
 from calfkit_worker.engine.entries import JournalRecord, Seal
@@ -25,6 +33,7 @@ FORMATS = {
     "bookmark": Bookmark,
     "lease": Lease,
     "spread": Spread,
+    "token-key": TokenKey,
     "run": RunRow,
     "excerpt": Excerpt,
     "dead-letter": Cause,

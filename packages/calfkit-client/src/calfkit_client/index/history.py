@@ -26,6 +26,7 @@ class CallHistory:
     """More than one if it was resumed."""
     approvals: dict[str, ApprovalHistory] = field(default_factory=dict)
     is_parked: bool = False
+    deferred_in: RunRow | None = None
     heard_in: RunRow | None = None
     outcome: CallOutcome | None = None
     frames: "list[FrameHistory]" = field(default_factory=list)
@@ -114,6 +115,8 @@ def _frame_of(rows: list[RunRow]) -> FrameHistory:
         for call_id in {*(row.sent or ()), *(row.parked or ()), *(row.heard or ())}:
             if call := frame.calls.get(call_id):
                 _update(call, row)
+        for call in filter(None, map(frame.calls.get, row.deferred or ())):
+            call.deferred_in = call.deferred_in or row
     return frame
 
 
@@ -127,8 +130,9 @@ def _update(call: CallHistory, row: RunRow) -> None:
         approval.decided_in = row
     if approval_id := (row.parked or {}).get(call.id):
         call.approvals.setdefault(approval_id, ApprovalHistory(approval_id, row))
-    if call.id in (row.sent or ()):
+    if call.id in (row.sent or ()) and call.id not in (row.deferred or ()):
         call.sent_in.append(row)
+        call.deferred_in = None
 
 
 def _waits_of(frame: FrameHistory) -> Iterator[str]:
@@ -146,6 +150,8 @@ def _waits_of(frame: FrameHistory) -> Iterator[str]:
             yield f"approval of {call.callee.name}"
         else:
             yield describe(call.callee)
+            if call.deferred_in:
+                yield f"outside answer to {describe(call.callee).partition(' ')[2]}"
             yield from _waits_of(call.frames[-1]) if call.frames else ()
 
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any, Protocol, TypeAlias, runtime_checkable
 
-from calfkit_core.content.parts import ContentPart, FilePart, text_of
+from calfkit_core.content.parts import ContentPart, FilePart, text_of, to_parts
 from calfkit_core.values import json_text
 
 RawFile: TypeAlias = dict[str, Any]
@@ -30,6 +30,19 @@ class File(Protocol):
 
     @property
     def data(self) -> bytes | None: ...
+
+
+def output_with_files(result: Any) -> Any:
+    """Make parts of a result that is a file, or a list with one. JSON holds any other."""
+    items = result if isinstance(result, list | tuple) else [result]
+    if not any(isinstance(item, FilePart) or _is_binary(item) for item in items):
+        return result
+    own = (FilePart(i.media_type, data=i.data) if _is_binary(i) else i for i in items)
+    return [part for item in own for part in to_parts(item)]
+
+
+def _is_binary(item: object) -> bool:
+    return any(kind.__name__ == "BinaryContent" for kind in type(item).__mro__)
 
 
 def plain_type(given: str | None) -> str:

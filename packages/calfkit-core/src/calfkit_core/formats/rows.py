@@ -78,6 +78,12 @@ class Lease(Versioned):
     at: Timestamp
 
 
+class TokenKey(Versioned):
+    """A secret that signs completion tokens. Keyed by an id. The lowest signs, and all verify."""
+
+    secret: str = Field(min_length=32, repr=False)
+
+
 class ApprovalRow(Versioned):
     """A call that waits for a person. Keyed by the request's id."""
 

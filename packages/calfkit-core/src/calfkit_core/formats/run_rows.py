@@ -87,6 +87,7 @@ class RunRow(Versioned):
     batch: dict[str, Callee] | None = Field(default=None, description="The calls that it made.")
     sent: list[str] | None = None
     parked: dict[str, str] | None = Field(default=None, description="Each call's approval id.")
+    deferred: list[str] | None = Field(default=None, description="They wait for outside answers.")
     decided: Decided | None = None
     queued: bool | None = None
     pause: Pause | None = None

@@ -21,6 +21,9 @@ RUN_STEPS = "calf.runs.steps"
 RUN_INDEX = (RUNS, RUN_STEPS)
 """How runs ended, and all their other steps. Workers can do without them."""
 
+TOKEN_KEYS = "calf.tokenkeys"
+"""A table that only the tools which defer their calls use, and whoever answers those."""
+
 EPHEMERAL_INBOX = "calf.inbox."
 JOURNAL = "calf.journal."
 
@@ -89,11 +92,17 @@ def is_reserved_name(name: str) -> bool:
 
 
 def is_shared(topic: str) -> bool:
-    return topic in (*SHARED, *RUN_INDEX, BOOKMARKS, INBOX_LEASES, CONVERSATIONS)
+    return topic in (*SHARED, *RUN_INDEX, BOOKMARKS, INBOX_LEASES, CONVERSATIONS, TOKEN_KEYS)
 
 
 def is_compacted(topic: str) -> bool:
-    return topic in (*TABLES, BOOKMARKS, INBOX_LEASES, CONVERSATIONS) or topic.startswith(JOURNAL)
+    return topic in (
+        *TABLES,
+        BOOKMARKS,
+        INBOX_LEASES,
+        CONVERSATIONS,
+        TOKEN_KEYS,
+    ) or topic.startswith(JOURNAL)
 
 
 def is_own(topic: str) -> bool:

@@ -71,7 +71,8 @@ class Decision(Frozen):
 
     @classmethod
     def of(cls, verdict: Allow | Deny, **facts: Any) -> "Decision":
-        return cls(**{"allow" if isinstance(verdict, Allow) else "deny": verdict}, **facts)
+        facts["allow" if isinstance(verdict, Allow) else "deny"] = verdict
+        return cls(**facts)
 
     @property
     def version(self) -> Literal[1, 2]:
@@ -81,6 +82,14 @@ class Decision(Frozen):
     @property
     def verdict(self) -> Allow | Deny:
         return self.deny or self.allow or Deny()
+
+
+class Deferral(Frozen):
+    """A tool has left a call for someone else to answer."""
+
+    call_id: str
+    attempt: int | None = None
+    until: Timestamp | None = Field(default=None, description="When the tool's timeout ends.")
 
 
 class ConversationRef(Frozen):
@@ -189,6 +198,7 @@ class ReplyMessage(Envelope):
     trace: dict[str, str] | None = None
 
     attempt: int | None = Field(default=None, description="That of the call.")
+    completes: bool | None = Field(default=None, description="By a token, so for any attempt.")
     resume_at: Address | None = Field(
         default=None, description="The frame that failed. With none named, repeat the whole call."
     )
@@ -206,6 +216,7 @@ class SignalMessage(Envelope):
     resend: bool | None = Field(default=None, description="Its calls may have been lost.")
     retry: RetryEvent | None = Field(default=None, description="A tool waits to try again.")
     asleep: str | None = Field(default=None, description="The call whose callee has gone to sleep.")
+    deferred: Deferral | None = None
 
 
 class EventMessage(Envelope):

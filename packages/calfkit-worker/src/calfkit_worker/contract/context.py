@@ -90,6 +90,9 @@ class StepServices(Protocol):
 
     def emit(self, call: CallMessage, event: StepEvent) -> None: ...
 
+    def token_secret(self) -> str:
+        """Give the secret that signs completion tokens, or raise a fault that says why not."""
+
     async def live(self, kind: str) -> Mapping[str, Heartbeat]:
         """Look up the nodes of one kind that are online."""
 
@@ -122,6 +125,8 @@ class StepState:
     """No event may have a model's words: this node, or one that called it, may yet hide them."""
     may_have_acted: bool = False
     """The body began, and did not itself say that it had failed."""
+    has_token: bool = False
+    """The body has asked for its call's completion token."""
     events: list[StepEvent] = field(default_factory=list)
     """Sent once the step is journaled, or sooner by `flush()`."""
     answer: list[Cell] = field(default_factory=list)

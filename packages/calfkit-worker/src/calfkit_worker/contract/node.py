@@ -57,6 +57,8 @@ class Node(ABC):
     repeat_safe = True
     parallel = False
     """One run's calls to it may overlap."""
+    may_defer = False
+    """It may ask for a completion token, and leave its call for someone else to answer."""
     retry: Retry | None = None
     keep_conversations: float | None = None
     timeout: float | None = None

@@ -11,7 +11,7 @@ from calfkit_core.events import PermissionRequest, RetryEvent
 from calfkit_core.faults import ErrorReport
 from calfkit_core.formats.rows import TickRule
 from calfkit_core.formats.run_rows import CallOutcome, Decided, Timing
-from calfkit_core.formats.wire import Address, CallMessage, Decision, Timestamp, Topic
+from calfkit_core.formats.wire import Address, CallMessage, Decision, Deferral, Timestamp, Topic
 from calfkit_core.values import Frozen, Versioned
 from calfkit_worker.contract.actions import Answer, Request
 
@@ -88,9 +88,15 @@ class Ending(Frozen):
     report: ErrorReport | None = None
     handoff: str | None = None
     partition: int | None = Field(default=None, description="Of the topic that takes it over.")
+    deferred: Deferral | None = Field(default=None, description="Someone else is to answer.")
     kept_until: float | None = Field(default=None, description="It can be resumed until then.")
     rewind: Rewind | None = None
     wants_budget: bool | None = Field(default=None, description="With more, it would go on.")
+
+    @property
+    def passes_on(self) -> bool:
+        """Whether the caller is to have its answer from another."""
+        return bool(self.handoff or self.deferred)
 
 
 class Sleeping(Frozen):
@@ -144,6 +150,9 @@ class Entry(EntryHead):
     retry: Retrying | None = Field(default=None, description="Version 2.")
     sleep: Sleeping | None = Field(default=None, description="Version 2.")
     asleep: str | None = Field(default=None, description="A call whose callee has gone to sleep.")
+    deferred: dict[str, float | None] | None = Field(
+        default=None, description="Calls that wait for an outside answer, and until when."
+    )
     cancelled_at: float | None = None
     end: Ending | None = None
     trace: dict[str, str] | None = None

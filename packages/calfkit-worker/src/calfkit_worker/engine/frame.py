@@ -8,7 +8,7 @@ from calfkit_core.budget import Spend
 from calfkit_core.content.history import Cell, cells_of, history_of
 from calfkit_core.content.state import State
 from calfkit_core.faults import FaultTypes
-from calfkit_core.formats.wire import CallMessage, ReplyMessage, SignalMessage
+from calfkit_core.formats.wire import CallMessage, Deferral, ReplyMessage, SignalMessage
 from calfkit_core.ids import derive_id
 from calfkit_core.limits import LATE_ANSWER_PATIENCE
 from calfkit_worker.contract.actions import Answer, Request
@@ -84,6 +84,8 @@ class Frame:
     sleep: Sleeping | None = None
     asleep: set[str] = field(default_factory=set)
     """The calls whose callees have said that they sleep."""
+    deferred: dict[str, float | None] = field(default_factory=dict)
+    """The sent calls that someone outside is to answer, and when each times out."""
     cancelled_at: float | None = None
     end: Ending | None = None
 
@@ -114,6 +116,9 @@ class Frame:
         self.idle_steps += bool(entry.retry or entry.queued or entry.sleep)
         self.has_run |= bool(entry.sleep and entry.sleep.then)
         self.asleep = {i for i in self.sent if i in self.asleep or i == entry.asleep}
+        still_out = self.sent.keys() - (entry.sent or {}).keys()
+        self.deferred = {i: until for i, until in self.deferred.items() if i in still_out}
+        self.deferred |= {i: until for i, until in (entry.deferred or {}).items() if i in self.sent}
         self._apply_to_history(entry)
         self.extras = entry.extras or self.extras
         self.memo = self.memo if entry.memo is None else entry.memo
@@ -187,7 +192,13 @@ class Frame:
             return {(Wait.TIME, THROTTLED if self.retry.throttled else "")}
         if self.is_queued:
             return {(Wait.KEY, "")}
-        waits = {(Wait.CALLEE, self.batch[call_id].topic or "") for call_id in self.sent}
+        waits = {
+            (
+                Wait.OUTSIDE if call_id in self.deferred else Wait.CALLEE,
+                self.batch[call_id].topic or "",
+            )
+            for call_id in self.sent
+        }
         if self.is_asleep:
             waits.add((Wait.SLEEP, self.call.turn_of or ""))
         return waits | {(Wait.PERSON, approval_id) for approval_id in self.approvals()}
@@ -199,8 +210,9 @@ class Frame:
 
     @property
     def is_asleep(self) -> bool:
-        """Whether it sleeps, or waits for nothing but callees that do."""
-        return bool(self.sleep) or 0 < len(self.asleep) == len(self.sent) + len(self.parked)
+        """Whether it sleeps, or waits for nothing but callees that do, and outside answers."""
+        idle = self.asleep | self.deferred.keys()
+        return bool(self.sleep) or 0 < len(idle) == len(self.sent) + len(self.parked)
 
     @property
     def waits_until(self) -> float | None:
@@ -235,7 +247,19 @@ class Frame:
         """List the calls that are not waited for past this time."""
         if self.cancelled_at and (self.waits_until or 0) <= at:
             return list(self.sent)
-        return [i for i, terms in self.sent.items() if terms.deadline and terms.deadline <= at]
+        return [call_id for call_id in self.sent if (end := self.timeout_of(call_id)) and end <= at]
+
+    def timeout_of(self, call_id: str) -> float | None:
+        ends = self.sent[call_id].deadline, self.deferred.get(call_id)
+        return min(filter(None, ends), default=None)
+
+    def deferred_by(self, message: Input | None) -> dict[str, float | None]:
+        """Give the call that this input says is deferred, if that is news."""
+        notice = message.deferred if isinstance(message, SignalMessage) else None
+        if not notice or notice.call_id in self.deferred or notice.call_id not in self.sent:
+            return {}
+        is_current = (notice.attempt or 0) >= (self.sent[notice.call_id].attempt or 0)
+        return {notice.call_id: notice.until} if is_current else {}
 
     def is_moved_by(self, message: Input | None) -> bool:
         """Whether this input has anything to do. A repeated or late one has not."""
@@ -244,6 +268,8 @@ class Frame:
                 return True
             case ReplyMessage():
                 return self.is_answered_by(message)
+            case SignalMessage(deferred=Deferral()):
+                return bool(self.deferred_by(message))
             case SignalMessage(asleep=str() as call_id):
                 return call_id in self.sent.keys() - self.asleep and not self.cancelled_at
             case SignalMessage() if self.sleep:
@@ -258,7 +284,7 @@ class Frame:
         """A fault from before a resume is no answer. A result is one, whenever it comes."""
         if (terms := self.sent.get(reply.call_id or "")) is None:
             return False
-        is_current = (reply.attempt or 0) >= (terms.attempt or 0)
+        is_current = reply.completes or (reply.attempt or 0) >= (terms.attempt or 0)
         # A worker that cannot read a resume does not know to say which attempt it answers.
         return is_current or not reply.report or reply.report.error_type == _UNDECODABLE
 

@@ -88,6 +88,7 @@ def row_of(node: Node, partition: int, frame: Frame, entry: Entry, now: float) -
         batch=None if entry.batch is None else callees,
         sent=list(entry.sent) if entry.sent else None,
         parked={i: parked.request.id for i, parked in (entry.parked or {}).items()} or None,
+        deferred=list(entry.deferred) if entry.deferred else None,
         decided=stamp.decided,
         queued=entry.queued,
         pause=pause,

@@ -64,7 +64,7 @@ def outputs_of(node: Node, partition: int, frame: Frame, entry: Entry) -> Output
         topics = {published, call.also_to} - {call.reply_to and call.reply_to.topic}
         if not end.wants_budget:  # Its output may yet come.
             outputs.copies = [(topic, copy) for topic in sorted(filter(None, topics))]
-    elif not end:
+    elif not end or end.deferred:
         outputs.notice = _notice(node, frame, entry)
     return outputs
 
@@ -76,6 +76,8 @@ def _notice(node: Node, frame: Frame, entry: Entry) -> SignalMessage | None:
     notice = partial(
         SignalMessage, correlation_id=frame.call.correlation_id, frame_id=caller.frame_id, at=0
     )
+    if entry.end:
+        return notice(deferred=entry.end.deferred)
     if entry.retry and node.is_leaf:  # Only its caller can tell a client.
         return notice(retry=entry.retry.event())
     return notice(asleep=caller.call_id) if frame.is_asleep else None
@@ -96,6 +98,7 @@ def calls_of(
     return [
         _call(node, frame, call_id, terms, waiter(node, partition, frame.call, call_id), trace)
         for call_id, terms in sent.items()
+        if call_id not in frame.deferred
     ]
 
 

@@ -26,12 +26,14 @@ class Status(Enum):
     FAILED = auto()
     """Its caller has its fault. One that makes calls is kept, so that it can be resumed."""
     CLOSED = auto()
-    """It has answered, handed off, declined or been cancelled."""
+    """It has answered, handed off, deferred, declined or been cancelled."""
 
 
 class Wait(StrEnum):
     CALLEE = auto()
     PERSON = auto()
+    OUTSIDE = auto()
+    """The answer to a deferred call."""
     KEY = auto()
     TIME = auto()
     SLEEP = auto()

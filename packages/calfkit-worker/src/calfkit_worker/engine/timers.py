@@ -17,7 +17,7 @@ def timers_of(frame: Frame) -> list[Timer]:
     if frame.has_ended:
         return [Timer(frame.kept_until)] if frame.kept_until else []
     wakes = frame.sleep and frame.sleep.until
-    times = {frame.waits_until, wakes, *(terms.deadline for terms in frame.sent.values())}
+    times = {frame.waits_until, wakes, *map(frame.timeout_of, frame.sent)}
     timers = [Timer(at) for at in times if at]
     if retry := frame.retry:
         timers += [Timer(retry.due, is_retry=True), *map(Timer, filter(None, [retry.last_try]))]

@@ -96,7 +96,7 @@ class Attempt:
         await self._send(entry, first_time=True)
 
     async def _record(self, entry: Entry) -> None:
-        is_answer = entry.end is not None and entry.end.handoff is None
+        is_answer = entry.end is not None and not entry.end.passes_on
         # A cancel's row goes once every call has answered, so a repeat would not find it.
         if self._node.is_leaf and is_answer and self._permit.has_begun and not entry.cancelled_at:
             self._frame.apply(entry)  # Its caller keeps the first reply, and drops any other.

@@ -35,6 +35,9 @@ class PartitionServices:
         if call.progress:
             self.emit(call, step_event(ProgressEvent, self._node.name, call, event=event))
 
+    def token_secret(self) -> str:
+        return self._services.control.token_secret()
+
     async def live(self, kind: str) -> Mapping[str, Heartbeat]:
         return await self._services.presence.live(kind)
 

@@ -1,4 +1,4 @@
-"""The tables through which people steer runs: cancellations and approvals."""
+"""The tables through which people steer runs: cancellations, approvals and tokens' keys."""
 
 import asyncio
 from collections.abc import Collection
@@ -8,11 +8,13 @@ from typing import Any
 from calfkit_client.broker.retry import BrokerRetry
 from calfkit_client.broker.table import Table
 from calfkit_client.connection import Connection
+from calfkit_core.exceptions import NodeFaultError
+from calfkit_core.faults import ErrorReport, FaultTypes
 from calfkit_core.formats.rows import ApprovalRow
 from calfkit_worker.contract.node import Node
 from calfkit_worker.engine.frame import CANCEL_MEMORY
 from calfkit_worker.health import Harm, Problems, cause_of, names_of
-from calfkit_worker.services.outbox import remaking
+from calfkit_worker.services.outbox import REFUSED, remaking
 from calfkit_worker.tasks import Tasks, all_of
 
 SWEEP_INTERVAL = 60.0
@@ -25,6 +27,9 @@ class RunControl:
     def __init__(self, connection: Connection, retry: BrokerRetry, problems: Problems) -> None:
         self.cancellations = connection.cancellations
         self.approvals = connection.approvals
+        self._token_keys = connection.token_keys
+        self._why_no_key = ""
+        self._namespace = connection.namespace
         self._transport = connection.transport
         self._topics = connection.topics
         self._retry = retry
@@ -36,13 +41,17 @@ class RunControl:
         self._tasks = Tasks(self._report)
 
     async def open(self, nodes: Collection[Node]) -> None:
-        self._names = names_of(nodes)
+        self._names, self._loop = names_of(nodes), asyncio.get_running_loop()
         tables: list[Table[Any]] = [self.cancellations]
         if any(node.converses for node in nodes):
             tables.append(self.approvals)
         own = {node.topics.returns for node in nodes}
         self.approvals.listeners.append(partial(self._keep_only_own, own))
-        await all_of([table.sync() for table in tables])
+        reads = [table.sync() for table in tables]
+        if any(node.may_defer for node in nodes):
+            tables.append(self._token_keys)
+            reads.append(self._find_token_key())
+        await all_of(reads)
         for table in tables:
             table.wipe_listeners.append(partial(self._write_back_soon, table))
         self._tasks.start(self._sweep())
@@ -67,6 +76,19 @@ class RunControl:
             if self._cancels_read_at < stale_before:
                 await self.read_cancels()
 
+    def token_secret(self) -> str:
+        if secret := self._token_keys.secret:
+            return secret
+        # A tool that is not async asks from its own thread.
+        self._loop.call_soon_threadsafe(lambda: self._tasks.start(self._find_token_key()))
+        message = (
+            "There is no key to sign a completion token with. The tool's worker needs Read and "
+            f"Write on {self._namespace.topic(self._token_keys.topic)!r}. {self._why_no_key}"
+        )
+        raise NodeFaultError(
+            ErrorReport(error_type=FaultTypes.DELIVERY_FAILED, message=message, retryable=True)
+        )
+
     async def put(self, table: Table[Any], key: str, row: Any) -> None:
         await self._retry(lambda: remaking(self._topics, table.topic, lambda: table.put(key, row)))
         self._problems.clear(self)
@@ -82,6 +104,13 @@ class RunControl:
 
     def withdraw_soon(self, approval_id: str) -> None:
         self._tasks.start(self.withdraw(approval_id))
+
+    async def _find_token_key(self) -> None:
+        """Most tools never ask for a token, so a worker that may not have the key serves on."""
+        try:
+            await self._token_keys.open_for_signing()
+        except REFUSED as error:
+            self._why_no_key = str(error)
 
     def _keep_only_own(self, own: set[str], key: str, row: object) -> None:
         """Of a request that another worker's node waits for, keep the id and not the arguments."""

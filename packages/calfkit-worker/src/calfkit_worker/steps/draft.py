@@ -33,6 +33,7 @@ class Draft:
         self.retry: Retrying | None = None
         self.sleep: Sleeping | None = None
         self.asleep: str | None = None
+        self.deferred: dict[str, float | None] = {}
         self.cancelled_at: float | None = None
         self.end: Ending | None = None
         self._node = node
@@ -117,6 +118,7 @@ class Draft:
             retry=self.retry,
             sleep=self.sleep,
             asleep=self.asleep,
+            deferred=self.deferred or None,
             cancelled_at=self.cancelled_at,
             end=self.end,
             trace=current_trace(),

@@ -36,7 +36,9 @@ class Said:
     @property
     def verdict(self) -> Allow | Deny | None:
         """The last word, if anyone has spoken."""
-        return self.decisions[-1].verdict if self.decisions else self.edit and Allow()
+        if self.decisions:
+            return self.decisions[-1].verdict
+        return Allow() if self.edit else None
 
     @property
     def is_allowed(self) -> bool:

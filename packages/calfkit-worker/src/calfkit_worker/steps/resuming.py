@@ -26,6 +26,10 @@ def entry_for(
         draft = Draft(node, frame, source)
         draft.note(message)
         return draft.entry()
+    if deferred := frame.deferred_by(message):
+        draft = Draft(node, frame, source)
+        draft.deferred = deferred
+        return draft.entry()
     if isinstance(message, CallMessage) and frame.is_resumed_by(message):
         return _resumed(node, frame, source, message, now)
     return None
@@ -54,6 +58,8 @@ def _resumed(node: Node, frame: Frame, source: Source, message: CallMessage, now
         changes = {"attempt": attempt, "resumes": resumes, **kept}
         draft.sent[call_id] = terms.model_copy(update=changes)
     draft.parked = dict(frame.left_parked)
+    # Whoever has the token is not asked a second time.
+    draft.deferred = {i: until for i, until in frame.deferred.items() if not until or now < until}
     rewind = frame.end and frame.end.rewind
     return draft.entry().model_copy(update=dict(rewind) if rewind else {})
 

@@ -8,6 +8,7 @@ from calfkit_core.content.parts import snapshot_of, to_parts
 from calfkit_core.content.state import copy_state
 from calfkit_core.exceptions import NodeFaultError, SeamContractError, fault
 from calfkit_core.faults import ErrorReport, FaultTypes, caused_by, with_details
+from calfkit_core.formats.wire import Deferral
 from calfkit_core.limits import MAX_CALLS_PER_TURN
 from calfkit_core.logs import get_logger, printable
 from calfkit_core.values import json_value
@@ -153,6 +154,8 @@ async def _conclude(node: Node, ctx: SeamContext, result: Any, *, from_seam: boo
             raise fault(FaultTypes.DELIVERY_REJECTED, f"{node.name!r} declined the call.")
         case Next():
             return Ending()
+        case Deferral():
+            return Ending(deferred=result)
         case Sleep():
             return _sleeping(node, ctx, result, await _output(node, ctx, result.result, from_seam))
         case ReturnCall():

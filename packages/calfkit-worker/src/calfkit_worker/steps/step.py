@@ -108,6 +108,11 @@ class Step:
             draft.note(message)
         elif isinstance(message, SignalMessage) and is_cancel:
             draft.answers = dict.fromkeys(frame.expired(message.at), endings.NO_ANSWER)
+        draft.deferred = frame.deferred_by(message)
+        if is_cancel:  # No worker holds a deferred call, so none would answer it.
+            draft.answers = (
+                dict.fromkeys(frame.deferred | draft.deferred, endings.NO_ANSWER) | draft.answers
+            )
         if (is_cancel and not frame.call.conversation) or not may_resume:
             draft.answers = dict.fromkeys(draft.answers, endings.NO_ANSWER)
         if is_cancel:
@@ -127,7 +132,7 @@ class Step:
             if not answer.wants_budget:  # Which is settled when the whole batch has answered.
                 await self._hear(message.call_id or "", answer)
         elif isinstance(message, SignalMessage):
-            self._draft.asleep = message.asleep
+            self._draft.asleep, self._draft.deferred = message.asleep, frame.deferred_by(message)
             for call_id in frame.expired(message.at):
                 await self._hear(call_id, Answer(report=endings.timed_out(frame.batch[call_id])))
             parked = frame.approvals().get(message.approval_id or "")

@@ -185,7 +185,7 @@ class Journal:
             frame_id=call.frame_id,
             at=self._now(),
             run=call.correlation_id if ends_run else None,
-            handed_off=bool(frame.end and frame.end.handoff) or None,
+            handed_off=bool(frame.end and frame.end.passes_on) or None,
             once=not node.is_repeat_safe(call) or None,
             attempt=call.attempt,
             undone=(node.is_leaf and not may_have_acted) or None,

@@ -114,7 +114,7 @@ class AgentLoop(AgentNode):
         self, call: ToolCallRef, args: dict[str, Any], services: StepServices
     ) -> dict[str, Any]:
         offer = (await self._toolset.resolve(services)).get(call.name)
-        return read_edit(offer and offer.arguments, args, call.shown_args)
+        return read_edit(offer.arguments if offer else None, args, call.shown_args)
 
     def discovers(self) -> set[str]:
         return self._toolset.discovers()

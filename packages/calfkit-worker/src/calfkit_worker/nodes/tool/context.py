@@ -1,7 +1,8 @@
 """What a tool is told of its call."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from pydantic_ai import RunContext, RunUsage
@@ -22,3 +23,9 @@ class ToolContext(RunContext[dict[str, Any]]):
     correlation_id: str = ""
     agent_name: str | None = None
     idempotency_key: str = ""
+    _make_token: Callable[[], str] = field(default=str, repr=False)
+
+    @cached_property
+    def completion_token(self) -> str:
+        """Lets `client.complete()` answer this call, once the tool has raised `CallDeferred`."""
+        return self._make_token()

@@ -16,6 +16,7 @@ from calfkit_core.formats.wire import ToolCallRef
 from calfkit_core.limits import check_seconds
 from calfkit_core.retry import Retry, check_retry
 from calfkit_worker.contract.context import SeamContext, step_of
+from calfkit_worker.contract.deferring import deferral_of, token_of
 from calfkit_worker.contract.node import Announce, Definition
 from calfkit_worker.nodes.tool.arguments import Arguments
 from calfkit_worker.nodes.tool.host import ToolHost, invalid_arguments, not_as_permitted
@@ -47,6 +48,7 @@ class FunctionTool(ToolHost):
         self._contexts = contexts
         self._validator_contexts = tool.args_validator and RunContexts(tool.args_validator)
         self.arguments = Arguments(tool)
+        self.may_defer = bool(contexts or tool.args_validator)
         self.parallel = parallel
         self.timeout = check_seconds("timeout", timeout)
         self.retry = check_retry(retry)
@@ -89,10 +91,13 @@ class FunctionTool(ToolHost):
         if difference:
             return not_as_permitted(difference)
         # An agent times its calls from their sending. A custom node does not know the timeout.
-        limit = asyncio.timeout(self.binding.timeout)
+        limit, step = asyncio.timeout(self.timeout), step_of(ctx)
+        until = self.timeout and step.services.now() + self.timeout
         try:
             async with limit:
                 return await self._answer(ctx, arguments)
+        except CallDeferred:
+            return deferral_of(step, until, is_retried=self.may_defer and bool(self.retry))
         except TimeoutError:
             if not limit.expired():
                 raise
@@ -119,9 +124,6 @@ class FunctionTool(ToolHost):
                 "sent. Use Tool(..., requires_approval=True), or a permission= policy that "
                 "asks Interactive().",
             ) from None
-        except CallDeferred:
-            message = f"{self.name!r} raised CallDeferred, but a tool must answer its own call."
-            raise fault(FaultTypes.DELIVERY_REJECTED, message) from None
 
     async def _run(self, ctx: SeamContext, arguments: dict[str, Any]) -> Any:
         tool, schema = self._tool, self._tool.function_schema
@@ -150,6 +152,7 @@ class FunctionTool(ToolHost):
             "tool_call_approved": bool(step_of(ctx).call.approved),
             "retry": call.retry,
             "agent_name": ctx.emitter_node_id,
+            "_make_token": lambda: token_of(step_of(ctx)),
         }
         if self._tool.max_retries is not None:
             known["max_retries"] = max(self._tool.max_retries, call.retry)

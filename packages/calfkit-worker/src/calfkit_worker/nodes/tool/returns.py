@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from pydantic_ai import BinaryContent, ToolReturn
+from pydantic_ai import ToolReturn
 from pydantic_ai.messages import CachePoint, FileUrl, TextContent
 
-from calfkit_core.content.parts import ContentPart, DataPart, FilePart, to_parts
+from calfkit_core.content.files import output_with_files
+from calfkit_core.content.parts import ContentPart, DataPart, to_parts
 
 _CONTENT = "calf.tool_content"
 _METADATA = "calf.tool_metadata"
@@ -19,12 +20,7 @@ def output_of(result: Any) -> Any:
     items = result if isinstance(result, list | tuple) else [result]
     if any(isinstance(item, ToolReturn) for item in items):
         raise TypeError("A ToolReturn is returned by itself. Put the list in its return_value.")
-    if not any(isinstance(item, BinaryContent | FilePart) for item in items):
-        return result
-    own = (
-        FilePart(i.media_type, data=i.data) if isinstance(i, BinaryContent) else i for i in items
-    )
-    return [part for item in own for part in to_parts(item)]
+    return output_with_files(result)
 
 
 def split(parts: Sequence[ContentPart]) -> tuple[list[ContentPart], list[ContentPart], Any]:

@@ -118,6 +118,8 @@ def _label(branch: Branch) -> _Label:
             return [(f"waits for its turn at {name}", "yellow")]
         case "sleep":
             return [(f"sleeps for {branch.seconds:,.1f} s", "yellow")]
+        case "defer":
+            return [("waits for an outside answer", "yellow")]
         case "fault":
             return [(_joined(f"failed with {name}", text), "red")]
         case "resume":

@@ -160,6 +160,10 @@ class _Builder:
                 steps = await self._steps(frame)
                 branch.steps += [step for step in steps if step.kind in ("retry", "queue", "sleep")]
                 branch.attempts += max((step.attempts for step in steps), default=1) - 1
+        if call.deferred_in:
+            branch.steps.append(
+                Branch("defer", name, self._offset(call.deferred_in.timing.arrived))
+            )
         return branch
 
     async def _approval(self, approval: ApprovalHistory, name: str) -> Branch:

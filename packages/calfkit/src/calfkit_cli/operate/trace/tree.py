@@ -10,7 +10,7 @@ from calfkit_core.faults import ErrorReport
 
 Kind: TypeAlias = Literal[
     "agent", "turn", "step", "message", "call", "handoff", "approval", "gate",
-    "retry", "queue", "sleep", "fault", "resume",
+    "retry", "queue", "sleep", "defer", "fault", "resume",
 ]  # fmt: skip
 
 
