@@ -12,6 +12,7 @@ from calfkit import (
     Interactive,
     Messaging,
     NodeFaultError,
+    Retry,
     Worker,
     agent_tool,
 )
@@ -246,3 +247,27 @@ async def test_a_failed_frame_is_removed_after_a_week(broker, client, shop, live
     broker.now = lambda: now() + FAILED_FRAME_MEMORY
     async with Worker(client, refund_desk(shop)):
         await eventually(lambda: not entries())
+
+
+async def test_a_try_that_a_kill_cut_off_is_not_run_again(broker, client, doomed, shop):
+    hold, tries = Hold(), []
+
+    @agent_tool(repeat_safe=False, retry=Retry(first_delay=0.01), timeout=100)
+    async def refund() -> str:
+        tries.append(len(tries))
+        if len(tries) == 1:
+            raise OSError("The bank is down.")
+        return await hold("Paid.")
+
+    async with Worker(client, [shop.agent("desk", tool_call("refund"), tools=[refund])]):
+        async with doomed([refund]):
+            handle = await client.agent("desk").start("Go.", correlation_id="run")
+            await hold.reached()
+        hold.release()
+        await broker.clock.advance(101, 1)
+        await fault_of(handle)
+        handle = await resume(client)
+        await eventually(lambda: broker.logs["tool.refund.input", 0].end == 2)
+        async with Worker(client, [refund]):
+            assert (await fault_of(handle)).error_type == FaultTypes.DELIVERY_INTERRUPTED
+    assert len(tries) == 2

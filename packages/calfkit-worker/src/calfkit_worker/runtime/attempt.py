@@ -54,10 +54,6 @@ class Attempt:
         self._decider.is_cut_short = True
         self._permit.forgive_crash()
 
-    @property
-    def _is_last(self) -> bool:
-        return self._permit.earlier.crashes == MAX_ATTEMPTS - 1
-
     async def _finish_sending(self, entry: Entry) -> None:
         """Never decide twice: a crash may have come between an entry and its outputs."""
         report = entry.end and entry.end.report

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from calfkit_client import tracing
 from calfkit_core.faults import ErrorReport
-from calfkit_core.formats.wire import SignalMessage
+from calfkit_core.formats.wire import CallMessage, SignalMessage
 from calfkit_worker import telemetry
 from calfkit_worker.engine import endings
 from calfkit_worker.engine.entries import Ending, Entry
@@ -44,6 +44,8 @@ class Decider:
 
     async def decide(self, message: Input | None) -> Decided | None:
         frame, situation = self._frame, self._situation(message)
+        if self._node.is_leaf and frame.steps and isinstance(message, CallMessage):
+            return None  # A signal began its last try, and alone knows if a crash cut that off.
         stop = reason_to_stop(situation)
         if not self._is_moved_by(message) and (stop is None or frame.cancelled_at):
             return None
