@@ -54,7 +54,10 @@ class HostedNode:
     open_frames: FrameCount = field(default_factory=FrameCount)
     rooms: Mapping[str, Room] = field(default_factory=lambda: defaultdict(Room))
     """For large messages. Calls and replies each have one, so that a run can always go on."""
-    throttle: Throttle = field(default_factory=Throttle)
+
+    @cached_property
+    def throttle(self) -> Throttle:
+        return Throttle(self.services.max_workers)
 
     @cached_property
     def threads(self) -> Threads:

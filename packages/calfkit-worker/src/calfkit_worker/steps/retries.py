@@ -23,8 +23,10 @@ class Throttle:
     So a backlog does not stampede a provider. `listeners` hear of each change.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, slots: int) -> None:
+        self.slots = slots
         self.listeners: list[Callable[[], None]] = []
+        self.passed_at = -inf
         self._failures = 0
         self._failed_at = -inf
         self._until = -inf
@@ -55,6 +57,7 @@ class Throttle:
         self._tell()
 
     def passed(self, began: float) -> None:
+        self.passed_at = max(self.passed_at, began)
         if self._failures and began >= self._failed_at:
             self._failures, self._until, self._probe = 0, -inf, None
             self._tell()
@@ -76,6 +79,7 @@ class Try:
         self._now = now
         self._began = now()
         self._failures = frame.retry.attempt if frame.retry else 0
+        self._queued_for = _time_queued(frame.retry, throttle, self._began)
 
     def held_back(self) -> Retrying | None:
         policy, now, throttle = self._node.retry, self._now(), self._throttle
@@ -123,8 +127,16 @@ class Try:
 
     def _last_try(self, policy: Retry, now: float) -> float:
         if earlier := self._frame.retry:
-            return earlier.last_try or inf
+            return (earlier.last_try or inf) + self._queued_for
         return now + (policy.give_up_after or inf)
+
+
+def _time_queued(wait: Retrying | None, throttle: Throttle, now: float) -> float:
+    """The time behind others that were being served, which is no reason to give up."""
+    if wait is None:
+        return 0
+    since = wait.since if wait.reason == _HELD_BACK else wait.due
+    return now - since if throttle.passed_at > since else 0
 
 
 def _retry_after(report: ErrorReport) -> float:

@@ -24,10 +24,16 @@ class Timers:
         self._expire_approval = expire_approval
         self._sleeps_until = inf
         self._is_overtaken = asyncio.Event()
+        self._woken: dict[str, float] = {}
+        """The retries that have yet to take their step, each with when to signal it again."""
 
     def review(self, frame: Frame | None = None) -> None:
         """The due time of this frame, or of any, may have changed."""
-        if frame is None or any(timer.at < self._sleeps_until for timer in timers_of(frame)):
+        if (
+            frame is None
+            or self._woken.pop(frame.call.frame_id, None)
+            or any(timer.at < self._sleeps_until for timer in timers_of(frame))
+        ):
             self._is_overtaken.set()
 
     async def run(self) -> None:
@@ -54,9 +60,16 @@ class Timers:
             (frame_id, due), now = self._frames.next_due("retry"), self._waker.now()
             if due > now:
                 break
+            # No more than can run, or each pause would journal the whole backlog's wait again.
+            if len(self._woken) >= self._throttle.slots:
+                oldest, until = next(iter(self._woken.items()))
+                if until > now:
+                    return until
+                del self._woken[oldest]
             if until := self._throttle.holds_until(frame_id, now):
                 return until
-            self._frames.set_due(frame_id, "retry", now + control.SWEEP_INTERVAL)
+            self._woken[frame_id] = now + control.SWEEP_INTERVAL
+            self._frames.set_due(frame_id, "retry", self._woken[frame_id])
             if frame := self._frames.get(frame_id):
                 self._waker.signal_soon(frame.call.correlation_id, frame_id)
         return due
