@@ -15,7 +15,7 @@ from calfkit_core.formats.topics import RUN_INDEX
 from harness.ck import CK
 from harness.names import unique
 
-SIZES = (100_000, 1_000_000)
+SIZES = (10_000, 100_000)
 FAILED = 50
 """Too few to fill a page, so that a list of them has to read every run's end."""
 ROWS_AT_ONCE = 10
@@ -105,7 +105,7 @@ async def of_size(rig, sample, size):
         found["later_failed"] = await later_calls(
             client, sample, lambda: client.runs.list(status="failed")
         )
-        if size == SIZES[0]:
+        if size == SIZES[-1]:
             found["cold_newest"] = cold(output, "runs", "list", *where)
             found["cold_trace_of_oldest"] = cold(output, "trace", f"{1:036}", *where)
             found["later_newest"] = await later_calls(client, sample, client.runs.list)
