@@ -15,6 +15,7 @@ PARTS = [
     "streaming",
     "long_runs",
     "scaling",
+    "ordering",
     "restore",
     "sleeping",
     "conversations",

@@ -59,6 +59,8 @@ def test_page_agrees_with_the_code():
         "Handoffs": [limits.MAX_HANDOFFS],
         "Steps of one frame": [limits.MAX_STEPS_PER_FRAME],
         "Open frames of one node in one worker": [limits.MAX_OPEN_FRAMES],
+        "Records that wait for [their key](triggers.md#order) in one worker, while it reads on "
+        "for other keys": [limits.MAX_RECORDS_AHEAD],
         "Crashes during one step": [limits.MAX_ATTEMPTS],
         "Wait for running steps, at a stop or a rebalance": [host.DRAIN_SECONDS],
         "Records waiting in memory, for each partition of a topic": [

@@ -24,6 +24,9 @@ class Run:
     recovers: bool
     delay: float | None = None
     not_before: float | None = None
+    key: bytes | None = None
+    follows: list["Run"] = field(default_factory=list)
+    """Those of the earlier records with its key."""
     earliest_deadline: float | None = None
     cancel_asked: bool = False
     cancel_landed: float | None = None
@@ -114,6 +117,7 @@ class Ledger:
         self.seen["step repeated"] += any(turn.place == place for turn in self.turns.values())
         self.turns[name] = Turn(node, run, place)
         self.check((self.runs[run].not_before or 0) <= self._now(), "a wait takes its time", run)
+        self.check(all(each.outcomes for each in self.runs[run].follows), "key order", run)
         self.seen["delayed start"] += bool(self.runs[run].delay)
         known = self.journals.has_told(host, place)
         self.check(not known, "never decide twice", f"{name} decides {place} again")

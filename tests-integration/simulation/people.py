@@ -29,7 +29,7 @@ class Callers:
         self._clients = [world.client(self._host, inbox_topic=f"inbox{n}") for n in range(2)]
         for number in range(self._random.randint(1, 3)):
             self._spawn(self._run(f"run{number}"))
-        for _ in range(self._random.randint(1, 2) * world.has_tickets):
+        for _ in range(self._random.randint(2, 4) * world.has_tickets):
             self._spawn(self._raise_ticket())
         self._host.spawn(self._keep_approving())
 
@@ -88,10 +88,14 @@ class Callers:
         broker = self._world.broker
         await self._pause(1, 15)
         broker.create(TopicSpec(TICKETS, 2, 1, {}))
-        partition = self._random.choice(broker.partitions(TICKETS))
-        offset = broker.append(partition, b"customer", b"Help.")
+        number = self._random.choice([0, 0, 0, -1])
+        partition, key = broker.partitions(TICKETS)[number], b"customer %d" % number
+        offset = broker.append(partition, key, b"Help.")
         name = derive_id("triage", derive_id(*partition, offset, int(broker.now() * 1000)))
-        self._ledger.runs[name] = Run(None, False, self._random.random() < 0.6)
+        earlier = [run for run in self._ledger.runs.values() if run.key == key]
+        self._ledger.seen["waited for its key"] += not all(run.outcomes for run in earlier)
+        recovers = self._random.random() < 0.6
+        self._ledger.runs[name] = Run(None, False, recovers, key=key, follows=earlier)
         self._world.note("trigger", name)
 
     async def _follow(self, client, agent, name, *, retry):

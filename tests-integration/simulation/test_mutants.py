@@ -244,6 +244,22 @@ def fire_while_the_last_tick_runs(patch):
     patch(Ticker, "_follow", send_and_go_on)
 
 
+@caught_by("key order")
+def let_a_key_go_after_the_first_step(patch):
+    patch(Frame, "has_left_key", property(lambda self: self.has_ended or self.has_run))
+
+
+@caught_by("key order")
+def forget_who_holds_a_records_key_in_a_replay(patch):
+    restore = Journal.restore
+
+    async def without_holders(self, *args):
+        await restore(self, *args)
+        self._scratch.execute("DELETE FROM key_queues WHERE NOT waits")
+
+    patch(Journal, "restore", without_holders)
+
+
 @caught_by("resume only what failed")
 def resume_every_call_of_a_batch(patch):
     to_repeat = resuming._to_repeat

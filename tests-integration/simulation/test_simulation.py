@@ -19,7 +19,7 @@ FAULTS = [
 CONSEQUENCES = ["stale write", "step repeated", "tool repeated", "outcome sent again"]
 FEATURES = [
     *("consult", "handoff", "start joined", "chunked value", "dead letter"),
-    *("trigger", "trigger copied twice"),
+    *("trigger", "trigger copied twice", "waited for its key"),
     *("delayed start", "woke", "tick", "tick skipped", "tick after an outage"),
     *(
         "status 429",

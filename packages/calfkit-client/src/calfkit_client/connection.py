@@ -75,9 +75,9 @@ class Connection:
         self._loss = asyncio.Event()
         inbox_topic = settings.named_inbox or settings.own_inbox
         self.inbox = Inbox(transport, self.topics, inbox_topic, self._loss.set)
-        self._spreads = Spreads(transport, self.topics, timeout)
+        self.spreads = Spreads(transport, self.topics, timeout)
         self.dispatcher = Dispatcher(
-            transport, self.namespace, self.topics, self.directory, self.inbox, self._spreads
+            transport, self.namespace, self.topics, self.directory, self.inbox, self.spreads
         )
         self._upkeep: asyncio.Task[None] | None = None
         self._opening = asyncio.Lock()
@@ -130,7 +130,7 @@ class Connection:
         try:
             await asyncio.gather(
                 *(part.close() for part in parts),
-                self._spreads.close(),
+                self.spreads.close(),
                 self.token_keys.close(),
                 self.index.close(),
             )

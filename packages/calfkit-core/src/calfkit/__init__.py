@@ -52,6 +52,7 @@ if TYPE_CHECKING:
     )
     from calfkit_worker.config import ControlPlaneConfig, FanoutConfig
     from calfkit_worker.contract.actions import Sleep
+    from calfkit_worker.contract.triggers import Start
     from calfkit_worker.health import Health
     from calfkit_worker.lifecycle import LifecycleContext, ResourceSetupContext, ServingContext
     from calfkit_worker.nodes.agent.agent import Agent, StatelessAgent
@@ -115,6 +116,7 @@ else:
             "calfkit_worker.health": "Health",
             "calfkit_worker.lifecycle": "LifecycleContext ResourceSetupContext ServingContext",
             "calfkit_worker.contract.actions": "Sleep",
+            "calfkit_worker.contract.triggers": "Start",
             "calfkit_worker.nodes.agent.agent": "Agent StatelessAgent",
             "calfkit_worker.nodes.agent.backend_agent": "BackendAgent",
             "calfkit_worker.nodes.consumer": "ConsumerFn ConsumerNode consumer",
@@ -196,6 +198,7 @@ __all__ = [
     "Schedule",
     "ServingContext",
     "Sleep",
+    "Start",
     "StatelessAgent",
     "ToolAllowlist",
     "ToolCall",

@@ -22,6 +22,7 @@ MAX_CALLS_PER_TURN = 256
 MAX_BAD_TURNS = 3
 MAX_STEPS_PER_FRAME = 100_000
 MAX_OPEN_FRAMES = 50_000
+MAX_RECORDS_AHEAD = 10_000
 MAX_ATTEMPTS = 3
 FAILED_FRAME_MEMORY = 7 * 24 * 3600.0
 MAX_DELAY_DAYS = 3650
@@ -58,6 +59,12 @@ def _check(pattern: re.Pattern[str], name: str, what: str, rule: str) -> str:
     if not isinstance(name, str) or not pattern.fullmatch(name):
         raise ValueError(f"{name!r:.80} is not a valid {what}. Use {rule} (ASCII only).")
     return name
+
+
+def check_flag(name: str, value: bool) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name}= is True or False, not {value!r:.80}.")
+    return value
 
 
 def check_correlation_id(value: str) -> str:

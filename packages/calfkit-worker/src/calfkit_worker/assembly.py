@@ -106,6 +106,7 @@ async def _connected(
         outbox=outbox,
         indexer=Indexer(connection, outbox, problems),
         control=RunControl(connection, retry, problems),
+        spreads=connection.spreads,
         presence=Presence(elsewhere, plan.control_plane, retry, problems, plan.name),
         quarantine=Quarantine(),
         fanout=plan.fanout,

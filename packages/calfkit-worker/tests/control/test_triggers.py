@@ -216,7 +216,7 @@ async def test_backlog_stays_on_its_topic_while_the_runs_are_stuck(
         direct = request.messages[0].content == "Direct"
         return "Over." if direct or results_in(request) else tool_call("refund", amount=1)
 
-    desk = desk_with(script, tools=[refund])
+    desk = desk_with(script, tools=[refund], ordered=False)
     async with MemoryMesh(desk, sink) as client:
         await file(client, *range(60))
         await eventually(lambda: len(desk.requests) >= 8)
@@ -233,7 +233,10 @@ async def test_runs_that_wait_for_a_person_do_not_hold_the_topic_back_and_can_be
     monkeypatch.setattr("calfkit_worker.runtime.hosted_node.HostedNode.buffer_size", 2)
     monkeypatch.setattr("calfkit_worker.triggers.forwarder._SLICE", 2)
     desk = desk_with(
-        lambda _: tool_call("refund", amount=1), tools=[refund], permission=Interactive()
+        lambda _: tool_call("refund", amount=1),
+        tools=[refund],
+        permission=Interactive(),
+        ordered=False,
     )
     async with MemoryMesh(desk, sink) as client:
         await file(client, *range(8))

@@ -78,7 +78,7 @@ class NamespacedTransport:
     async def send(
         self,
         topic: str,
-        key: bytes,
+        key: bytes | None,
         value: bytes | None,
         *,
         partition: int | None = None,

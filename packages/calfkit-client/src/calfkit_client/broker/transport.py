@@ -213,7 +213,7 @@ class Transport(Protocol):
     async def send(
         self,
         topic: str,
-        key: bytes,
+        key: bytes | None,
         value: bytes | None,
         *,
         partition: int | None = None,

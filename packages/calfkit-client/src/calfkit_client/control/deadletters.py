@@ -34,6 +34,8 @@ class Origin(Versioned):
     key: str | None = Field(default=None, pattern="^([0-9a-f]{2})*$")
     namespace: str | None = None
     """That of the node which took it from a public topic."""
+    home: int | None = None
+    """The partition of that node's input which keeps the order of its key."""
 
     def derive_id(self, *parts: str | int) -> str:
         """Namespaces that read the same record each make ids of their own from it."""
@@ -111,8 +113,11 @@ async def replay(transport: Transport, letter: DeadLetter) -> None:
     headers = [*producers_headers(record), (REPLAY_HEADER, new_id().encode())]
     if cause.origin.topic != cause.replay_to:
         headers.append((ORIGIN_HEADER, cause.origin.encode()))
-    # A turn must go to the partition that has its conversation.
-    partition = cause.origin.partition if _is_turn(record) else None
+    # A turn must go to the partition that has its conversation, and a record to that of its key.
+    partition = cause.origin.partition if _is_turn(record) else cause.origin.home
+    info = (await transport.describe([cause.replay_to])).get(cause.replay_to)
+    if info and partition is not None and partition >= info.partitions:
+        partition = None  # The topic was made anew, and smaller.
     key = record.key or b""
     await send_value(
         transport, cause.replay_to, key, record.value, partition=partition, headers=headers

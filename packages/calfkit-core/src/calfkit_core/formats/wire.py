@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, TypeAlias
 
-from pydantic import AfterValidator, Field, ValidationError
+from pydantic import AfterValidator, ConfigDict, Field, ValidationError
 
 from calfkit_core.budget import Budget, Share, Spend
 from calfkit_core.content.parts import ContentPart, adapter_for, explain
@@ -98,6 +98,36 @@ class ConversationRef(Frozen):
     id: str
     action: Literal["read", "erase"] | None = None
     follows: bool | None = Field(default=None, description="Hand it to whoever answered last.")
+    is_relayed: bool | None = Field(
+        default=None, description="It is a turn though no root: a record's frame waits for it."
+    )
+
+
+class KeptRecord(Frozen):
+    """A record as it was in a node's input."""
+
+    model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
+
+    value: bytes
+    headers: list[tuple[str, bytes]]
+
+
+class Trigger(Frozen):
+    """What a call has of the record, in a subscribed topic, that started its run."""
+
+    model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
+
+    key: bytes | None = None
+    is_ordered: bool | None = Field(
+        default=None, description="The frame holds `key` until it ends."
+    )
+    record: KeptRecord | None = Field(default=None, description="For a prompt or a dead letter.")
+    is_unread: bool | None = Field(default=None, description="`prompt_from` has yet to see it.")
+    conversation: str | None = Field(default=None, description="It is handed to this. Version 2.")
+    partition: int | None = Field(default=None, ge=0, description="That has the conversation.")
+    published_to: Topic | None = Field(
+        default=None, description="Where the frame that handed the run over will publish."
+    )
 
 
 class RunStart(Frozen):
@@ -132,6 +162,7 @@ class CallMessage(Envelope):
     callers: list[FrameRef] = Field(default_factory=list)
     handoffs: int | None = None
     conversation: ConversationRef | None = Field(default=None, description="In a root, version 2.")
+    trigger: Trigger | None = None
     start: RunStart | None = Field(default=None, description="Set by a run's first node.")
 
     route: str | None = None
@@ -170,7 +201,21 @@ class CallMessage(Envelope):
     def turn_of(self) -> str | None:
         """The conversation that it adds to. An agent that a turn is handed to keeps none."""
         ref = self.conversation
-        return ref.id if ref and self.is_root and not ref.action else None
+        return ref.id if ref and (self.is_root or ref.is_relayed) and not ref.action else None
+
+    @property
+    def is_unread(self) -> bool:
+        """Whether it is empty until `prompt_from` has read its record."""
+        return bool(self.trigger and self.trigger.is_unread)
+
+    @property
+    def relays_to(self) -> str | None:
+        """The conversation in which its record is to run, while this frame holds the key."""
+        return self.trigger.conversation if self.trigger else None
+
+    @property
+    def is_ordered(self) -> bool:
+        return bool(self.trigger and self.trigger.is_ordered)
 
     @property
     def action(self) -> Literal["read", "erase"] | None:

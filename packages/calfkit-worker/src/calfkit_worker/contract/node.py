@@ -14,7 +14,7 @@ from calfkit_core.exceptions import NodeFaultError
 from calfkit_core.faults import ErrorReport, FaultTypes, report_exception
 from calfkit_core.formats.rows import ToolBinding
 from calfkit_core.formats.topics import NodeTopics
-from calfkit_core.formats.wire import CallMessage, ToolCallRef
+from calfkit_core.formats.wire import CallMessage, ReplyMessage, ToolCallRef
 from calfkit_core.permissions import PermissionPolicy
 from calfkit_core.retry import Retry
 from calfkit_worker.contract.actions import Request
@@ -67,6 +67,9 @@ class Node(ABC):
     """It is called at each tick of this."""
     permission: PermissionPolicy | None = None
     prompt_from: Callable[[TriggerRecord], Any] | None = None
+    ordered = True
+    """The records of its subscribed topics that share a key run one after another."""
+    publish_as: Callable[[Any], Any] | None = None
 
     def __init__(self, definition: Definition) -> None:
         self.definition = definition
@@ -106,7 +109,7 @@ class Node(ABC):
 
     def is_repeat_safe(self, call: CallMessage) -> bool:
         """Whether this call may run again after a worker stopped during it."""
-        return self.repeat_safe
+        return self.repeat_safe or bool(call.relays_to)
 
     def may_call(self, request: Request) -> bool:
         """Whether it still has the tool of a call, which may have waited through a deploy."""
@@ -128,9 +131,11 @@ class Node(ABC):
 
         A node that makes calls cannot use the run's id: a consult that came back would deadlock.
         """
+        if call.is_ordered and call.trigger and call.trigger.key:
+            return f"\n{call.trigger.key.hex()}"  # No id of a run or a conversation begins so.
         if self.is_leaf:
             return None if self.parallel else call.correlation_id
-        return call.conversation.id if call.conversation and call.is_root else None
+        return call.conversation.id if call.conversation and (call.turn_of or call.action) else None
 
     def withholds_text(self) -> bool:
         """Whether its caller may see no model's words but the output, not even a callee's."""
@@ -156,6 +161,10 @@ class Node(ABC):
 
     def record_output(self, ctx: SeamContext, parts: list[ContentPart]) -> None:  # noqa: B027
         """Bring the state into line with an output that came from a seam."""
+
+    async def plain_record(self, ctx: SeamContext, reply: ReplyMessage) -> bytes | None:
+        """Return what `publish_as` makes of an output."""
+        return None
 
     def record_results(self, results: list[ToolCallResult]) -> list[RawMessage]:
         """Make the messages that answer these calls of a model's."""

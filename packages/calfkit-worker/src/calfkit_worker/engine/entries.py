@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, TypeAlias
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from calfkit_core.budget import Budget, Spend
 from calfkit_core.content.history import History
@@ -81,6 +81,15 @@ class Rewind(Frozen):
     extras: Extras | None = None
 
 
+class Plain(Frozen):
+    """What `publish_as` made of an output, or why it could not. With neither, it skipped it."""
+
+    model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
+
+    value: bytes | None = None
+    failure: ErrorReport | None = None
+
+
 class Ending(Frozen):
     """An output, a fault, or the topic that takes the frame over. With none, it was declined."""
 
@@ -91,6 +100,7 @@ class Ending(Frozen):
     deferred: Deferral | None = Field(default=None, description="Someone else is to answer.")
     kept_until: float | None = Field(default=None, description="It can be resumed until then.")
     rewind: Rewind | None = None
+    plain: Plain | None = Field(default=None, description="Version 2.")
     wants_budget: bool | None = Field(default=None, description="With more, it would go on.")
 
     @property
@@ -147,6 +157,7 @@ class Entry(EntryHead):
     answers: dict[str, Answer] | None = None
 
     queued: bool | None = Field(default=None, description="It waits for its key. Version 2.")
+    prompted: bool | None = Field(default=None, description="`call` is now filled. Version 2.")
     retry: Retrying | None = Field(default=None, description="Version 2.")
     sleep: Sleeping | None = Field(default=None, description="Version 2.")
     asleep: str | None = Field(default=None, description="A call whose callee has gone to sleep.")

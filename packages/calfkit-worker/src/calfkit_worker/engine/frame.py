@@ -113,7 +113,7 @@ class Frame:
         if entry.step == 0:
             self.first_start_id = self.call.start_id
         self.retry, self.sleep = entry.retry, entry.sleep
-        self.idle_steps += bool(entry.retry or entry.queued or entry.sleep)
+        self.idle_steps += bool(entry.retry or entry.queued or entry.sleep or entry.prompted)
         self.has_run |= bool(entry.sleep and entry.sleep.then)
         self.asleep = {i for i in self.sent if i in self.asleep or i == entry.asleep}
         still_out = self.sent.keys() - (entry.sent or {}).keys()
@@ -201,6 +201,8 @@ class Frame:
         }
         if self.is_asleep:
             waits.add((Wait.SLEEP, self.call.turn_of or ""))
+        elif any(self.batch[call_id].hands_over for call_id in self.sent):
+            waits.add((Wait.HANDOFF, ""))
         return waits | {(Wait.PERSON, approval_id) for approval_id in self.approvals()}
 
     def is_early(self, now: float) -> bool:
@@ -221,7 +223,7 @@ class Frame:
         if self.call.conversation is None:
             return self.cancelled_at + CANCEL_MEMORY
         # The next turn waits for this one, and this one for an agent that it was handed to.
-        return self.cancelled_at + LATE_ANSWER_PATIENCE / (1 if self.call.is_root else 2)
+        return self.cancelled_at + LATE_ANSWER_PATIENCE / (1 if self.call.turn_of else 2)
 
     @property
     def kept_until(self) -> float | None:
@@ -230,6 +232,11 @@ class Frame:
     @property
     def has_ended(self) -> bool:
         return self.status in (Status.FAILED, Status.CLOSED)
+
+    @property
+    def has_left_key(self) -> bool:
+        """A cancelled record does not keep the next waiting for a tool that may never answer."""
+        return self.has_ended or bool(self.end and self.call.is_ordered)
 
     def ends_run(self, *, publishes: bool) -> bool:
         """Whether nothing of the run outlives this closed frame, so that a cancel can be dropped.

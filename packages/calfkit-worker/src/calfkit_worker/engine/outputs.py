@@ -9,7 +9,15 @@ from calfkit_core.budget import Share
 from calfkit_core.faults import FrameRef
 from calfkit_core.formats import wire
 from calfkit_core.formats.rows import ApprovalRow
-from calfkit_core.formats.wire import Address, CallMessage, ReplyMessage, SignalMessage
+from calfkit_core.formats.wire import (
+    Address,
+    CallMessage,
+    ConversationRef,
+    ReplyMessage,
+    SignalMessage,
+    Trigger,
+)
+from calfkit_worker.contract.actions import Answer
 from calfkit_worker.contract.node import Node
 from calfkit_worker.engine import shares, turns
 from calfkit_worker.engine.entries import Entry, Terms
@@ -60,13 +68,18 @@ def outputs_of(node: Node, partition: int, frame: Frame, entry: Entry) -> Output
         unwanted = {"state": None} if not call.wants_state else {}
         outputs.reply = whole.model_copy(update=unwanted | ({} if call.is_root else {"deps": None}))
         copy = whole.model_copy(update={"deps": None}) if node.is_leaf else whole
-        published = None if handed or call.action else node.publish_topic
-        topics = {published, call.also_to} - {call.reply_to and call.reply_to.topic}
         if not end.wants_budget:  # Its output may yet come.
-            outputs.copies = [(topic, copy) for topic in sorted(filter(None, topics))]
+            outputs.copies = [(topic, copy) for topic in public_topics(node, call, handed)]
     elif not end or end.deferred:
         outputs.notice = _notice(node, frame, entry)
     return outputs
+
+
+def public_topics(node: Node, call: CallMessage, handed: Answer | None) -> list[str]:
+    """Where a frame's ending goes, apart from its reply."""
+    published = None if handed or call.action else node.publish_topic
+    others = {call.reply_to and call.reply_to.topic, call.trigger and call.trigger.published_to}
+    return sorted(filter(None, {published, call.also_to} - others))
 
 
 def _notice(node: Node, frame: Frame, entry: Entry) -> SignalMessage | None:
@@ -157,17 +170,29 @@ def _call(
         trace=trace or call.trace,
     )
     if request.hands_over:
-        made = made.model_copy(update=_as_successor(call))
+        made = made.model_copy(update=_as_successor(node, call))
     if (kept := terms.resumes) is None:
         return Address(topic=request.topic or "", partition=terms.partition), made
     made = made.model_copy(update={"body": None, "state": None, "deps": {}})
     return kept, made.model_copy(update={"frame_id": kept.frame_id, "resumes": True})
 
 
-def _as_successor(call: CallMessage) -> dict[str, object]:
+def _as_successor(node: Node, call: CallMessage) -> dict[str, object]:
     """It speaks to the run's caller in the frame's place, as after any other handoff."""
-    same = {name: getattr(call, name) for name in ("callers", "withholds_text", "conversation")}
-    return same | {"handoffs": (call.handoffs or 0) + 1}
+    same: dict[str, object] = {"callers": call.callers, "withholds_text": call.withholds_text}
+    if call.trigger:
+        same["trigger"] = _passed_on(call.trigger, node.publish_topic if call.is_root else None)
+    if call.relays_to:
+        turn = ConversationRef(id=call.relays_to, is_relayed=True)
+        asked = {"body": call.body, "emitter_node_id": None, "emitter_node_kind": None}
+        return same | asked | {"v": 2, "conversation": turn}
+    conversation = call.conversation and ConversationRef(id=call.conversation.id)
+    return same | {"conversation": conversation, "handoffs": (call.handoffs or 0) + 1}
+
+
+def _passed_on(trigger: Trigger, published_to: str | None) -> Trigger:
+    """The next node publishes under the record's key, but neither holds it nor has the record."""
+    return Trigger(key=trigger.key, published_to=published_to or trigger.published_to)
 
 
 def _handoff(node: Node, frame: Frame, entry: Entry) -> CallMessage:
@@ -179,6 +204,7 @@ def _handoff(node: Node, frame: Frame, entry: Entry) -> CallMessage:
         "emitter_node_kind": node.kind,
         "handoffs": (call.handoffs or 0) + 1,
         "start": start_of(node, call, entry.stamp.timing.began) if entry.stamp else call.start,
+        "trigger": call.trigger and _passed_on(call.trigger, None),
         "route": None,
         "body": None,
         "approved": None,

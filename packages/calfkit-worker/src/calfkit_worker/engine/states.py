@@ -34,6 +34,8 @@ class Wait(StrEnum):
     PERSON = auto()
     OUTSIDE = auto()
     """The answer to a deferred call."""
+    HANDOFF = auto()
+    """Its callee has taken the run over."""
     KEY = auto()
     TIME = auto()
     SLEEP = auto()
@@ -46,6 +48,8 @@ class Move(Enum):
 
     QUEUE = auto()
     """Another frame holds its key, or it is a turn that is resumed and must take it again."""
+    PROMPT = auto()
+    """It has waited for its key, and `prompt_from` has now read its record."""
     CALL = auto()
     """The body made calls, of which some are sent or wait for a person."""
     GO_ON = auto()
@@ -71,6 +75,7 @@ class Move(Enum):
 _AFTER_A_STEP = {
     Move.CALL: Status.WAITING,
     Move.GO_ON: Status.RUNNING,
+    Move.PROMPT: Status.RUNNING,
     Move.RETRY: Status.WAITING,
     Move.SLEEP: Status.ASLEEP,
     Move.END: Status.CLOSED,
@@ -114,6 +119,8 @@ def move_of(entry: Entry, *, calls_out: bool, parked: bool) -> Move:
         return Move.FAIL if entry.end.report else Move.END
     if entry.queued:
         return Move.QUEUE
+    if entry.prompted:
+        return Move.PROMPT
     if entry.retry:
         return Move.RETRY
     if entry.sleep:

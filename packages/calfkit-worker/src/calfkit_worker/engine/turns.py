@@ -13,6 +13,7 @@ from calfkit_core.content.parts import retry_text_part
 from calfkit_core.content.state import State
 from calfkit_core.faults import FaultTypes
 from calfkit_core.formats.topics import NodeTopics, agent_input
+from calfkit_core.formats.wire import CallMessage
 from calfkit_worker.contract.actions import Answer, Batch, Request
 from calfkit_worker.contract.context import SeamContext, ToolCallResult, result_of, step_of
 from calfkit_worker.contract.node import Node
@@ -29,6 +30,12 @@ _CUT_OFF = (
 _NOT_RUN = "This call was not run: the turn ended first."
 _IN_DOUBT = "The turn ended before this call did. It may or may not have taken effect."
 _MAY_HAVE_ACTED = " Some of what was asked may have been done."
+
+
+def stays_open(node: Node, call: CallMessage) -> bool:
+    """Whether a frame outlasts its handoff: to keep a turn, to hold a key or to publish."""
+    is_published_here = call.trigger and call.is_root and node.publish_as
+    return bool(call.turn_of or call.is_ordered or is_published_here)
 
 
 def hand_over(topic: str) -> Batch:
@@ -80,7 +87,7 @@ def turn_of(node: Node, frame: Frame, now: float) -> Turn:
         at=now,
         attempt=call.attempt,
         inboxes=[call.inbox] if call.inbox else [],
-        has_peers=frame.has_peers or None,
+        has_peers=frame.has_peers or not call.is_root or None,
         is_kept=bool(frame.kept_until) or None,
     )
     return turn.model_copy(update=changes)
@@ -107,7 +114,7 @@ def _closing(node: Node, frame: Frame) -> list[Cell]:
         return []
     results = [result for call_id in frame.batch if (result := _result(frame, call_id))]
     messages = node.record_results(results) if has_open_calls and results else []
-    if frame.call.is_root:
+    if frame.call.turn_of:
         how = "was cancelled" if frame.cancelled_at else "failed"
         doubt = _MAY_HAVE_ACTED if _has_unseen_work(frame) else ""
         messages.append(transcript.answer(f"[This turn {how} before I answered.{doubt}]", None))

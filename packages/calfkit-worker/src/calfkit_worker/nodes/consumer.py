@@ -93,24 +93,29 @@ class _Consumer(Node):
         self._output_type = output_type
 
     async def body(self, ctx: SeamContext) -> None:
-        call = step_of(ctx).call
         reply = ctx.payload if isinstance(ctx.payload, ReplyMessage) else None
-        answered = reply is not None and reply.report is None
-        parts = reply.parts if reply else []
-        seen: ConsumerContext[Any] = ConsumerContext(
-            output=read_output(parts, self._output_type) if answered else None,
-            output_parts=parts,
-            fault=reply.report if reply else None,
-            state=_ReadOnlyState(**dict(ctx.state)),
-            state_elided=bool(reply and reply.state_elided),
-            correlation_id=ctx.correlation_id,
-            idempotency_key=ctx.idempotency_key,
-            emitter_node_id=call.emitter_node_id,
-            emitter_node_kind=call.emitter_node_kind,
-            deps=ctx.deps,
-            resources=ctx.resources,
-        )
-        await call_user(self._consume, seen)
+        await call_user(self._consume, observed(ctx, reply, self._output_type))
+
+
+def observed(
+    ctx: SeamContext, reply: ReplyMessage | None, output_type: Any
+) -> ConsumerContext[Any]:
+    """Show a reply, or some other message, with the state and the deps of `ctx`."""
+    answered = reply is not None and reply.report is None
+    parts, emitter = reply.parts if reply else [], reply or step_of(ctx).call
+    return ConsumerContext(
+        output=read_output(parts, output_type) if answered else None,
+        output_parts=parts,
+        fault=reply.report if reply else None,
+        state=_ReadOnlyState(**dict(ctx.state)),
+        state_elided=bool(reply and reply.state_elided),
+        correlation_id=ctx.correlation_id,
+        idempotency_key=ctx.idempotency_key,
+        emitter_node_id=emitter.emitter_node_id,
+        emitter_node_kind=emitter.emitter_node_kind,
+        deps=ctx.deps,
+        resources=ctx.resources,
+    )
 
 
 def consumer(

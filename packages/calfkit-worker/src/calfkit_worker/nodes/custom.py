@@ -11,6 +11,7 @@ from typing_extensions import TypeVar
 from calfkit_core.content.parts import adapter_for, explain
 from calfkit_core.exceptions import RegistryConfigError, fault
 from calfkit_core.faults import FaultTypes
+from calfkit_core.limits import check_flag
 from calfkit_worker.contract.actions import Next
 from calfkit_worker.contract.context import SeamContext, step_of
 from calfkit_worker.contract.node import Node
@@ -86,6 +87,7 @@ class NodeDef(BaseNodeDef, Generic[OutputT]):
         node_id: str,
         subscribe_topics: str | Iterable[str] | None,
         publish_topic: str | None = None,
+        ordered: bool = True,
         before_node: Seams = None,
         after_node: Seams = None,
         on_node_error: Seams = None,
@@ -93,7 +95,7 @@ class NodeDef(BaseNodeDef, Generic[OutputT]):
     ) -> None:
         super().__init__(node_id, subscribe_topics, publish_topic)
         self._define(
-            _CustomNode(self, self._routes),
+            _CustomNode(self, self._routes, ordered=ordered),
             before_node=before_node,
             after_node=after_node,
             on_node_error=on_node_error,
@@ -109,8 +111,11 @@ class _CustomNode(Node):
     kind = "node"
     definition: NodeDef
 
-    def __init__(self, definition: NodeDef, routes: Mapping[str, tuple[str, Any]]) -> None:
+    def __init__(
+        self, definition: NodeDef, routes: Mapping[str, tuple[str, Any]], *, ordered: bool
+    ) -> None:
         super().__init__(definition)
+        self.ordered = check_flag("ordered", ordered)
         self._routes = routes
 
     async def body(self, ctx: SeamContext) -> Any:

@@ -1,6 +1,7 @@
 """Takes one input through its frame: decide, journal, send, and again while the frame is ready."""
 
 from calfkit_core.faults import FaultTypes
+from calfkit_core.formats.wire import CallMessage
 from calfkit_core.limits import MAX_ATTEMPTS
 from calfkit_worker.engine import endings
 from calfkit_worker.engine.entries import Entry
@@ -66,6 +67,8 @@ class Attempt:
 
     async def _revisit(self, message: Input | None) -> bool:
         """Return whether this input changed a frame that had ended."""
+        if isinstance(message, CallMessage) and self._frame.is_resumed_by(message):
+            await self._parts.waits.keys.wait_to_resume(self._frame)
         source, now = self._delivery.source, self._now()
         if not (entry := resuming.entry_for(self._node, self._frame, source, message, now)):
             return False

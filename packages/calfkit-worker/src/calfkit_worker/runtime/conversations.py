@@ -217,7 +217,8 @@ class ConversationKeeper:
     async def _drop_frames_of(self, run: str) -> None:
         """Drop what this node keeps of a turn of another's conversation."""
         frames = self._journal.frames
-        callees = [i for i in frames.of_run(run) if (f := frames.get(i)) and not f.call.is_root]
+        calls = [frame.call for frame in map(frames.get, frames.of_run(run)) if frame]
+        callees = [call.frame_id for call in calls if call.relays_to or not call.is_root]
         for frame_id in callees:
             await self._drop_kept(frame_id)
         if callees:

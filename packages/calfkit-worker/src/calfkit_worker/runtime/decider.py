@@ -12,7 +12,7 @@ from calfkit_worker.engine import endings
 from calfkit_worker.engine.entries import Ending, Entry
 from calfkit_worker.engine.frame import Frame
 from calfkit_worker.engine.states import Input, Situation, Status, reason_to_refuse, reason_to_stop
-from calfkit_worker.runtime.intake import Delivery, prompt_of
+from calfkit_worker.runtime.intake import Delivery
 from calfkit_worker.runtime.parts import PartitionParts
 from calfkit_worker.runtime.permit import Permit
 from calfkit_worker.runtime.step_clock import StepClock
@@ -112,10 +112,9 @@ class Decider:
                 raise asyncio.CancelledError
 
         if frame.status is Status.NEW:
-            if self._delivery.is_trigger and not self._node.is_leaf:
-                await self._permit.enter_async_context(self._hosted.open_frames.room_for_one())
             if not await self._parts.waits.keys.wait_for_turn(frame, self._delivery.record.offset):
                 return (step := self.new_step()), step.queue()
+            await self._wait_for_room()
         elif frame.sleep and not self._parts.waits.keys.take_on_waking(frame):
             return (step := self.new_step()), step.queue()
         if decided := await self._open_conversation(message):
@@ -124,11 +123,12 @@ class Decider:
         if stop := reason_to_stop(self._situation(message)):
             return self.halt(message, stop)
         with self._services.quarantine.stalls.during_step(self._node.name):
-            if frame.status is Status.NEW and self._delivery.needs_prompt:
-                prompt = await prompt_of(self._node, self._delivery)
+            if frame.call.is_unread:
+                call = await self._parts.prompter.read(frame.call)
                 raise_if_cut_short()
-                if not await self._use_prompt(prompt):
-                    return None
+                if not (frame.status is Status.NEW and isinstance(call, CallMessage)):
+                    return self._after_prompt(call)
+                frame.call = call
             step = self.new_step()
             try:
                 entry = await self._traced(step, message, raise_if_cut_short)
@@ -136,6 +136,13 @@ class Decider:
                 self.may_have_acted |= step.step_state.may_have_acted
         raise_if_cut_short()  # User code can swallow a cancel.
         return step, entry
+
+    async def _wait_for_room(self) -> None:
+        if not self._delivery.is_trigger or self._node.is_leaf:
+            return
+        # The frames that fill a node may be the very ones that wait for this one's key.
+        if not self._parts.journal.keys.has_company(self._frame.call.frame_id):
+            await self._permit.enter_async_context(self._hosted.open_frames.room_for_one())
 
     async def _open_conversation(self, message: Input | None) -> Decided | None:
         call, keeper = self._frame.call, self._parts.conversations
@@ -149,17 +156,13 @@ class Decider:
         report = await keeper.open_turn(self._frame) if is_unopened else None
         return self.halt(message, report) if report else None
 
-    async def _use_prompt(self, prompt: object) -> bool:
-        """Return whether the record starts a run."""
-        if isinstance(prompt, ErrorReport):
-            record, replay_to = self._delivery.record, self._delivery.replay_to
-            await self._services.outbox.dead_letter(self._node.name, prompt, record, replay_to)
-            await self._services.indexer.refuse(
-                self._node, record.partition, self._frame.call, prompt
-            )
-            return False
-        self._frame.call = self._frame.call.model_copy(update={"body": prompt})
-        return prompt is not None
+    def _after_prompt(self, call: CallMessage | ErrorReport | None) -> Decided | None:
+        step = self.new_step()
+        if isinstance(call, ErrorReport):
+            return step, step.halt(None, call, may_resume=False)
+        if call:
+            return step, step.fill(call)
+        return None if self._frame.status is Status.NEW else (step, step.finish(Ending()))
 
     async def _traced(
         self, step: Step, message: Input | None, raise_if_cut_short: Callable[[], None]

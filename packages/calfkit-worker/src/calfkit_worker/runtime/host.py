@@ -7,6 +7,7 @@ from contextlib import suppress
 from functools import partial
 
 from calfkit_client.broker.transport import Jump, Membership, Record, TopicPartition
+from calfkit_core import limits
 from calfkit_core.exceptions import CalfkitError, MissingTopicsError
 from calfkit_core.faults import ErrorReport, FaultTypes
 from calfkit_core.polling import poll
@@ -52,7 +53,11 @@ class NodeHost:
         return self._setbacks.is_hopeless
 
     def load(self) -> int:
-        return sum(partition.load for partition in self._partitions.values())
+        """While slots are free, what waits for its key must not keep other keys from being read."""
+        load = sum(partition.load for partition in self._partitions.values())
+        held_back = sum(partition.held_back for partition in self._partitions.values())
+        reads_ahead = self.hosted.pool.has_free_slot and held_back < limits.MAX_RECORDS_AHEAD
+        return load - held_back if reads_ahead else load
 
     def serving(self) -> list[OwnedPartition]:
         return [partition for partition in self._partitions.values() if partition.is_serving]

@@ -10,6 +10,7 @@ from calfkit_client.broker.pieces import Room
 from calfkit_client.broker.provisioning import Topics
 from calfkit_client.broker.retry import BrokerRetry
 from calfkit_client.broker.transport import Transport
+from calfkit_client.tables.spreads import Spreads
 from calfkit_core.formats.namespace import Namespace
 from calfkit_worker.config import FanoutConfig
 from calfkit_worker.contract.node import Node
@@ -35,6 +36,7 @@ class Services:
     outbox: Outbox
     indexer: Indexer
     control: RunControl
+    spreads: Spreads
     presence: Presence
     quarantine: Quarantine
     fanout: FanoutConfig

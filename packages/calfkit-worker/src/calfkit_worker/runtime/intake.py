@@ -1,7 +1,6 @@
 """Reads a record as an input for one node."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from pydantic_core import to_jsonable_python
 
@@ -11,22 +10,21 @@ from calfkit_client.control.deadletters import (
     ORIGIN_HEADER,
     REPLAY_HEADER,
     Origin,
-    producers_headers,
 )
 from calfkit_core.content.files import prompt_in, words_of
 from calfkit_core.content.parts import value_of
-from calfkit_core.faults import ErrorReport, FaultTypes, report_exception
+from calfkit_core.faults import ErrorReport, FaultTypes
 from calfkit_core.formats import wire
 from calfkit_core.formats.pieces import is_head
 from calfkit_core.formats.wire import Address, CallMessage, ReplyMessage, SignalMessage, WireMessage
 from calfkit_core.ids import derive_id
-from calfkit_core.values import check_message_depth, json_value
+from calfkit_core.values import check_message_depth
 from calfkit_worker.contract.node import Node
-from calfkit_worker.contract.triggers import TriggerRecord
 from calfkit_worker.engine.entries import Source, SourceTopic
 from calfkit_worker.engine.index_rows import start_of
 from calfkit_worker.engine.states import Input
-from calfkit_worker.user_code import call_user, is_failure
+from calfkit_worker.streams import plain_records
+from calfkit_worker.streams.records import triggered_by
 
 
 @dataclass(slots=True)
@@ -37,8 +35,6 @@ class Delivery:
     record: Record
     message: Input | None = None
     problem: ErrorReport | None = None
-    needs_prompt: bool = False
-    """The call is empty until `prompt_from` has read the record."""
     has_run: bool = False
     """The call is made again for a resume, and may have taken effect before."""
 
@@ -56,13 +52,6 @@ class Delivery:
         """Where a dead letter of it can be replayed. A reply is of no use a second time."""
         return self.record.topic if self.topic == "input" else None
 
-    def as_trigger(self) -> TriggerRecord:
-        origin = Origin.of(self.record)
-        key = None if origin.key is None else bytes.fromhex(origin.key)
-        headers = {name: value or b"" for name, value in producers_headers(self.record)}
-        where = origin.topic, origin.partition, origin.offset, origin.timestamp
-        return TriggerRecord(*where, key, self.record.value or b"", headers)
-
 
 def read(node: Node, topic: SourceTopic, record: Record) -> Delivery:
     delivery = Delivery(topic, record)
@@ -78,6 +67,9 @@ def read(node: Node, topic: SourceTopic, record: Record) -> Delivery:
         message, reason = None, str(error)
     else:
         reason = f"a {message.kind} does not belong on this topic"
+    if is_plain := forwarded and plain_records.is_plain(record):
+        message = plain_records.as_reply(record) if node.only_observes else None
+        reason = "it was written by publish_as"
 
     if topic == "returns":
         if isinstance(message, ReplyMessage | SignalMessage):
@@ -86,13 +78,14 @@ def read(node: Node, topic: SourceTopic, record: Record) -> Delivery:
             delivery.message = wire.unreadable_reply(record.value, reason)
             delivery.problem = _undecodable(reason)
     elif message and node.only_observes:
-        delivery.message = _observed(message, record)
+        seen = _observed(message, record)
+        delivery.message = triggered_by(node, seen, record) if forwarded else seen
     elif isinstance(message, CallMessage):
         delivery.message = message
-    elif forwarded and node.prompt_from and not _is_our_own(record):
-        delivery.message, delivery.needs_prompt = _triggered(node, record), True
-    elif forwarded and isinstance(message, ReplyMessage):
-        delivery.message = None if message.report else _chained(node, message, record)
+    elif forwarded and node.prompt_from and (is_plain or not _is_our_own(record)):
+        delivery.message = triggered_by(node, _triggered(node, record), record, is_unread=True)
+    elif forwarded and isinstance(message, ReplyMessage) and not message.report:
+        delivery.message = triggered_by(node, _chained(node, message, record), record)
     elif not (forwarded and message):
         advice = " To read other producers' records, set prompt_from=." if forwarded else ""
         delivery.problem = _undecodable(reason + "." + advice)
@@ -103,20 +96,6 @@ def read(node: Node, topic: SourceTopic, record: Record) -> Delivery:
         start = start_of(node, call, record.timestamp / 1000, is_again=bool(replay))
         delivery.message = call.model_copy(update={"start": start})
     return delivery
-
-
-async def prompt_of(node: Node, delivery: Delivery) -> Any:
-    """Return what `prompt_from` makes of a record, or an `ErrorReport` if it raises."""
-    read_prompt: Any = node.prompt_from
-    try:
-        return json_value(await call_user(read_prompt, delivery.as_trigger()), "The prompt")
-    except BaseException as error:
-        if not is_failure(error):
-            raise
-        cause = report_exception(error)
-        message = f"prompt_from raised {type(error).__name__}: {cause.message}"
-        undecodable = FaultTypes.DELIVERY_UNDECODABLE
-        return ErrorReport(error_type=undecodable, message=message, causes=[cause])
 
 
 def _replayed(call: CallMessage, replay: bytes) -> CallMessage:
@@ -137,6 +116,8 @@ def _is_our_own(record: Record) -> bool:
 
 
 def _record_id(record: Record) -> str:
+    if plain_records.is_plain(record):
+        return plain_records.id_of(record)
     origin = Origin.of(record)
     return origin.derive_id(origin.partition, origin.offset, origin.timestamp)
 

@@ -71,6 +71,6 @@ class LargeInputs:
             if not stays_blamed:
                 offsets.forgive_crash(head.offset)
                 self._journal.flush_soon()
-        if not (delivery.problem or delivery.needs_prompt):
+        if not delivery.problem:
             delivery.record = head  # Only a dead letter needs the bytes again.
         return delivery

@@ -25,10 +25,12 @@ from calfkit_worker.runtime.sender import Sender
 from calfkit_worker.runtime.step_services import PartitionServices
 from calfkit_worker.scheduling.buffer import Buffer
 from calfkit_worker.scheduling.scheduler import Turns
+from calfkit_worker.services.control import SWEEP_INTERVAL
 from calfkit_worker.store.fenced_log import FencedError, FencedLog
 from calfkit_worker.store.journal import Journal, JournalClosedError
 from calfkit_worker.store.offsets import OffsetTracker
-from calfkit_worker.tasks import Tasks
+from calfkit_worker.streams.prompts import Prompter
+from calfkit_worker.tasks import Tasks, every
 from calfkit_worker.waits.waits import Waits
 from calfkit_worker.waits.waker import Waker
 
@@ -77,8 +79,16 @@ class OwnedPartition:
         for_steps = PartitionServices(hosted, number, self._waits.approvals)
         sender = Sender(hosted, number, for_steps, self._waits.lost_calls)
         self._conversations = ConversationKeeper(hosted, waker, self._waits.keys, self._frame_turns)
+        prompter = Prompter(node, transport, services.retry, services.spreads)
         self._parts = PartitionParts(
-            hosted, self.journal, self._waits, for_steps, sender, Turns(), self._conversations
+            hosted,
+            self.journal,
+            self._waits,
+            for_steps,
+            sender,
+            Turns(),
+            self._conversations,
+            prompter,
         )
 
     @property
@@ -90,6 +100,12 @@ class OwnedPartition:
         """How much is under way, leaving out what waits for a person."""
         frames = self.journal.frames
         return frames.count - frames.waiting[Wait.PERSON] + self._buffers["input"].records
+
+    @property
+    def held_back(self) -> int:
+        """How much of the load waits for other work here or elsewhere, which may take days."""
+        waiting = self.journal.frames.waiting
+        return waiting[Wait.KEY] + waiting[Wait.HANDOFF] + self._waits.keys.in_memory
 
     def waiting(self) -> dict[str, int]:
         """Count the frames that wait for each kind of thing."""
@@ -180,6 +196,7 @@ class OwnedPartition:
         self._writer.start(self.journal.run())
         self._waits.open()
         self._conversations.open()
+        self._tasks.start(every(SWEEP_INTERVAL, self._move_long_waits))
         self._count_frames(self.journal.frames.count)
         self.journal.flush_later()  # The ids of its topics are to be in the log before any stop.
         for topic, offsets in self.journal.offsets.items():
@@ -221,6 +238,10 @@ class OwnedPartition:
         buffer, hosted = self._buffers["input"], self._hosted
         has_free_slots = buffer.records - waiters < hosted.services.max_workers
         return buffer.is_paused and has_free_slots and not hosted.open_frames.is_full
+
+    async def _move_long_waits(self) -> None:
+        if not self._hosted.open_frames.is_full:
+            self._waits.keys.move_long_waits()
 
     def _count_frames(self, count: int) -> None:
         if change := count - self._frames_counted:

@@ -8,6 +8,7 @@ from calfkit_worker.runtime.sender import Sender
 from calfkit_worker.runtime.step_services import PartitionServices
 from calfkit_worker.scheduling.scheduler import Turns
 from calfkit_worker.store.journal import Journal
+from calfkit_worker.streams.prompts import Prompter
 from calfkit_worker.waits.waits import Waits
 
 
@@ -20,3 +21,4 @@ class PartitionParts:
     sender: Sender
     runs: Turns
     conversations: ConversationKeeper
+    prompter: Prompter

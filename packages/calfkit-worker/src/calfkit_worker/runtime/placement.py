@@ -33,6 +33,8 @@ class Placement:
         for call_id, terms in entry.sent.items():
             if earlier := frame.terms.get(call_id):
                 partition = earlier.partition
+            elif frame.call.trigger and frame.call.relays_to:
+                partition = frame.call.trigger.partition
             else:
                 partition = await self._partition(requests[call_id].topic or "", run)
             sent[call_id] = terms.model_copy(update={"partition": partition})

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from calfkit_core.events import RetryEvent
-from calfkit_core.faults import FaultTypes
+from calfkit_core.faults import ErrorReport, FaultTypes
 from calfkit_core.formats.rows import ApprovalRow
 from calfkit_core.formats.wire import Address, CallMessage, ReplyMessage, SignalMessage
 from calfkit_worker import telemetry
@@ -17,6 +17,7 @@ from calfkit_worker.runtime.hosted_node import HostedNode
 from calfkit_worker.runtime.intake import Delivery
 from calfkit_worker.runtime.step_services import PartitionServices
 from calfkit_worker.services.outbox import REFUSED
+from calfkit_worker.streams.publisher import Publisher
 from calfkit_worker.tasks import all_of
 from calfkit_worker.waits.lost_calls import LostCalls
 
@@ -32,6 +33,9 @@ class Sender:
         self._outbox = hosted.services.outbox
         self._indexer = hosted.services.indexer
         self._control = hosted.services.control
+        self._publisher = Publisher(
+            hosted.node, self._outbox, hosted.services.transport, hosted.services.retry
+        )
         self._partition = partition
         self._events = events
         self._lost_calls = lost_calls
@@ -48,10 +52,12 @@ class Sender:
         work += [self._list(frame.call, row, first_time) for row in outputs.approvals]
         work += map(self._control.withdraw, frame.withdrawn)
         if outputs.reply:
-            work.append(self._answer(frame.call, entry, outputs.reply, cause))
+            work.append(self._answer(frame, entry, outputs.reply, cause))
         if outputs.notice and frame.call.reply_to:
             work.append(self._tell(frame.call.reply_to, outputs.notice))
-        work += [self._outbox.publish(node.name, *copy) for copy in outputs.copies]
+        work += [
+            self._publisher.publish(frame, Address(topic=to), copy) for to, copy in outputs.copies
+        ]
         await all_of(work)
 
     async def respond(self, frame: Frame, message: Input | None) -> None:
@@ -94,21 +100,36 @@ class Sender:
             self._events.emit_progress(call, row.request)
 
     async def _answer(
-        self, call: CallMessage, entry: Entry, reply: ReplyMessage, cause: Delivery
+        self, frame: Frame, entry: Entry, reply: ReplyMessage, cause: Delivery
     ) -> None:
-        name, kept = self._node.name, False
+        name, call, to = self._node.name, frame.call, frame.call.reply_to
         if report := reply.report:
             telemetry.faults.add(1, {"calfkit.node": name, "error.type": report.error_type})
-            if call.reply_to is None and endings.is_cancel_of(report, call.correlation_id):
+            is_unreadable = call.is_unread and report.error_type == FaultTypes.DELIVERY_UNDECODABLE
+            if is_unreadable or not self._publisher.takes_faults(to):
+                to = None
+            if to is None and endings.is_cancel_of(report, call.correlation_id):
                 return  # Someone asked for this, so it is no dead letter.
             own = report.origin_frame_id == call.frame_id
-            abandoned = own and report.error_type == FaultTypes.DELIVERY_ABANDONED
-            unheard = call.reply_to is None and entry.step == 0
-            if kept := entry.source == cause.source and (abandoned or unheard):
-                record = await self._outbox.whole(cause.record)
-                await self._outbox.dead_letter(name, report, record, cause.replay_to)
-        if call.reply_to or not kept:
-            fault = await self._outbox.reply(name, call.reply_to, reply)
-            if fault and not reply.report:
-                spent = call.model_copy(update={"spent": reply.spent})
-                await self._indexer.overrule(self._node, self._partition, spent, fault)
+            is_abandoned = own and report.error_type == FaultTypes.DELIVERY_ABANDONED
+            is_to_blame = entry.source == cause.source and (is_abandoned or entry.step == 0)
+            blamed = cause if is_to_blame else None
+            is_kept = (is_abandoned or to is None) and await self._keep(call, report, blamed)
+            if is_kept and to is None:
+                return
+        if to and call.is_root and not call.inbox:
+            fault = await self._publisher.publish(frame, to, reply)
+        else:
+            fault = await self._outbox.reply(name, to, reply)
+        if fault and not report:
+            spent = call.model_copy(update={"spent": reply.spent})
+            await self._indexer.overrule(self._node, self._partition, spent, fault)
+
+    async def _keep(self, call: CallMessage, report: ErrorReport, cause: Delivery | None) -> bool:
+        """Make a dead letter of the call's record, or else of the input. Say if there was one."""
+        if await self._publisher.dead_letter(call, report):
+            return True
+        if cause:
+            record = await self._outbox.whole(cause.record)
+            await self._outbox.dead_letter(self._node.name, report, record, cause.replay_to)
+        return cause is not None

@@ -42,6 +42,10 @@ class Pool:
         self._idle = asyncio.Event()
         self._idle.set()
 
+    @property
+    def has_free_slot(self) -> bool:
+        return self._taken < self._size
+
     def pause(self) -> None:
         self._paused = True
 

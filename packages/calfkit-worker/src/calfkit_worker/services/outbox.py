@@ -101,7 +101,7 @@ class Outbox:
         return taken
 
     async def reply(
-        self, node: str, address: Address | None, reply: ReplyMessage
+        self, node: str, address: Address | None, reply: ReplyMessage, key: bytes | None = None
     ) -> ErrorReport | None:
         """Send as much of a reply as fits, and return the fault that it came to, if any.
 
@@ -110,7 +110,7 @@ class Outbox:
         report = reply.report
         try:
             if address:
-                return await self._send_what_fits(node, address, reply)
+                return await self._send_what_fits(node, address, reply, key)
         except REFUSED as error:
             # A client that has closed wants no output, but nobody else would learn of a fault.
             if not _client_has_closed(error):
@@ -120,16 +120,12 @@ class Outbox:
             await self._dead_letter(Cause(node=node, report=report), key, reply.encode())
         return report
 
-    async def publish(self, node: str, topic: str, copy: ReplyMessage) -> None:
-        """Write an ending to a `publish_topic`, as durably as a reply."""
-        await self.reply(node, Address(topic=topic), copy)
-
     async def _send_what_fits(
-        self, node: str, address: Address, reply: ReplyMessage
+        self, node: str, address: Address, reply: ReplyMessage, key: bytes | None
     ) -> ErrorReport | None:
         for version in _ever_smaller(node, reply):
             try:
-                await self.send(address, version)
+                await self.send(address, version, key)
             except MessageSizeTooLargeError as error:
                 refusal = error
             else:
@@ -146,8 +142,8 @@ class Outbox:
         """Leave a dead letter for records that cannot be had."""
         await self._dead_letter(Cause(node=node, report=report), b"", b"")
 
-    async def send(self, address: Address, message: Envelope) -> None:
-        key, limit = message.correlation_id.encode(), self._transport.max_message_bytes
+    async def send(self, address: Address, message: Envelope, key: bytes | None = None) -> None:
+        key, limit = key or message.correlation_id.encode(), self._transport.max_message_bytes
         # Many large ones may be waiting for room, so none is kept encoded meanwhile.
         size, value = least_size(getattr(message, "parts", ())) * 4 // 3, b""
         if size <= limit:
@@ -178,6 +174,16 @@ class Outbox:
             await send_value(
                 self._transport, topic, key, value, partition=partition, headers=headers
             )
+
+        await self._retry(lambda: remaking(self._topics, topic, attempt))
+
+    async def send_whole(
+        self, topic: str, key: bytes | None, value: bytes, partition: int | None, headers: Headers
+    ) -> None:
+        """The same, for readers that could not put pieces together."""
+
+        async def attempt() -> None:
+            await self._transport.send(topic, key, value, partition=partition, headers=headers)
 
         await self._retry(lambda: remaking(self._topics, topic, attempt))
 

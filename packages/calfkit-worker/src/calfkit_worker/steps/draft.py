@@ -30,6 +30,7 @@ class Draft:
         self.parked: dict[str, Parked] = {}
         self.answers: dict[str, Answer] = {}
         self.queued: bool | None = None
+        self.prompted: bool | None = None
         self.retry: Retrying | None = None
         self.sleep: Sleeping | None = None
         self.asleep: str | None = None
@@ -106,7 +107,7 @@ class Draft:
             frame_id=frame.call.frame_id,
             step=frame.steps,
             source=self._source,
-            call=self.call.model_copy(update={"state": None}) if has_call else None,
+            call=self._recorded_call() if has_call else None,
             memo=None if self.memo == frame.memo else self.memo,
             spent=None if self.spent is frame.spent else self.spent,
             batch=self.batch,
@@ -115,6 +116,7 @@ class Draft:
             parked=self.parked or None,
             answers=self.answers or None,
             queued=self.queued,
+            prompted=self.prompted,
             retry=self.retry,
             sleep=self.sleep,
             asleep=self.asleep,
@@ -125,10 +127,20 @@ class Draft:
             **change,
         )
 
+    def _recorded_call(self) -> CallMessage:
+        """A record is kept only if it has yet to run, or its fault would be a dead letter."""
+        call, node = self.call, self._node
+        trigger, publishes_faults = call.trigger, node.publish_topic and not node.publish_as
+        if trigger and publishes_faults and not (self.queued or call.is_unread):
+            trigger = trigger.model_copy(update={"record": None})
+        return call.model_copy(update={"state": None, "trigger": trigger})
+
     def _would_be_misread(self) -> bool:
         """By a reader of version 1, which knows none of these."""
         needs_approval = any(request.needs_approval for request in (self.batch or {}).values())
         lends = any(terms.resumes for terms in self.sent.values())
         lends |= any(answer.wants_budget for answer in self.answers.values())
         waits = self.queued or self.retry or self.sleep
-        return bool(needs_approval or self.edited or lends or waits or self.call.v > 1)
+        hands_over = any(request.hands_over for request in (self.batch or {}).values())
+        streams = hands_over or self.prompted or (self.end and self.end.plain)
+        return bool(streams or needs_approval or self.edited or lends or waits or self.call.v > 1)

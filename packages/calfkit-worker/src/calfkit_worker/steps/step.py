@@ -10,7 +10,7 @@ from calfkit_core.events import Deny
 from calfkit_core.exceptions import NodeFaultError
 from calfkit_core.faults import ErrorReport, FaultTypes
 from calfkit_core.formats.run_events import ProgressEvent, ToolResultEvent
-from calfkit_core.formats.wire import Decision, ReplyMessage, SignalMessage
+from calfkit_core.formats.wire import CallMessage, Decision, ReplyMessage, SignalMessage
 from calfkit_core.limits import FAILED_FRAME_MEMORY
 from calfkit_core.values import json_value
 from calfkit_worker.contract.actions import Answer, Batch
@@ -30,6 +30,7 @@ from calfkit_worker.engine.states import Input
 from calfkit_worker.steps.contexts import context_of
 from calfkit_worker.steps.draft import Draft
 from calfkit_worker.steps.permissions import Said, check, hear
+from calfkit_worker.steps.publishing import with_plain_record
 from calfkit_worker.steps.retries import Throttle, Try
 from calfkit_worker.steps.seams import Outcome, answer_fault, run_node
 from calfkit_worker.user_code import is_failure
@@ -88,6 +89,11 @@ class Step:
     def queue(self) -> Entry:
         """Leave a new frame to wait for its key."""
         self._draft.queued = True
+        return self._draft.entry()
+
+    def fill(self, call: CallMessage) -> Entry:
+        """Give a frame that has waited for its key what `prompt_from` made of its record."""
+        self._draft.call, self._draft.prompted = call, True
         return self._draft.entry()
 
     def postpone(self) -> Entry:
@@ -172,8 +178,9 @@ class Step:
         if report := endings.escalation(frame.batch, answers):
             return self._fail(report)
         if handed := turns.answer_of_successor(frame.batch, answers):
-            self._draft.end = Ending(parts=handed.parts or [])
-            return None
+            return await self._pass_on(handed)
+        if frame.call.relays_to:
+            return await self._open(turns.hand_over(self._node.topics.input))
         faulted = any(answer.report for answer in answers.values())
         ctx = self._context("call" if not frame.has_run else "fault" if faulted else "return")
         if not frame.has_run and (passed := turns.to_last_speaker(self._node, ctx)):
@@ -181,7 +188,18 @@ class Step:
         outcome = body.held_back() or await run_node(self._node, ctx, body, raise_if_cut_short)
         if isinstance(outcome, Retrying):
             return self._try_later(outcome)
+        if isinstance(outcome, Ending):
+            outcome = await with_plain_record(self._node, ctx, outcome, None)
         return await self._conclude(outcome, ctx)
+
+    async def _pass_on(self, handed: Answer) -> None:
+        """End with the output of the node that took the run over."""
+        ending = Ending(parts=handed.parts or [])
+        ending = await with_plain_record(self._node, self._context("return"), ending, handed)
+        if ending.report:
+            self._fail(ending.report)
+        else:
+            self._draft.end = ending
 
     async def _lend(self) -> bool:
         """Find more budget for the consults that want it. Return whether that ends the step."""
@@ -218,7 +236,11 @@ class Step:
         self._draft = draft = copy(given)
         # The body has seen the answers, so the journal need not.
         draft.state, draft.memo, draft.answers = left, self.step_state.memo, {}
-        if isinstance(outcome, Ending) and outcome.handoff and self._frame.call.turn_of:
+        if (
+            isinstance(outcome, Ending)
+            and outcome.handoff
+            and turns.stays_open(self._node, self._frame.call)
+        ):
             outcome = turns.hand_over(outcome.handoff)
         if isinstance(outcome, Ending):
             draft.end = outcome

@@ -136,7 +136,10 @@ class Journal:
         self.frames.put(frame)
         if frame.unsent and not comes_again:
             self.frames.set_due(frame_id, "due", self._now())
-        key = None if frame.kept_until or frame.sleep else self._node.key_of(frame.call)
+        # The next record of a key waits until the ending of the last is out, even if it is a fault.
+        is_done = frame.kept_until or (frame.call.is_ordered and frame.has_left_key)
+        has_left = is_done and not (frame.call.is_ordered and frame.unsent)
+        key = None if has_left or frame.sleep else self._node.key_of(frame.call)
         if key is not None:
             run = frame.call.correlation_id
             self.keys.join(frame_id, run, key, frame.place, holds=not frame.is_queued)

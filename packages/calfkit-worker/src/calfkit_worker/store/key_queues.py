@@ -52,6 +52,11 @@ class KeyQueues:
         query = "SELECT frame FROM key_queues WHERE key = ?"
         return [frame_id for (frame_id,) in self._db.execute(query, [key])]
 
+    def has_company(self, frame_id: str) -> bool:
+        """Whether another frame is in this one's queue."""
+        query = "SELECT 1 FROM key_queues WHERE key = ? AND frame != ? LIMIT 1"
+        return bool(self._db.execute(query, [self._key_of(frame_id), frame_id]).fetchone())
+
     def next_in_turn(self) -> list[First]:
         """List the frames that wait for a key which nobody holds."""
         query = "SELECT DISTINCT key FROM key_queues INDEXED BY key_queues_waiting WHERE waits"

@@ -107,7 +107,11 @@ class MemoryBroker:
         return self.logs[partition]
 
     def append(
-        self, partition: TopicPartition, key: bytes, value: bytes | None, headers: Headers = ()
+        self,
+        partition: TopicPartition,
+        key: bytes | None,
+        value: bytes | None,
+        headers: Headers = (),
     ) -> int:
         log, timestamp = self.log(partition), int(self.now() * 1000)
         log.records.append(MemoryRecord(*partition, log.end, timestamp, key, value, headers))

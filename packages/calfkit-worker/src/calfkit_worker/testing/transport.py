@@ -74,7 +74,7 @@ class MemoryTransport:
     async def send(
         self,
         topic: str,
-        key: bytes,
+        key: bytes | None,
         value: bytes | None,
         *,
         partition: int | None = None,
@@ -83,7 +83,7 @@ class MemoryTransport:
         self._check_size(topic, key, value, *(content for _, content in headers))
         await self.travel()
         if partition is None:
-            partition = partition_of(key, len(self.broker.partitions(topic)))
+            partition = partition_of(key or b"", len(self.broker.partitions(topic)))
         return self.broker.append(TopicPartition(topic, partition), key, value, headers)
 
     async def append(

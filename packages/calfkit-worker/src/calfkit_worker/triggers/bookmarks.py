@@ -4,17 +4,20 @@ A group's offsets say the same, but Kafka forgets them after a week without memb
 not tell a topic from one that was deleted and made anew under its name.
 """
 
+from typing import TypeAlias
+
 from calfkit_client.broker.provisioning import Topics
 from calfkit_client.broker.table import Table
 from calfkit_client.broker.transport import TopicPartition, Transport
 from calfkit_core.exceptions import MissingTopicsError, TopicConfigError
-from calfkit_core.formats.rows import Bookmark
+from calfkit_core.formats.rows import Bookmark, Spread
 from calfkit_core.formats.topics import BOOKMARKS
 from calfkit_worker.contract.node import Node
 from calfkit_worker.health import Harm, Problems, names_of
 from calfkit_worker.services.outbox import remaking
 
 _REFUSED = (MissingTopicsError, TopicConfigError)
+_Row: TypeAlias = Bookmark | Spread
 
 
 class Bookmarks:
@@ -23,12 +26,12 @@ class Bookmarks:
     def __init__(
         self, transport: Transport, topics: Topics, problems: Problems, timeout: float
     ) -> None:
-        self._table: Table[Bookmark] = Table(transport, BOOKMARKS, Bookmark, timeout=timeout)
+        self._table: Table[_Row] = Table(transport, BOOKMARKS, _Row, timeout=timeout)
         self._topics = topics
         self._problems = problems
         self._nodes: list[Node] = []
         self._is_allowed = True
-        self._written: dict[str, Bookmark] = {}
+        self._written: dict[str, _Row] = {}
         self._table.wipe_listeners.append(lambda lost: self._written.clear())
 
     async def open(self, nodes: list[Node]) -> None:
@@ -49,16 +52,27 @@ class Bookmarks:
             self._do_without(error)
 
     def get(self, node: Node, partition: TopicPartition) -> Bookmark | None:
-        return self._table.rows.get(_key(node, partition))
+        row = self._table.rows.get(_key(node, partition))
+        return row if isinstance(row, Bookmark) else None
+
+    def spread(self, node: Node) -> int | None:
+        """How many of the node's own partitions take its keyed records."""
+        row = self._table.rows.get(node.topics.group)
+        return row.partitions if isinstance(row, Spread) else None
 
     async def put(self, node: Node, partition: TopicPartition, bookmark: Bookmark) -> None:
-        key = _key(node, partition)
-        if self._is_allowed and self._written.get(key) != bookmark:
+        await self._put(_key(node, partition), bookmark)
+
+    async def put_spread(self, node: Node, partitions: int) -> None:
+        await self._put(node.topics.group, Spread(partitions=partitions))
+
+    async def _put(self, key: str, row: _Row) -> None:
+        if self._is_allowed and self._written.get(key) != row:
             try:
-                await remaking(self._topics, BOOKMARKS, lambda: self._table.put(key, bookmark))
+                await remaking(self._topics, BOOKMARKS, lambda: self._table.put(key, row))
             except _REFUSED as error:
                 self._do_without(error)
-            self._written[key] = bookmark
+            self._written[key] = row
 
     def _do_without(self, error: Exception) -> None:
         self._is_allowed = False

@@ -5,6 +5,7 @@ from aiokafka.errors import MessageSizeTooLargeError
 from calfkit_client.broker.pieces import Room, is_piece, size_of
 from calfkit_client.broker.transport import Jump, Record, TopicPartition
 from calfkit_client.control.deadletters import ORIGIN_HEADER, Origin, producers_headers
+from calfkit_core.exceptions import MissingTopicsError
 from calfkit_core.faults import ErrorReport, FaultTypes
 from calfkit_core.formats import wire
 from calfkit_core.formats.namespace import NAMESPACE_HEADER, Namespace
@@ -15,6 +16,8 @@ from calfkit_core.limits import MAX_HANDOFFS
 from calfkit_core.logs import get_logger
 from calfkit_worker.contract.node import Node
 from calfkit_worker.services.outbox import Outbox
+from calfkit_worker.streams.plain_records import is_plain
+from calfkit_worker.triggers.homes import Homes
 
 logger = get_logger("worker")
 
@@ -27,14 +30,17 @@ _LOSSES = {
 class Copier:
     """A record may be copied twice. It carries its origin, by which the node drops the second."""
 
-    def __init__(self, node: Node, outbox: Outbox, namespace: Namespace) -> None:
+    def __init__(self, node: Node, outbox: Outbox, namespace: Namespace, homes: Homes) -> None:
         self._node = node
         self._outbox = outbox
         self._namespace = namespace
+        self._homes = homes
         self._room = Room()
         self._has_met_stranger = False
 
     async def copy(self, record: Record) -> None:
+        if is_plain(record):
+            return await self._copy(record)
         if is_piece(record) or self._is_anothers_call(record):
             return None
         if not is_head(record.value):
@@ -44,13 +50,18 @@ class Copier:
 
     async def _copy(self, record: Record) -> None:
         node = self._node
-        if not (node.only_observes or node.prompt_from) and (fault := _fault_in(record)):
-            return await self._pass_on(fault)
-        origin = Origin.at(record).model_copy(update={"namespace": self._namespace.name})
-        headers = [*producers_headers(record), (ORIGIN_HEADER, origin.encode())]
+        if not node.only_observes and (fault := _fault_in(record)):
+            return await self._pass_on(fault, record.key)
         key = record.key or b"%d.%d" % (record.partition, record.offset)
+        home = await self._homes.partition(key) if node.ordered and _is_keyed(record) else None
+        changes = {"namespace": self._namespace.name, "home": home}
+        origin = Origin.at(record).model_copy(update=changes)
+        headers = [*producers_headers(record), (ORIGIN_HEADER, origin.encode())]
         try:
-            await self._outbox.send_bytes(node.topics.input, key, record.value, None, headers)
+            await self._outbox.send_bytes(node.topics.input, key, record.value, home, headers)
+        except MissingTopicsError:
+            self._homes.doubt()
+            raise
         except MessageSizeTooLargeError as error:
             await self._copy_large(record, key, error)
         return None
@@ -95,11 +106,12 @@ class Copier:
             await self._outbox.reply(node.name, call.reply_to, fault)
         return None
 
-    async def _pass_on(self, fault: ReplyMessage) -> None:
+    async def _pass_on(self, fault: ReplyMessage, key: bytes | None) -> None:
         """A fault starts no run. It goes down the chain, and is a dead letter at a dead end."""
         node, hops = self._node, (fault.handoffs or 0) + 1
         is_its_own = fault.report is not None and fault.report.origin_node_id == node.name
-        topic = None if is_its_own or hops > MAX_HANDOFFS else node.publish_topic  # In a ring.
+        is_in_a_ring = is_its_own or hops > MAX_HANDOFFS
+        topic = None if is_in_a_ring or node.publish_as else node.publish_topic
         changes = {
             "emitter_node_id": node.name,
             "emitter_node_kind": node.kind,
@@ -108,11 +120,17 @@ class Copier:
             "handoffs": hops,
         }
         address = Address(topic=topic) if topic else None
-        await self._outbox.reply(node.name, address, fault.model_copy(update=changes))
+        await self._outbox.reply(node.name, address, fault.model_copy(update=changes), key)
+
+
+def _is_keyed(record: Record) -> bool:
+    """A key that is only the id of the message's own run has no order to keep."""
+    found = wire.salvage(record.value) if b'"correlation_id"' in (record.value or b"") else None
+    return bool(record.key) and record.key != (found and found.correlation_id.encode())
 
 
 def _fault_in(record: Record) -> ReplyMessage | None:
-    if b'"report"' not in (record.value or b""):
+    if is_plain(record) or b'"report"' not in (record.value or b""):
         return None  # This spares nearly every record from being decoded twice.
     try:
         message = wire.decode(record.value)

@@ -13,6 +13,8 @@ from calfkit_worker.runtime.hosted_node import HostedNode
 from calfkit_worker.tasks import Tasks, all_of, every
 from calfkit_worker.triggers.bookmarks import Bookmarks
 from calfkit_worker.triggers.copier import Copier
+from calfkit_worker.triggers.growth import until_forwarded
+from calfkit_worker.triggers.homes import Homes
 from calfkit_worker.triggers.places import Places
 
 _SLICE = 64
@@ -40,7 +42,8 @@ class Forwarder:
         self.group = forwarding_group(hosted.group, self._node.name)
         self.is_hopeless = False
         self._places = Places(self._transport, bookmarks, self._node, self.group)
-        self._copier = Copier(self._node, hosted.services.outbox, hosted.services.namespace)
+        homes = Homes(self._transport, bookmarks, self._node)
+        self._copier = Copier(self._node, hosted.services.outbox, hosted.services.namespace, homes)
         self._reader = self._transport.reader(self._on_news, on_jump=self._on_news)
         self._membership: Membership | None = None
         self._queues: dict[TopicPartition, asyncio.Queue[Sequence[Record] | Jump]] = {}
@@ -103,13 +106,13 @@ class Forwarder:
 
     async def _forward(self, membership: Membership, partition: TopicPartition) -> None:
         queue, places = self._queues[partition], self._places
+        if self._node.ordered:
+            await self._insist(partition, partial(self._follow_older, membership, partition))
         await self._insist(partition, partial(places.take_up, membership, partition))
         await poll(partial(places.commit, membership, partition), every=0.2)
         place = places.reached[partition]
         self._reader.follow(partition, place.offset, place.topic_id)
-        self._unfixed.discard(partition)
-        if not self._unfixed:
-            self._fixed.set()
+        self._note_fixed(partition)
         while True:
             news = await queue.get()
             if isinstance(news, Jump):
@@ -122,6 +125,16 @@ class Forwarder:
                     await places.commit(membership, partition)
             if queue.empty():
                 self._reader.resume(partition)
+
+    async def _follow_older(self, membership: Membership, partition: TopicPartition) -> None:
+        if older := await self._places.older_than(membership, partition):
+            self._note_fixed(partition)  # It will be read from its start, however late.
+            await until_forwarded(self._transport, self.group, older)
+
+    def _note_fixed(self, partition: TopicPartition) -> None:
+        self._unfixed.discard(partition)
+        if not self._unfixed:
+            self._fixed.set()
 
     async def _copy(self, partition: TopicPartition, records: Sequence[Record]) -> None:
         async def in_order(same_key: list[Record]) -> None:

@@ -46,10 +46,20 @@ class Places:
             await all_of([self._bookmark(partition) for partition in others])
             await self._bookmark(first)
 
+    async def older_than(
+        self, membership: Membership, partition: TopicPartition
+    ) -> dict[TopicPartition, int]:
+        """If this partition is an added one, give those that its keys were in, with places."""
+        await self._bookmarks.sync()
+        if self._known(partition) or await membership.committed(partition) is not None:
+            return {}
+        lower = [TopicPartition(partition.topic, number) for number in range(partition.partition)]
+        return {each: bookmark.offset for each in lower if (bookmark := self._known(each))}
+
     async def take_up(self, membership: Membership, partition: TopicPartition) -> None:
         """Find where reading goes on. A partition that nothing is known of is new: read it all."""
         await self._bookmarks.sync()
-        bookmark = self._bookmarks.get(self._node, partition) or self._remembered.get(partition)
+        bookmark = self._known(partition)
         committed = await membership.committed(partition)
         if bookmark and not bookmark.topic_id and committed is None and partition in self._held:
             bookmark = None  # A group that has members loses an offset only with its topic.
@@ -90,6 +100,9 @@ class Places:
 
     def release(self) -> None:
         self.reached, self._committed = {}, {}
+
+    def _known(self, partition: TopicPartition) -> Bookmark | None:
+        return self._bookmarks.get(self._node, partition) or self._remembered.get(partition)
 
     async def _bookmark(self, partition: TopicPartition) -> None:
         await self._bookmarks.put(self._node, partition, self._remembered[partition])

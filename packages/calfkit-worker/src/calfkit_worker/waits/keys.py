@@ -1,7 +1,7 @@
 """Serves the calls that share a key one after another.
 
-A tool's call waits in memory, which costs nothing. Only when such calls keep others from being
-read are they moved to the journal, as frames that a signal wakes in their turn.
+A call waits in memory, which costs nothing. Only when it has waited long, or such calls keep others
+from being read, is it moved to the journal, as a frame that a signal wakes in its turn.
 """
 
 import asyncio
@@ -19,6 +19,13 @@ class Keys:
         self._queues = waker.journal.keys
         self._are_in_the_way = are_in_the_way
         self._in_memory: dict[str, asyncio.Future[None]] = {}
+        self._seen_waiting: set[str] = set()
+        self._resuming: set[str] = set()
+        """These stay in memory: the journal has them as failed."""
+
+    @property
+    def in_memory(self) -> int:
+        return len(self._in_memory)
 
     async def wait_for_turn(self, frame: Frame, place: int) -> bool:
         """Return whether a new frame has its key. If not, it is to wait in the journal."""
@@ -30,13 +37,21 @@ class Keys:
             return True
         if call.conversation:
             return False  # A turn may wait for days, which its record would not last.
-        woken = self._in_memory[call.frame_id] = asyncio.get_running_loop().create_future()
-        self.make_way()
-        try:
-            await woken
-        finally:
-            self._in_memory.pop(call.frame_id, None)
+        await self._wait_in_memory(call.frame_id)
         return self._queues.take(call.frame_id)
+
+    async def wait_to_resume(self, frame: Frame) -> None:
+        """A failed record has let its key go. It waits for the holder, ahead of all the rest."""
+        call = frame.call
+        if not call.is_ordered or (key := self._waker.node.key_of(call)) is None:
+            return
+        self._queues.join(call.frame_id, call.correlation_id, key, frame.place)
+        self._resuming.add(call.frame_id)
+        try:
+            while not self._queues.take(call.frame_id):
+                await self._wait_in_memory(call.frame_id)
+        finally:
+            self._resuming.remove(call.frame_id)
 
     def take(self, frame: Frame) -> bool:
         """Give a frame that waits in the journal its key, if its turn has come."""
@@ -66,12 +81,29 @@ class Keys:
 
     def make_way(self) -> None:
         if self._in_memory and self._are_in_the_way(len(self._in_memory)):
-            for frame_id in list(self._in_memory):
-                self._wake_in_memory(frame_id)
+            self._move_to_journal(list(self._in_memory))
+
+    def move_long_waits(self) -> None:
+        """Retention could remove the record of a call that waits in memory for days."""
+        self._move_to_journal([i for i in self._in_memory if i in self._seen_waiting])
+        self._seen_waiting = set(self._in_memory)
 
     def sweep(self) -> None:
         for first in self._queues.next_in_turn():
             self._wake(first)
+
+    async def _wait_in_memory(self, frame_id: str) -> None:
+        woken = self._in_memory[frame_id] = asyncio.get_running_loop().create_future()
+        self.make_way()
+        try:
+            await woken
+        finally:
+            self._in_memory.pop(frame_id, None)
+
+    def _move_to_journal(self, frame_ids: list[str]) -> None:
+        for frame_id in frame_ids:
+            if frame_id not in self._resuming:
+                self._wake_in_memory(frame_id)
 
     def _wake(self, first: First | None) -> None:
         if first and first.frame_id in self._in_memory:

@@ -64,7 +64,7 @@ class Waits:
         """Act on what an input has made of a frame."""
         if self._ticker and frame.has_ended:
             self._ticker.on_end(frame, written_at)
-        if frame.has_ended or frame.status in (Status.NEW, Status.ASLEEP):
+        if frame.has_left_key or frame.status in (Status.NEW, Status.ASLEEP):
             self.keys.release(frame)
             self.cancels.forget_if_ended(frame.call.correlation_id)
         elif frame.is_queued and not self._waker.journal.offsets["input"].is_rereading:

@@ -133,7 +133,7 @@ class KafkaTransport:
     async def send(
         self,
         topic: str,
-        key: bytes,
+        key: bytes | None,
         value: bytes | None,
         *,
         partition: int | None = None,

@@ -38,7 +38,7 @@ class KafkaWriter:
             AIOKafkaProducer.start,
             AIOKafkaProducer.stop,
         )
-        self._turns: WeakValueDictionary[tuple[str, int | bytes], asyncio.Lock] = (
+        self._turns: WeakValueDictionary[tuple[str, int | bytes | None], asyncio.Lock] = (
             WeakValueDictionary()
         )
 
@@ -49,7 +49,12 @@ class KafkaWriter:
         await self._line.close()
 
     async def send(
-        self, topic: str, key: bytes, value: bytes | None, partition: int | None, headers: Headers
+        self,
+        topic: str,
+        key: bytes | None,
+        value: bytes | None,
+        partition: int | None,
+        headers: Headers,
     ) -> int:
         number = partition
 
@@ -62,7 +67,7 @@ class KafkaWriter:
                     count = await self._count(producer, topic, partition)
             # A second try goes where the first did, even if the topic has grown meanwhile.
             if number is None or number >= count:
-                number = partition_of(key, count)
+                number = partition_of(key or b"", count)
             sent = await producer.send(topic, value, key, number, headers=list(headers))
             return await self._acknowledged(producer, TopicPartition(topic, number), sent)
 

@@ -19,6 +19,7 @@ from calfkit_worker.nodes.agent.output.gates import QualityGate
 from calfkit_worker.nodes.agent.selectors import Handoff, Messaging
 from calfkit_worker.nodes.agent.tool_errors import AgentSeamContext
 from calfkit_worker.nodes.agent.toolset import ToolChoice
+from calfkit_worker.nodes.consumer import ConsumerContext
 from calfkit_worker.nodes.definition import BaseNodeDef, Seams, check_seam
 from calfkit_worker.nodes.tool.returns import output_of
 from calfkit_worker.user_code import call_user
@@ -40,7 +41,9 @@ class StatelessAgent(BaseNodeDef, Generic[OutputT]):
         tools: Tool nodes, toolbox nodes, `Tools(...)` and `Toolboxes(...)`.
         peers: `Messaging(...)` and `Handoff(...)`.
         permission: Decides each call to a tool. Default: all are allowed.
-        prompt_from: Turns another producer's record into a prompt, or into `None` to skip it.
+        prompt_from: Turns another producer's record into a prompt or a `Start`. `None` skips it.
+        ordered: Records with one key run one after another.
+        publish_as: Turns a result into the JSON or bytes that are published. `None` skips it.
         history_processors: Functions of `(messages)` or `(ctx, messages)`. They change what the
             model sees, and never what is stored.
         stream_held_text: Send callers the text that a gate, validator or seam may yet reject.
@@ -66,6 +69,8 @@ class StatelessAgent(BaseNodeDef, Generic[OutputT]):
         gates: Sequence[QualityGate] = (),
         permission: PermissionPolicy | None = None,
         prompt_from: Callable[[TriggerRecord], Any] | None = None,
+        ordered: bool = True,
+        publish_as: Callable[[ConsumerContext[Any]], Any] | None = None,
         history_processors: Sequence[Callable[..., Any]] | None = None,
         stream_held_text: bool = False,
         retry: Retry | None = DEFAULT_RETRY,
@@ -90,6 +95,8 @@ class StatelessAgent(BaseNodeDef, Generic[OutputT]):
             gates=gates,
             permission=permission,
             prompt_from=prompt_from,
+            ordered=ordered,
+            publish_as=publish_as,
             history_processors=history_processors or (),
             stream_held_text=stream_held_text,
             keep_conversations=keep_conversations,

@@ -29,6 +29,7 @@ from calfkit_worker.contract.context import SeamContext, StepState, step_of
 from calfkit_worker.contract.node import Announce, Definition
 from calfkit_worker.contract.triggers import TriggerRecord
 from calfkit_worker.nodes.agent.agent_node import AgentNode
+from calfkit_worker.nodes.consumer import ConsumerContext
 from calfkit_worker.nodes.definition import BaseNodeDef, Seams
 from calfkit_worker.nodes.model.faults import NoAnswerError, describe_failure
 from calfkit_worker.nodes.model.files import as_text_only
@@ -64,6 +65,8 @@ class BackendAgent(BaseNodeDef):
         budget: Budget | None = None,
         pricing: Pricing | None = None,
         prompt_from: Callable[[TriggerRecord], Any] | None = None,
+        ordered: bool = True,
+        publish_as: Callable[[ConsumerContext[Any]], Any] | None = None,
         stream_held_text: bool = False,
         keep_conversations: float | None = None,
         before_node: Seams = None,
@@ -79,6 +82,8 @@ class BackendAgent(BaseNodeDef):
             budget=budget,
             pricing=pricing,
             prompt_from=prompt_from,
+            ordered=ordered,
+            publish_as=publish_as,
             stream_held_text=stream_held_text,
             keep_conversations=keep_conversations,
         )

@@ -97,6 +97,10 @@ class AgentLoop(AgentNode):
         return Toolset(self.name, tools, peers, self._output.tool_names, self.permission)
 
     @property
+    def output_type(self) -> Any:
+        return Any if self._output.runs_functions else self._output.type
+
+    @property
     def checks_answers(self) -> bool:
         return self.review.has_checks or super().checks_answers
 

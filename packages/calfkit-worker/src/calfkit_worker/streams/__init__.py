@@ -1,0 +1,1 @@
+"""A run that a record starts: how the record is read, kept and answered."""
