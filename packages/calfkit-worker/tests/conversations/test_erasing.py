@@ -9,7 +9,7 @@ import pytest
 from calfkit import Allow, FaultTypes, Handoff, Interactive, Worker
 from calfkit_worker.testing.broker import MemoryBroker
 from harness import eventually
-from harness.control import all_of, fault_of, neighbour, output_of, pending
+from harness.control import all_of, fault_of, neighbour, output_of, pending, records_in
 from harness.talk import Desk, compacted, said
 from harness.virtual_time import Link, in_virtual_time, virtual_now
 
@@ -185,3 +185,19 @@ async def test_an_idle_journal_is_written_once_more_so_that_kafka_compacts_it():
         await asyncio.sleep(2000)
         segment_seconds = int(broker.specs["calf.journal.desk"].configs["segment.ms"]) / 1000
         assert segment_seconds < last_write() - erased_at < 1000
+
+
+@in_virtual_time
+async def test_an_erase_does_not_take_back_a_cancel():
+    desk = Desk()
+    async with Link(MemoryBroker(virtual_now)).client() as client:
+        chat = client.agent("desk").conversation("ada")
+        agents = [desk.agent("desk", peers=[Handoff("billing")]), desk.agent("billing")]
+        async with Worker(client, agents):
+            handle = await chat.start(">billing then refund")
+            await eventually(lambda: records_in(client, "tool.refund.input"))
+            await handle.cancel()
+            await chat.erase()
+            async with Worker(client, desk.tools):
+                await asyncio.sleep(5)
+    assert not desk.runs

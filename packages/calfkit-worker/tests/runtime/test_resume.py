@@ -271,3 +271,12 @@ async def test_a_try_that_a_kill_cut_off_is_not_run_again(broker, client, doomed
         async with Worker(client, [refund]):
             assert (await fault_of(handle)).error_type == FaultTypes.DELIVERY_INTERRUPTED
     assert len(tries) == 2
+
+
+async def test_a_cancel_gives_a_failed_run_up(client, shop, live):
+    shop.broken = {"b"}
+    async with Worker(client, refund_desk(shop)):
+        await failed(client)
+        await client.cancel("run")
+        await eventually(lambda: b'"entry"' not in b"".join(live("calf.journal.desk").values()))
+        assert (await fault_of(await resume(client))).error_type == FaultTypes.RUN_NOT_RESUMABLE

@@ -188,7 +188,9 @@ class ConversationKeeper:
         for head in heads:
             for inbox in head.inboxes:
                 by_inbox[inbox].append(notes[head.run])
-            if head.has_peers and now - head.at < 2 * limits.FAILED_FRAME_MEMORY:
+            may_be_kept = head.has_peers and now - head.at < 2 * limits.FAILED_FRAME_MEMORY
+            # A cancel drops those frames too, and must stay to stop the calls that are queued.
+            if may_be_kept and head.run not in tables.cancellations.rows:
                 row = Cancellation(v=2, at=now, erased=True)
                 await tables.put(tables.cancellations, head.run, row)
         await _for_each(notes.values(), self._services.indexer.erase)
