@@ -31,7 +31,7 @@ class Timers:
         """The due time of this frame, or of any, may have changed."""
         if (
             frame is None
-            or self._woken.pop(frame.call.frame_id, None)
+            or self._woken.pop(frame.call.frame_id, None) is not None
             or any(timer.at < self._sleeps_until for timer in timers_of(frame))
         ):
             self._is_overtaken.set()
@@ -62,9 +62,9 @@ class Timers:
                 break
             # No more than can run, or each pause would journal the whole backlog's wait again.
             if len(self._woken) >= self._throttle.slots:
-                oldest, until = next(iter(self._woken.items()))
-                if until > now:
-                    return until
+                oldest, again_at = next(iter(self._woken.items()))
+                if again_at > now:
+                    return again_at
                 del self._woken[oldest]
             if until := self._throttle.holds_until(frame_id, now):
                 return until
