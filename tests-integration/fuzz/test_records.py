@@ -12,6 +12,7 @@ from calfkit_client.control.deadletters import ORIGIN_HEADER, REPLAY_HEADER
 from calfkit_core.formats import wire
 from calfkit_worker.contract.node import node_of
 from calfkit_worker.runtime import intake
+from calfkit_worker.streams.records import as_shown, kept_record
 from calfkit_worker.testing.broker import MemoryRecord
 from harness.damage import damaged
 
@@ -40,8 +41,8 @@ def test_a_node_makes_sense_of_any_record(golden, seed):
         record = MemoryRecord("topic", 0, 0, 0, b"key", value, some)
         node, topic = node_of(chance.choice(NODES)), chance.choice(["input", "returns"])
         delivery = intake.read(node, topic, record)
-        if delivery.needs_prompt:
-            assert delivery.as_trigger().value == value
+        if getattr(delivery.message, "is_unread", False):
+            assert as_shown(kept_record(node, delivery.message)).value == value
         if delivery.message:
             assert wire.decode(delivery.message.encode()).kind == delivery.message.kind, value
         seen["read" if delivery.message else "refused" if delivery.problem else "skipped"] += 1

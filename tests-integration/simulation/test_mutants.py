@@ -129,9 +129,9 @@ def write_no_tombstones(patch):
 def send_no_faults(patch):
     reply = Outbox.reply
 
-    async def only_success(self, node, address, message):
+    async def only_success(self, node, address, message, *key):
         if not message.report:
-            await reply(self, node, address, message)
+            await reply(self, node, address, message, *key)
 
     patch(Outbox, "reply", only_success)
 

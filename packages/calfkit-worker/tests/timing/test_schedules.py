@@ -133,10 +133,10 @@ async def test_a_run_that_ended_during_an_outage_skips_only_the_ticks_before_its
 async def test_a_tick_that_a_stop_cut_short_fires_once(desk, monkeypatch, is_sent):
     hold, send = Hold(), Outbox.send
 
-    async def freeze(outbox, address, message):
+    async def freeze(outbox, address, message, *key):
         is_tick = address.topic == NodeTopics.of("schedule", "digest").input
         if is_sent or not is_tick:
-            await send(outbox, address, message)
+            await send(outbox, address, message, *key)
         if is_tick:
             await hold()
 

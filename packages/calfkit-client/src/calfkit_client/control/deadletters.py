@@ -34,7 +34,7 @@ class Origin(Versioned):
     key: str | None = Field(default=None, pattern="^([0-9a-f]{2})*$")
     namespace: str | None = None
     """That of the node which took it from a public topic."""
-    home: int | None = None
+    home: int | None = Field(default=None, ge=0)
     """The partition of that node's input which keeps the order of its key."""
 
     def derive_id(self, *parts: str | int) -> str:
