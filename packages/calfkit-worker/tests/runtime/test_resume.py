@@ -280,3 +280,20 @@ async def test_a_cancel_gives_a_failed_run_up(client, shop, live):
         await client.cancel("run")
         await eventually(lambda: b'"entry"' not in b"".join(live("calf.journal.desk").values()))
         assert (await fault_of(await resume(client))).error_type == FaultTypes.RUN_NOT_RESUMABLE
+
+
+async def test_a_record_that_was_given_up_unread_is_resumed_with_its_prompt(
+    client, doomed, scripted
+):
+    hold = Hold()
+    options = {"subscribe_topics": "in", "prompt_from": lambda record: record.text()}
+    desk = scripted("desk", lambda request: hold(request.messages[-1].content), **options)
+    for count in (1, 2, 3):
+        async with doomed([desk]):
+            if count == 1:
+                await produce(client, "in", b"Go.")
+            await hold.reached(count)
+    hold.release()
+    async with Worker(client, [desk]):
+        [run] = await eventually(lambda: client.runs.list(status="failed"))
+        assert await output_of(await resume(client, run.correlation_id)) == "Go."

@@ -120,12 +120,13 @@ async def test_a_wait_survives_a_kill(broker, client, doomed, scripted):
 
 async def test_a_backlog_waits_while_single_requests_probe(client, scripted):
     in_flight, most_in_flight, refusals = set(), [], 6
+    first_four = asyncio.Barrier(4)
 
     async def respond(request):
         in_flight.add(token := object())
         most_in_flight.append(len(in_flight))
         is_refused = len(most_in_flight) <= 4 + refusals
-        await asyncio.sleep(0.01)
+        await (first_four.wait() if len(most_in_flight) <= 4 else asyncio.sleep(0.01))
         in_flight.remove(token)
         return http(429) if is_refused else "Served."
 
