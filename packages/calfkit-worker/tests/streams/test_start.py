@@ -3,7 +3,7 @@ from datetime import date
 
 import pytest
 
-from calfkit import Agent, Handoff, Start, agent_tool
+from calfkit import Agent, Handoff, Start, Worker, agent_tool
 from calfkit.testing import MemoryMesh, ScriptedModel, tool_call
 from harness import eventually
 from harness.control import hand_off, output_of, results_in
@@ -117,3 +117,20 @@ async def test_failed_turn_is_one_dead_letter_and_can_be_resumed():
         await shop.published(1)
         assert len(await client.agent("desk").conversation("c").history()) == 2
     assert (letter.record.value, shop.labels()) == (b"a0", {"a": ["a0"]})
+
+
+async def test_resumes_that_wait_for_one_key_leave_room_for_its_holders_turn(small_buffers):
+    desk = labeller([KeyError("x")] * 12 + ["ok"] * 12, prompt_from=in_conversation(str))
+
+    async def all_failed():
+        return len(runs := await client.runs.list(status="failed")) == 12 and runs
+
+    async with MemoryMesh() as client:
+        async with Worker(client, [desk]):
+            shop = Shop(client)
+            for number in range(12):
+                shop.order(f"a{number}")
+            runs = await eventually(all_failed)
+        handles = [await client.runs.resume(run.correlation_id) for run in runs]
+        async with Worker(client, [desk]):
+            assert [await output_of(handle) for handle in handles] == ["ok"] * 12

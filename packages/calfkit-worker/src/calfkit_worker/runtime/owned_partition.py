@@ -74,6 +74,7 @@ class OwnedPartition:
             services.namespace,
             hosted.throttle,
             self._is_held_up_by,
+            self._buffers["input"],
         )
         self._large = LargeInputs(hosted, self.journal, self._waits.keys.sweep)
         for_steps = PartitionServices(hosted, number, self._waits.approvals)

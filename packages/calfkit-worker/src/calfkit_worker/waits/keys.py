@@ -8,13 +8,15 @@ import asyncio
 from collections.abc import Callable
 
 from calfkit_worker.engine.frame import Frame
+from calfkit_worker.scheduling.buffer import Buffer
 from calfkit_worker.store.key_queues import First
 from calfkit_worker.waits.waker import Waker
 
 
 class Keys:
-    def __init__(self, waker: Waker, are_in_the_way: Callable[[int], bool]) -> None:
+    def __init__(self, waker: Waker, are_in_the_way: Callable[[int], bool], calls: Buffer) -> None:
         self._waker = waker
+        self._calls = calls
         self._journal = waker.journal
         self._queues = waker.journal.keys
         self._are_in_the_way = are_in_the_way
@@ -49,7 +51,8 @@ class Keys:
         self._resuming.add(call.frame_id)
         try:
             while not self._queues.take(call.frame_id):
-                await self._wait_in_memory(call.frame_id)
+                with self._calls.set_aside():  # The holder may call its own node.
+                    await self._wait_in_memory(call.frame_id)
         finally:
             self._resuming.remove(call.frame_id)
 

@@ -7,6 +7,7 @@ from calfkit_client.broker.transport import Transport
 from calfkit_core.formats.namespace import Namespace
 from calfkit_worker.engine.frame import Frame
 from calfkit_worker.engine.states import Status
+from calfkit_worker.scheduling.buffer import Buffer
 from calfkit_worker.services import control
 from calfkit_worker.services.control import RunControl
 from calfkit_worker.steps.retries import Throttle
@@ -31,10 +32,11 @@ class Waits:
         namespace: Namespace,
         throttle: Throttle,
         keys_are_in_the_way: Callable[[int], bool],
+        calls: Buffer,
     ) -> None:
         self.cancels = Cancels(waker, tables)
         self.approvals = Approvals(waker, tables, retry)
-        self.keys = Keys(waker, keys_are_in_the_way)
+        self.keys = Keys(waker, keys_are_in_the_way, calls)
         self.lost_calls = LostCalls(waker, transport)
         self.timers = Timers(waker, throttle, self.approvals.expire)
         timetable = waker.node.timetable if waker.partition == 0 else None
