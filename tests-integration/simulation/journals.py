@@ -125,6 +125,8 @@ class Journals:
             self._steps[frame] = entry["step"]
             if "call" in entry and entry["step"]:
                 self._dues[frame].clear()  # A resume does not wait for what its frame did.
+                for parked in entry.get("parked", {}).values():
+                    ledger.calls[parked["request"]["detail"]["args"]["call"]].is_asked_again = True
             if "kept_until" in entry.get("end", {}):
                 self.open_frames.discard(frame)
             elif "call" in entry:
@@ -136,7 +138,7 @@ class Journals:
         if retry := entry.get("retry"):
             self._facts.setdefault((frame, retry["due"]), where)
             self._dues[frame].add(retry["due"])
-        if "then" in entry.get("sleep", {}):
+        if "then" in entry.get("sleep", {}) or "deferred" in entry.get("end", {}):
             self._facts.setdefault((frame, call.get("attempt", 0)), where)
         self.outputs.update(parked["request"]["id"] for parked in entry.get("parked", {}).values())
         if entry.get("end", {}).get("handoff"):

@@ -72,11 +72,16 @@ class PlannedCall:
     approval_expires: float | None = None
     verdict: str | None = None
     """The first decision in the log."""
+    is_asked_again: bool = False
+    """Its run failed before a decision took effect, and has been resumed."""
+    is_edited: bool = False
+    """Whoever allows it lowers its amount."""
+    token: str | None = None
 
     def has_given(self, result):
         place = self.results.index(result)
         fate = self.fates_met[place]
-        return fate in (None, "sleep") or (fate == "flake" and place > 0)
+        return fate in (None, "sleep", "defer") or (fate == "flake" and place > 0)
 
 
 class Ledger:
@@ -103,6 +108,7 @@ class Ledger:
         calls = self.turns[turn].calls
         calls.append(call := f"{turn}.{len(calls)}")
         self.calls[call] = PlannedCall(kind, self.turns[turn].run, fate, asks)
+        self.calls[call].is_edited = bool(asks) and len(self.calls) % 2 == 0
         return call
 
     # User code.
@@ -129,7 +135,7 @@ class Ledger:
             self._check_result(call, result)
         return name
 
-    def on_tool(self, host, tool, name, ctx):
+    def on_tool(self, host, tool, name, ctx, amount):
         call = self.calls[name]
         self._trace(host.name, "runs", tool, name, call.fate)
         self.seen["tool repeated"] += bool(call.results)
@@ -138,6 +144,7 @@ class Ledger:
         only_raised = set(call.fates_met) <= {"raise"} and len(call.results) <= call.attempt
         self.check(tool != "pay" or only_raised, "at most once", f"{name} paid twice")
         self.check(not call.asks or call.verdict == "allow", "only if approved", name)
+        self.check(amount == (80 if call.is_edited else 800), "only as approved", name)
         self.check(not self._must_know_of_cancel(host, call), "no start after a cancel", name)
         kills = call.fates_met.count("poison")
         self.check(call.fate != "poison" or kills < 3 * (call.attempt + 1), "three attempts", name)
@@ -161,6 +168,10 @@ class Ledger:
 
     def _check_result(self, name, result):
         call = self.calls[name]
+        word_of_edit, _, result = result.rpartition("\n")
+        was_edited = call.is_edited and call.frame is not None
+        self.check(('"amount":80}' in word_of_edit) == was_edited, "only as approved", name)
+        self.seen["edited"] += was_edited
         if result.startswith("failed "):
             fault = result.removeprefix("failed ")
             right = fault != FaultTypes.RUN_CANCELLED and self._explains(fault, call.run, [call])
@@ -177,6 +188,7 @@ class Ledger:
             self.seen["consult"] += 1
         else:
             right = result in call.results and call.has_given(result)
+            self.seen["outside answer"] += bool(call.token)
             self.seen["approved"] += bool(call.asks)
             self.seen["reply beat an overdue timer"] += (call.deadline or inf) < self._now()
         self.check(right, "right results", f"{name} gave {result!r}: {call}")
@@ -213,6 +225,9 @@ class Ledger:
             self.calls[name].approval_expires = message.get("expires")
             self.check(message["request"]["id"] in self.journals.outputs, "write ahead", name)
             self._act_on(name.partition(".")[0])
+        elif kind == "signal" and (notice := message.get("deferred")):
+            promised = "reply", notice["call_id"], notice.get("attempt", 0)
+            self.check(promised in self.journals.outputs, "write ahead", promised)
         elif kind == "call" and not emitter:
             self._on_start(message)
         elif kind == "call" and emitter == SCHEDULE.name:
@@ -303,6 +318,8 @@ class Ledger:
         kind = message["kind"]
         if kind == "decision":
             call = self._approvals[message["approval_id"]]
+            if call.is_asked_again:
+                call.verdict, call.is_asked_again = None, False
             self.seen["rival decision"] += call.verdict not in (None, *message["decision"])
             call.verdict = call.verdict or next(iter(message["decision"]))
         elif kind == "call" and topic == "tool.pay.input":

@@ -8,7 +8,7 @@ import asyncio
 import json
 from functools import cache
 
-from pydantic_ai.exceptions import ModelHTTPError
+from pydantic_ai.exceptions import CallDeferred, ModelHTTPError
 from pydantic_ai.messages import ModelResponse, TextPart, ToolCallPart, ToolReturnPart
 from pydantic_ai.models import Model
 
@@ -37,9 +37,9 @@ def world():
     return current_process.get().world
 
 
-async def work(tool, ctx, call):
+async def work(tool, ctx, call, amount):
     here = world()
-    result = here.ledger.on_tool(current_process.get(), tool, call, ctx)
+    result = here.ledger.on_tool(current_process.get(), tool, call, ctx, amount)
     planned = here.ledger.calls[call]
     fate, seconds = planned.fate, here.effort(planned.deadline)
     here.race_with_cancel(planned.run, seconds)
@@ -47,6 +47,11 @@ async def work(tool, ctx, call):
         here.crash(current_process.get(), "poison")
     if fate == "hang" and here.random.random() < 0.4:
         return Sleep(1e6, result)
+    if fate == "defer" or (fate == "hang" and here.random.random() < 0.5):
+        planned.fates_met[-1], planned.token = "defer", ctx.completion_token
+        here.people.answer_unless_hung(planned)
+        await asyncio.sleep(seconds)
+        raise CallDeferred
     await asyncio.sleep(1e9 if fate in ("hang", "poison") else seconds)
     if fate == "raise" or (fate == "flake" and len(planned.results) == 1):
         raise RuntimeError(call)
@@ -57,21 +62,21 @@ async def work(tool, ctx, call):
 
 
 @agent_tool(parallel=True, retry=Retry(attempts=3, first_delay=2))
-async def lookup(ctx: ToolContext, call: str) -> str:
+async def lookup(ctx: ToolContext, call: str, amount: int = 800) -> str:
     """Look something up."""
-    return await work("lookup", ctx, call)
+    return await work("lookup", ctx, call, amount)
 
 
 @agent_tool(timeout=QUOTE_TIMEOUT)
-async def quote(ctx: ToolContext, call: str) -> str:
+async def quote(ctx: ToolContext, call: str, amount: int = 800) -> str:
     """Give a price, in time or not."""
-    return await work("quote", ctx, call)
+    return await work("quote", ctx, call, amount)
 
 
 @agent_tool(repeat_safe=False)
-async def pay(ctx: ToolContext, call: str) -> str:
+async def pay(ctx: ToolContext, call: str, amount: int = 800) -> str:
     """Pay, once at most."""
-    return await work("pay", ctx, call)
+    return await work("pay", ctx, call, amount)
 
 
 class AskIfMarked:

@@ -24,6 +24,7 @@ async def insist(operation):
 class Callers:
     def __init__(self, world):
         self.tasks = []
+        self._resolved = []
         self._world, self._random, self._ledger = world, world.random, world.ledger
         self._host = Host(world, "caller")
         self._clients = [world.client(self._host, inbox_topic=f"inbox{n}") for n in range(2)]
@@ -70,8 +71,20 @@ class Callers:
         """A resume has no deadline, so nothing may go on waiting for ever."""
         if call.fate == "hang" or (call.fate != "flake" and self._random.random() < 0.7):
             call.fate = None
+        self.answer_unless_hung(call)
         if call.asks == "in vain":
             call.asks = "patiently"
+
+    def answer_unless_hung(self, call):
+        """Have one client or both answer a deferred call, perhaps before its tool has raised."""
+        if call.token and call.fate != "hang":
+            result = call.results[call.fates_met.index("defer")]
+            for client in self._clients[: self._random.randint(1, 2)]:
+                self._spawn(self._complete(client, call.token, result))
+
+    async def _complete(self, client, token, result):
+        await self._pause(0.02, 4, 10)
+        await insist(lambda: client.complete(token, result))
 
     async def _resume(self, client, name):
         try:
@@ -133,31 +146,36 @@ class Callers:
         while True:
             await asyncio.sleep(1)
             log = self._world.broker.logs.get((APPROVALS, 0))
-            if log is None or (log.end == read and not is_passing_over):
+            if log is None or (log.end == read and not (is_passing_over or self._resolved)):
                 continue  # Polling an unchanged table would only slow the simulation.
             read, is_passing_over = log.end, False
+            noticed -= set(self._resolved)
+            self._resolved.clear()
             listed = await insist(self._clients[0].approvals.list)
             noticed &= {pending.id for pending in listed}  # A resume lists one again.
             for pending in listed:
-                call = self._ledger.calls[pending.request.detail["args"]["call"]]
+                call = self._ledger.calls[name := pending.request.detail["args"]["call"]]
                 is_passing_over |= call.asks == "in vain"
                 if pending.id not in noticed and call.asks != "in vain":
                     noticed.add(pending.id)
                     for client in self._clients[: self._random.randint(1, 2)]:
-                        self._spawn(self._resolve(client, pending.id, call))
+                        self._spawn(self._resolve(client, pending.id, name))
 
-    async def _resolve(self, client, approval_id, call):
+    async def _resolve(self, client, approval_id, name):
+        call = self._ledger.calls[name]
         verdict = self._random.choice(["allow", "allow", "deny"])
         decision = Allow() if verdict == "allow" else Deny("No.")
+        args = {"call": name, "amount": 80} if call.is_edited and verdict == "allow" else None
         if call.approval_expires and self._random.random() < 0.4:
             await asyncio.sleep(self._world.around(call.approval_expires - self._world.now()))
         else:
             await self._pause(0.02, 4, 10)
         try:
-            await insist(lambda: client.approvals.resolve(approval_id, decision))
+            await insist(lambda: client.approvals.resolve(approval_id, decision, args=args))
         except ApprovalNotPendingError:
             self._ledger.seen["decision too late"] += 1
         else:
             self._world.trace("RESOLVED", approval_id, verdict)
             stands = call.verdict == verdict
             self._ledger.check(stands, "first decision wins", f"{verdict} of {approval_id}")
+        self._resolved.append(approval_id)

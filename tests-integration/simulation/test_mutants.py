@@ -9,7 +9,7 @@ from calfkit import Allow
 from calfkit_core.formats.wire import Address, Decision, SignalMessage
 from calfkit_core.ids import derive_id, new_id
 from calfkit_worker.contract.node import node_of
-from calfkit_worker.engine.entries import Position
+from calfkit_worker.engine.entries import Ending, Position
 from calfkit_worker.engine.frame import Frame, state_change
 from calfkit_worker.runtime.sender import Sender
 from calfkit_worker.services.control import RunControl
@@ -258,6 +258,19 @@ def forget_who_holds_a_records_key_in_a_replay(patch):
         self._scratch.execute("DELETE FROM key_queues WHERE NOT waits")
 
     patch(Journal, "restore", without_holders)
+
+
+@caught_by("only as approved")
+def send_the_models_arguments_after_an_edit(patch):
+    apply = Frame.apply
+    patch(
+        Frame, "apply", lambda self, entry: apply(self, entry.model_copy(update={"edited": None}))
+    )
+
+
+@caught_by("write ahead")
+def defer_a_call_without_an_entry(patch):
+    patch(Ending, "passes_on", property(lambda self: bool(self.handoff)))
 
 
 @caught_by("resume only what failed")

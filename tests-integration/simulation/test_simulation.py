@@ -29,7 +29,7 @@ FEATURES = [
         "call resumed",
         "peer resumed",
     ),
-    *("approved", "denied", "approval timed out"),
+    *("approved", "denied", "approval timed out", "edited", "outside answer"),
 ]
 RACES = [
     *("decision too late", "cancel lost the race", "reply after a cancel"),

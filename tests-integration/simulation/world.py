@@ -140,7 +140,7 @@ class World:
         run = self.ledger.runs[self.ledger.turns[turn].run]
         is_stopped = bool(run.deadline or run.will_cancel) and not run.is_resumed
         fates = {None: 20, "raise": 1, "poison": 0.4, "hang": 4 * (is_stopped or kind == "quote")}
-        fates["sleep"] = 4
+        fates["sleep"] = fates["defer"] = 4
         fates["flake"] = 5 * (kind == "lookup")
         asks = {None: 6, "patiently": 1, "briefly": 1, "in vain": is_stopped}
         return [self.random.choices([*odds], [*odds.values()])[0] for odds in (fates, asks)]
@@ -157,7 +157,7 @@ class World:
     async def play(self):
         for _ in range(self.random.randint(1, 2)):
             self.start_worker()
-        callers = self.callers()
+        callers = self.people = self.callers()
         cleaner = asyncio.create_task(self._keep_compacting())
         if self.random.random() < 0.5:
             self._ambushes.append(self.random.choice(["crash", "stall"]))
