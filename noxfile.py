@@ -63,7 +63,8 @@ def integration(session: nox.Session) -> None:
 @nox.session(python=False)
 def simulation(session: nox.Session) -> None:
     """The seeded simulation of crashes, duplicates and rebalances."""
-    run_folder(session, "simulation")
+    folder = f"testpaths={TESTS / 'simulation'}"
+    run(session, "pytest", "-o", folder, "--numprocesses=2", "--dist=loadfile", *session.posargs)
 
 
 @nox.session(python=False)

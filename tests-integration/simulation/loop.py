@@ -34,7 +34,7 @@ class Callback:
         self.context = copy_context() if context is None else context
 
     def cancel(self):
-        self.function = self.args = None
+        self.function, self.args, self.context = None, None, Context()
 
 
 class VirtualLoop(asyncio.AbstractEventLoop):

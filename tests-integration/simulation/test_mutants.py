@@ -26,6 +26,8 @@ from simulation import nodes
 from simulation.world import simulate
 
 MUTANTS = {}
+LIKELY_SEEDS = {}
+"""Where each of the rarer ones was last caught, which only shortens the search."""
 
 
 def caught_by(*checks):
@@ -306,7 +308,7 @@ def index_a_step_only_the_first_time(patch):
 @pytest.mark.parametrize("mutant", MUTANTS, ids=lambda mutant: mutant.__name__)
 def test_the_simulation_catches(mutant, monkeypatch):
     mutant(monkeypatch.setattr)
-    for seed in range(1000):
+    for seed in [LIKELY_SEEDS.get(mutant.__name__, 0), *range(1000)]:
         problems = [each for each in simulate(seed).problems if each.startswith(MUTANTS[mutant])]
         if problems:
             break

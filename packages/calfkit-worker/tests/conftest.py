@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 
 from calfkit import StatelessAgent, agent_tool
@@ -46,3 +48,12 @@ def run():
 def results():
     """Lists the tool results that a scripted agent's model saw in its last turn."""
     return lambda agent: [m.content for m in agent.asked[-1].messages if m.role == "tool"]
+
+
+@pytest.fixture
+def own_heap():
+    """Hides from `gc.get_objects()` whatever earlier tests have left."""
+    gc.collect()
+    gc.freeze()
+    yield
+    gc.unfreeze()

@@ -1,5 +1,6 @@
 """What backends are asked, and what they report. Models and coding agents share these types."""
 
+import math
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol, TypeAlias, TypeVar, runtime_checkable
@@ -162,6 +163,10 @@ class RetryEvent:
     attempt: int
     delay: float
     reason: str
+
+    def __post_init__(self) -> None:
+        if not math.isfinite(self.delay):
+            raise ValueError(f"A delay is a number of seconds, not {self.delay}.")
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,4 +1,4 @@
-"""The golden files hold format version 1. Add to them, but never change what is there."""
+"""The golden files hold format versions 1 and 2. Add to them, but never change what is there."""
 
 import json
 from pathlib import Path
@@ -9,7 +9,8 @@ from jsonschema import Draft202012Validator
 _HERE = Path(__file__).parent
 _OPAQUE = {"args", "attrs", "body", "data", "deps", "detail", "details", "kwargs", "metadata"}
 _OPAQUE |= {"memo", "open", "last", "parameters_schema", "trace"}
-_BY_ID = {"batch", "sent", "parked", "answers"}
+_OPAQUE |= {"read_as", "question", "snapshot", "prompt"}
+_BY_ID = {"batch", "sent", "parked", "answers", "heard", "held", "refusals", "edited", "deferred"}
 
 
 @pytest.fixture
@@ -22,7 +23,8 @@ def golden():
 
 @pytest.fixture
 def values(golden):
-    return lambda name: [v["value"] for v in golden("values.v1.jsonl") if v["schema"] == name]
+    lines = golden("values.v1.jsonl") + golden("values.v2.jsonl")
+    return lambda name: [line["value"] for line in lines if line["schema"] == name]
 
 
 @pytest.fixture
@@ -39,7 +41,7 @@ def extended():
     """Adds a field, as a later release might, to every object that is not free in form."""
 
     def extended(value, name=None):
-        if isinstance(value, list):
+        if isinstance(value, list) and name not in _OPAQUE:
             return [extended(item) for item in value]
         if not isinstance(value, dict) or name in _OPAQUE:
             return value

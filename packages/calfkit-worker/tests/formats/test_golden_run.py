@@ -66,15 +66,16 @@ class Shop:
         self.worker = Worker(self.client, [desk, expert, *tools])
 
 
-def client_of(records):
-    shift = max(record["timestamp"] for record in records) / 1000 + 60 - time.time()
+def client_of(records, seconds_later=60):
+    shift = max(record["timestamp"] for record in records) / 1000 + seconds_later - time.time()
     transport = MemoryTransport(broker := MemoryBroker(lambda: time.time() + shift))
     for record in records:
         broker.create(Topics(transport, ONE_PARTITION).spec(record["topic"]))
         key, value = record["key"].encode(), record["value"] and record["value"].encode()
         log, offset = broker.logs[record["topic"], 0], record["offset"]
+        headers = [(name, text.encode()) for name, text in record.get("headers", ())]
         log.records.append(
-            MemoryRecord(record["topic"], 0, offset, record["timestamp"], key, value, ())
+            MemoryRecord(record["topic"], 0, offset, record["timestamp"], key, value, headers)
         )
         log.end = offset + 1
     return Client(transport, provisioning=ONE_PARTITION, inbox_topic="web")
@@ -184,3 +185,31 @@ async def test_a_newer_message_ends_its_run_with_a_fault_and_is_kept(kind, recor
     assert report.error_type == FaultTypes.DELIVERY_UNDECODABLE
     assert "format version 3 needs a newer Calfkit" in report.message
     assert json.loads(letter.record.value)["v"] == 3
+
+
+async def test_the_waits_of_version_2_are_finished(golden):
+    """`failed` has paid and then failed, `retrying` and `asleep` wait, and `ada` has had a turn."""
+    ran = []
+
+    @agent_tool(repeat_safe=False)
+    async def refund() -> str:
+        ran.append("refund")
+        return "refunded again"
+
+    @agent_tool
+    async def ship(ctx) -> str:
+        ran.append(ctx.correlation_id)
+        return "shipped"
+
+    def respond(request):
+        return " ".join(m.content for m in request.messages if m.role in ("user", "tool"))
+
+    desk = Agent("desk", model_client=ScriptedModel(respond), tools=[refund, ship])
+    async with client_of(golden("mid-run.v2.jsonl"), seconds_later=7200) as client:
+        gateway = client.agent("desk")
+        async with Worker(client, [desk, refund, ship]):
+            assert await output_of(await client.attach("retrying")) == "Retry."
+            assert await output_of(await client.attach("asleep")) == "Sleep. slept"
+            assert await output_of(await client.runs.resume("failed")) == "Fail. refunded shipped"
+            assert await output_of(await gateway.conversation("ada").start("Two.")) == "One. Two."
+    assert ran == ["failed"]

@@ -4,23 +4,14 @@ from typing import get_args
 import pytest
 from pydantic import TypeAdapter
 
-from calfkit_client.control.deadletters import Cause, Origin
 from calfkit_core.events import BackendEvent
 from calfkit_core.formats import wire
-from calfkit_core.formats.rows import ApprovalsRow, Cancellation, Heartbeat
 from calfkit_core.ids import derive_id
-from calfkit_worker.engine.entries import JournalRecord, Seal
+from calfkit_worker.engine.entries import JournalRecord
+from harness.formats import FORMATS
 
-READERS = {
-    "message": wire.decode,
-    "advert": Heartbeat.model_validate_json,
-    "cancellation": Cancellation.model_validate_json,
-    "approval": TypeAdapter(ApprovalsRow).validate_json,
-    "dead-letter": Cause.model_validate_json,
-    "origin": Origin.model_validate_json,
-    "journal": TypeAdapter(JournalRecord).validate_json,
-    "seal": Seal.model_validate_json,
-}
+READERS = {name: TypeAdapter(kind).validate_json for name, kind in FORMATS.items()}
+READERS["message"] = wire.decode
 
 
 def rewritten(name, value):
@@ -28,7 +19,12 @@ def rewritten(name, value):
 
 
 def without_histories(value):
-    return {name: field for name, field in value.items() if name not in ("state", "added")}
+    if not isinstance(value, dict):
+        return value
+    fields = value.items()
+    return {
+        name: without_histories(each) for name, each in fields if name not in ("state", "added")
+    }
 
 
 @pytest.mark.parametrize("name", READERS)
@@ -39,7 +35,7 @@ def test_a_value_fits_its_schema_and_is_written_as_it_was_read(name, values, sch
         assert rewritten(name, value) == value
 
 
-@pytest.mark.parametrize("name", READERS)
+@pytest.mark.parametrize("name", [name for name in READERS if name != "head"])  # It passes them on.
 def test_unknown_fields_are_ignored(name, values, schema, extended):
     for value in values(name):
         schema(name).validate(extended(value))

@@ -8,39 +8,9 @@ from jsonschema import Draft202012Validator
 from pydantic import TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema
 
-from calfkit_client.control.deadletters import Cause, Origin
-from calfkit_core.formats.pieces import Head
-from calfkit_core.formats.rows import (
-    ApprovalsRow,
-    Bookmark,
-    Cancellation,
-    Heartbeat,
-    Lease,
-    Spread,
-    TokenKey,
-)
-from calfkit_core.formats.run_rows import Excerpt, RunRow
-from calfkit_core.formats.wire import WireMessage
-from calfkit_worker.engine.entries import JournalRecord, Seal
+from harness.formats import FORMATS
 
 FOLDER = Path(__file__).parents[4] / "docs/schemas"
-FORMATS = {
-    "message": WireMessage,
-    "head": Head,
-    "advert": Heartbeat,
-    "cancellation": Cancellation,
-    "approval": ApprovalsRow,
-    "bookmark": Bookmark,
-    "lease": Lease,
-    "spread": Spread,
-    "token-key": TokenKey,
-    "run": RunRow,
-    "excerpt": Excerpt,
-    "dead-letter": Cause,
-    "origin": Origin,
-    "journal": JournalRecord,
-    "seal": Seal,
-}
 
 
 class Generator(GenerateJsonSchema):
@@ -64,7 +34,7 @@ def schema_of(name):
 def test_the_published_schema_is_current(name):
     published = json.loads((FOLDER / f"{name}.v1.json").read_text())
     Draft202012Validator.check_schema(published)
-    assert published == schema_of(name), f"If the change is compatible, run: python {__file__}"
+    assert published == schema_of(name), "See the end of docs/formats.md."
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ def requests_in_memory():
 
 @in_virtual_time
 async def test_worker_holds_no_request_of_anothers_agent_and_leaves_its_decision_alone(
-    connect, agent, refund, hold
+    own_heap, connect, agent, refund, hold
 ):
     hold.release()
     other = agent("other", tools=[refund], permission=Interactive())

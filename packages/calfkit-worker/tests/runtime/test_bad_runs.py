@@ -9,6 +9,7 @@ from calfkit import Agent, FaultTypes, Worker, agent_tool
 from calfkit.models import Call
 from calfkit.testing import ScriptedModel, tool_call
 from calfkit_core import limits
+from calfkit_core.formats.wire import CallMessage
 from calfkit_worker.services.outbox import Outbox
 from calfkit_worker.testing.transport import MemoryTransport
 from harness import eventually
@@ -81,7 +82,8 @@ async def test_runs_that_wait_for_a_tool_are_not_held_in_memory(broker, client, 
     agent, _ = desk()
     async with Worker(client, [agent]):
         for count in range(1, 41):
-            await client.agent("desk").send(f"{count}{MEGABYTE}")
+            call = CallMessage(correlation_id=f"{count}", frame_id=f"{count}", body=MEGABYTE)
+            broker.append((topic_of("desk"), 0), b"key", call.encode())
             await eventually(lambda n=count: broker.logs["tool.pay.input", 0].end == n)
             for log in broker.logs.values():
                 log.records.clear()  # The broker's memory is not the worker's.

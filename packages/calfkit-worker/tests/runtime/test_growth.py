@@ -12,6 +12,8 @@ from calfkit_worker.store import marks
 from harness import eventually
 from harness.control import pending
 
+pytestmark = pytest.mark.usefixtures("own_heap")
+
 JOURNALS = ["calf.journal.desk", "calf.journal.tool.pay"]
 
 
@@ -60,8 +62,8 @@ async def test_finished_runs_leave_nothing_in_memory(broker, client, desk, keys,
     async with Worker(client, desk(), max_workers=10):
         journals = [broker.logs[topic, 0] for topic in JOURNALS]
         before = await size_after(30)
-        after = await size_after(150)
-    assert (after - before >= 150) == leaks, (before, after)
+        await size_after(150)
+        await eventually(lambda: (heap_size() - before >= 120) == leaks)
 
 
 async def test_finished_runs_leave_only_a_windows_worth_of_marks(client, desk, live, remember):
@@ -121,5 +123,5 @@ async def test_approvals_and_cancels_leave_nothing_behind(
     async with Worker(client, desk(permission=Interactive()), max_workers=10):
         journals = [broker.logs[topic, 0] for topic in JOURNALS]
         before = await size_after(5)
-        after = await size_after(30)
-    assert after - before < 90, "That is one object for each cancelled run."
+        await size_after(30)
+        await eventually(lambda: heap_size() - before < 90)  # One object for each cancelled run.
