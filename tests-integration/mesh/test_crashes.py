@@ -122,10 +122,10 @@ async def test_call_that_keeps_killing_its_process_is_set_aside_alone(shop):
         shop.hold("quote", ["poison"])
     shop.release()
     assert await shop.spawn("quote").wait(PATIENCE) == -signal.SIGKILL
-    await shop.worker("quote")
+    await shop.process("quote")
 
     await shop.finish(neighbours)
-    assert "died during each of 3 attempts" in (await shop.handles["poison"].result()).output
+    assert "stopped answering during 3 attempts" in (await shop.handles["poison"].result()).output
     assert len(shop.calls("quote", ["poison"])) == 3
     [letter] = await shop.dead_letters()
     assert letter.cause.report.error_type == FaultTypes.DELIVERY_ABANDONED

@@ -116,8 +116,8 @@ def let_a_stale_owners_entry_win_in_a_replay(patch):
 
 @caught_by("linear cost")
 def journal_the_whole_history_in_each_step(patch):
-    def snapshot(frame, state):
-        return state_change(Frame(frame.call, extras=frame.extras), state) | {"keep": 0}
+    def snapshot(frame, state, inherits):
+        return state_change(Frame(frame.call, extras=frame.extras), state, inherits) | {"keep": 0}
 
     patch(draft, "state_change", snapshot)
 

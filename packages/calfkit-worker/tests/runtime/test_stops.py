@@ -52,7 +52,7 @@ async def test_a_step_that_a_stop_cancels_decides_nothing(client, monkeypatch, o
             assert await output_of(handle) == "all done"
 
 
-async def test_steps_that_two_kills_from_outside_struck_run_together(broker, client, doomed):
+async def test_steps_that_two_kills_from_outside_struck_run_together(client, doomed):
     hold = Hold()
     nodes = [node("desk", hold.then("done"))]
     async with doomed(nodes, max_workers=16):
@@ -60,12 +60,22 @@ async def test_steps_that_two_kills_from_outside_struck_run_together(broker, cli
         await hold.reached(16)
     async with doomed(nodes, max_workers=16):
         await hold.reached(32)
-        journal = broker.logs["calf.journal.desk", 0].records
-        await eventually(lambda: any((r.value or b"").count(b"[2,1]") == 16 for r in journal))
     async with Worker(client, nodes, max_workers=16):
         await hold.reached(48)
         hold.release()
         assert [await output_of(handle) for handle in handles] == ["done"] * 16
+
+
+async def test_a_third_kill_in_a_crowd_gives_up_none_of_it(client, doomed):
+    hold = Hold()
+    nodes = [node("desk", hold.then("done"))]
+    handles = [await client.agent("desk").start("Go.") for _ in range(6)]
+    for count in (6, 12, 18):
+        async with doomed(nodes, max_workers=6):
+            await hold.reached(count)
+    hold.release()
+    async with Worker(client, nodes, max_workers=6):
+        assert [await output_of(handle) for handle in handles] == ["done"] * 6
 
 
 async def test_a_step_that_kills_its_worker_in_sending_is_given_up(

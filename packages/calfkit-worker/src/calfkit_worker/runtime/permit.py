@@ -1,11 +1,13 @@
 """An input's leave to run code: its slot, and the record by which a crash is counted against it."""
 
-from contextlib import AsyncExitStack
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
 
 from calfkit_core.formats.wire import CallMessage
 from calfkit_core.limits import MAX_ATTEMPTS
 from calfkit_worker.runtime.intake import Delivery
 from calfkit_worker.runtime.parts import PartitionParts
+from calfkit_worker.scheduling.quarantine import Quarantine
+from calfkit_worker.store.journal import JournalClosedError
 from calfkit_worker.store.offsets import OffsetTracker
 from calfkit_worker.tasks import all_of
 
@@ -23,6 +25,7 @@ class Permit(AsyncExitStack):
         self._offset = delivery.record.offset
         self._slot = AsyncExitStack()
         self._may_be_blamed = False
+        self._is_pardoned = False
         self.push_async_callback(self.free_slot)
 
     @property
@@ -40,8 +43,7 @@ class Permit(AsyncExitStack):
         await pool.acquire(urgent=self._is_urgent)
         self._slot.callback(pool.release)
         self.enter_context(pool.finishing())
-        company = quarantine.alone() if self.is_last else quarantine.among_others()
-        await self.enter_async_context(company)
+        await self.enter_async_context(self._company(quarantine))
         control, beside = hosted.services.control, []
         if not (node.only_observes or node.is_repeat_safe(call)):
             await control.read_cancels()  # First, as a stop after the mark leaves it interrupted.
@@ -49,9 +51,9 @@ class Permit(AsyncExitStack):
             beside.append(control.refresh_cancels())
         self._offsets.start(self._offset)
         self.has_begun = self._may_be_blamed = True
+        if self._is_pardoned:
+            self.forgive_crash()
         await all_of([self._parts.journal.flush(), *beside])
-        if self.earlier == (1, 1):
-            self.enter_context(quarantine.second_try(self.forgive_crash))
 
     async def free_slot(self) -> None:
         await self._slot.aclose()
@@ -70,3 +72,17 @@ class Permit(AsyncExitStack):
         self._offsets.finish(self._offset)
         if self.is_last:
             await self._parts.journal.flush()  # Before anything else can crash the process.
+
+    def _company(self, quarantine: Quarantine) -> AbstractAsyncContextManager[None]:
+        if not self.is_last:
+            return quarantine.among_others()
+        if self.earlier.starts > self.earlier.crashes:  # It may have had its pardon.
+            return quarantine.alone()
+        return quarantine.alone_unless_slow(self._pardon)
+
+    async def _pardon(self) -> None:
+        self._is_pardoned = True
+        if self._may_be_blamed:
+            self.forgive_crash()
+            with suppress(JournalClosedError):
+                await self._parts.journal.flush()

@@ -2,8 +2,8 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 
 from calfkit_core.logs import get_logger
 from calfkit_worker.scheduling.scheduler import Pool
@@ -11,8 +11,8 @@ from calfkit_worker.scheduling.scheduler import Pool
 logger = get_logger("worker")
 
 _LONGEST_QUARANTINE = 30.0
-CROWD = 4
-_SURVIVAL = 0.02
+_CROWD = 4
+_SLOW_AFTER = 0.5
 _TICK = 0.5
 _BLOCKED_AFTER = 3.0
 
@@ -27,7 +27,8 @@ class Quarantine:
         self.stalls = StallWatch()
         self._running = Pool(2**62)
         self._turn = asyncio.Lock()
-        self._survivors: dict[Callable[[], None], bool] = {}
+        self._suspects = 0
+        self._sharing = 0
 
     @asynccontextmanager
     async def among_others(self) -> AsyncIterator[None]:
@@ -39,38 +40,60 @@ class Quarantine:
 
     @asynccontextmanager
     async def alone(self) -> AsyncIterator[None]:
-        async with self._turn:
-            self._running.pause()
-            try:
-                await self._running.until_idle(_LONGEST_QUARANTINE)
-                loop = asyncio.get_running_loop()
-                reopen = loop.call_later(_LONGEST_QUARANTINE, self._running.resume)
-                try:
-                    yield
-                finally:
-                    reopen.cancel()
-            finally:
-                self._running.resume()
+        async with self._turn, self._others_held_off():
+            yield
 
-    @contextmanager
-    def second_try(self, forgive: Callable[[], None]) -> Iterator[None]:
-        """Steps that died together, and now run together unharmed, get one more try together.
+    @asynccontextmanager
+    async def alone_unless_slow(self, pardon: Callable[[], Awaitable[None]]) -> AsyncIterator[None]:
+        """A crowd of slow steps runs together after all, and that try is counted against none.
 
         Otherwise two kills from outside would make a whole backlog run one at a time.
         """
-        survival = asyncio.get_running_loop().call_later(_SURVIVAL, self._survive, forgive)
-        try:
-            yield
-        finally:
-            survival.cancel()
-            self._survivors.pop(forgive, None)
 
-    def _survive(self, forgive: Callable[[], None]) -> None:
-        self._survivors[forgive] = False
-        if len(self._survivors) >= CROWD:
-            for each in [each for each, is_forgiven in self._survivors.items() if not is_forgiven]:
-                self._survivors[each] = True
-                each()
+        async def share(after: float = 0) -> None:
+            await asyncio.sleep(after)
+            if not after or self._suspects + 1 >= _CROWD:
+                await pardon()
+                held.enter_context(self._shared())
+                await solitude.aclose()
+
+        async with AsyncExitStack() as held:
+            solitude = await held.enter_async_context(AsyncExitStack())
+            self._suspects += 1
+            try:
+                await solitude.enter_async_context(self._turn)
+            finally:
+                self._suspects -= 1
+            if self._sharing:
+                await share()
+            else:
+                await solitude.enter_async_context(self._others_held_off())
+                held.callback(asyncio.create_task(share(after=_SLOW_AFTER)).cancel)
+            yield
+
+    @asynccontextmanager
+    async def _others_held_off(self) -> AsyncIterator[None]:
+        self._running.pause()
+        try:
+            await self._running.until_idle(_LONGEST_QUARANTINE)
+            reopen = asyncio.get_running_loop().call_later(
+                _LONGEST_QUARANTINE, self._running.resume
+            )
+            try:
+                yield
+            finally:
+                reopen.cancel()
+        finally:
+            self._running.resume()
+
+    @contextmanager
+    def _shared(self) -> Iterator[None]:
+        self._sharing += 1
+        try:
+            with self._running.finishing():
+                yield
+        finally:
+            self._sharing -= 1
 
 
 class StallWatch:

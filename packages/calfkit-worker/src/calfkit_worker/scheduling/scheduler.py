@@ -77,6 +77,7 @@ class Pool:
     def finishing(self) -> Iterator[None]:
         """Keep the pool from counting as idle, for work that goes on after its slot is free."""
         self._finishing += 1
+        self._idle.clear()
         try:
             yield
         finally:
