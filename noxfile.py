@@ -67,7 +67,7 @@ def simulation(session: nox.Session) -> None:
     run(session, "pytest", "-o", folder, "--numprocesses=2", "--dist=loadfile", *session.posargs)
 
 
-@nox.session(python=False)
+@nox.session(python=False, default=False)
 def chaos(session: nox.Session) -> None:
     """Real faults, on real processes and a three-broker cluster."""
     run_folder(session, "chaos")

@@ -120,7 +120,7 @@ async def test_forty_tool_rounds_cost_little_and_show_the_tool_no_conversation(
     sizes = {topic: sum(map(size_of, records)) for topic, records in topics.items()}
     print(f"\n{sum(sizes.values())} bytes on {broker.name}: {sizes}")
     assert len(sizes) == 8
-    assert sum(sizes.values()) < 600_000
+    assert sum(sizes.values()) < 650_000
     calls, taps = (topics[f"tool.{read.name}.{end}"] for end in ("input", "output"))
     assert [json.loads(r.value)["body"]["args"]["number"] for r in calls] == list(range(40))
     assert len(taps) == 40

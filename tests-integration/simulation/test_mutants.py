@@ -26,7 +26,20 @@ from simulation import nodes
 from simulation.world import simulate
 
 MUTANTS = {}
-LIKELY_SEEDS = {}
+LIKELY_SEEDS = {
+    "remember_only_the_finished_prefix": 45,
+    "let_a_stale_owners_entry_win_in_a_replay": 94,
+    "repeat_what_is_not_safe_to": 13,
+    "hide_cancels_from_tools": 98,
+    "let_an_overdue_timer_overtake_a_reply": 7,
+    "forget_retries_in_a_replay": 14,
+    "ignore_a_delay": 6,
+    "wake_at_once_in_a_replay": 25,
+    "forget_sleeps_in_a_replay": 25,
+    "let_a_resume_repeat_what_may_have_acted": 39,
+    "take_a_fault_from_before_the_resume": 7,
+    "index_a_step_only_the_first_time": 20,
+}
 """Where each of the rarer ones was last caught, which only shortens the search."""
 
 
