@@ -104,6 +104,7 @@ class Journals:
                     self._on_value(where, self._late[where[0]].pop((epoch, *name)))
         elif record["kind"] == "closed":
             self._closed.add(record["frame_id"])
+            self._dues[record["frame_id"]].clear()
             self.open_frames.discard(record["frame_id"])
         elif record["kind"] == "progress" and "ticks" in record:
             self._ledger.ticks.on_hosted(record["ticks"]["after"])
@@ -123,8 +124,9 @@ class Journals:
         call = self._note_call(node, entry)
         if entry["step"] > self._steps.get(frame, -1):
             self._steps[frame] = entry["step"]
-            if "call" in entry and entry["step"]:
+            if "end" in entry:
                 self._dues[frame].clear()  # A resume does not wait for what its frame did.
+            if "call" in entry and entry["step"]:
                 for parked in entry.get("parked", {}).values():
                     ledger.calls[parked["request"]["detail"]["args"]["call"]].is_asked_again = True
             if "kept_until" in entry.get("end", {}):

@@ -1,9 +1,10 @@
 """What backends are asked, and what they report. Models and coding agents share these types."""
 
-import math
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol, TypeAlias, TypeVar, runtime_checkable
+
+from pydantic import FiniteFloat
 
 Role: TypeAlias = Literal["system", "user", "assistant", "tool"]
 
@@ -161,12 +162,8 @@ class RetryEvent:
     """A model's turn or a tool's call has failed `attempt` times, and waits `delay` seconds."""
 
     attempt: int
-    delay: float
+    delay: FiniteFloat
     reason: str
-
-    def __post_init__(self) -> None:
-        if not math.isfinite(self.delay):
-            raise ValueError(f"A delay is a number of seconds, not {self.delay}.")
 
 
 @dataclass(frozen=True, slots=True)

@@ -52,6 +52,8 @@ class Decider:
         if not stop and frame.sleep and frame.sleep.then:  # No code runs, so nothing is refused.
             return (step := self.new_step()), step.finish(frame.sleep.then)
         if stop := stop or reason_to_refuse(situation):
+            if frame.status is Status.NEW and frame.call.is_ordered:  # Its fault is in order too.
+                self._parts.waits.keys.line_up(frame, self._delivery.record.offset)
             return self.halt(message, stop)
         if frame.is_early(situation.now):
             return (step := self.new_step()), step.postpone()

@@ -29,13 +29,17 @@ class Keys:
     def in_memory(self) -> int:
         return len(self._in_memory)
 
+    def line_up(self, frame: Frame, place: int) -> bool:
+        """Keep later calls with a frame's key behind it. Return whether it has a key."""
+        call = frame.call
+        if (key := self._waker.node.key_of(call)) is not None:
+            self._queues.join(call.frame_id, call.correlation_id, key, place)
+        return key is not None
+
     async def wait_for_turn(self, frame: Frame, place: int) -> bool:
         """Return whether a new frame has its key. If not, it is to wait in the journal."""
         call = frame.call
-        if (key := self._waker.node.key_of(call)) is None:
-            return True
-        self._queues.join(call.frame_id, call.correlation_id, key, place)
-        if self._queues.take(call.frame_id):
+        if not self.line_up(frame, place) or self._queues.take(call.frame_id):
             return True
         if call.conversation:
             return False  # A turn may wait for days, which its record would not last.
@@ -45,9 +49,8 @@ class Keys:
     async def wait_to_resume(self, frame: Frame) -> None:
         """A failed record has let its key go. It waits for the holder, ahead of all the rest."""
         call = frame.call
-        if not call.is_ordered or (key := self._waker.node.key_of(call)) is None:
+        if not (call.is_ordered and self.line_up(frame, frame.place)):
             return
-        self._queues.join(call.frame_id, call.correlation_id, key, frame.place)
         self._resuming.add(call.frame_id)
         try:
             while not self._queues.take(call.frame_id):
@@ -64,11 +67,7 @@ class Keys:
 
     def take_on_waking(self, frame: Frame) -> bool:
         """Return whether a delayed frame has its key. If not, it is to wait in the journal."""
-        call = frame.call
-        if (key := self._waker.node.key_of(call)) is None:
-            return True
-        self._queues.join(call.frame_id, call.correlation_id, key, frame.place)
-        return self.take(frame)
+        return not self.line_up(frame, frame.place) or self.take(frame)
 
     def release(self, frame: Frame) -> None:
         if self._waker.node.key_of(frame.call) is not None:
