@@ -57,7 +57,13 @@ def unit(session: nox.Session) -> None:
 @nox.session(python=False)
 def integration(session: nox.Session) -> None:
     """Real brokers and processes: Tansu, Apache Kafka 4, and CALFKIT_TEST_BROKER if set."""
-    run(session, "pytest", *INTEGRATION, *session.posargs)
+    run(session, "pytest", *INTEGRATION, "-m", "not slow", *session.posargs)
+
+
+@nox.session(python=False, default=False)
+def slow(session: nox.Session) -> None:
+    """The integration tests that CI has no time for."""
+    run(session, "pytest", *INTEGRATION, "-m", "slow", *session.posargs)
 
 
 @nox.session(python=False)

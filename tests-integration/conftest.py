@@ -26,10 +26,12 @@ def pytest_generate_tests(metafunc):
         # With `--dist loadgroup` each shared broker is started by one xdist worker only. A test
         # with a broker of its own need not wait in that worker's queue.
         is_shared = "private_broker" not in metafunc.fixturenames
-        names = [
-            pytest.param(name, marks=[pytest.mark.xdist_group(name)] if is_shared else [])
-            for name in chosen_brokers(metafunc.config)
-        ]
+        names = []
+        for name in chosen_brokers(metafunc.config):
+            marks = [pytest.mark.xdist_group(name)] if is_shared else []
+            if name == "tansu" and metafunc.definition.get_closest_marker("slow_on_tansu"):
+                marks.append(pytest.mark.slow)
+            names.append(pytest.param(name, marks=marks))
         metafunc.parametrize("broker_name", names, scope="session")
 
 

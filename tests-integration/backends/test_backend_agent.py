@@ -36,6 +36,8 @@ from harness.provider import API_KEY, BAD_KEY, TOO_LONG, Failure, Gate, Provider
 EXAMPLE = Path(__file__).parents[2] / "docs" / "examples" / "coding_agent.py"
 COUNTED = ["respond", {"usage": {"inputTokens": 70, "outputTokens": 30, "totalTokens": 100}}]
 
+pytestmark = pytest.mark.slow_on_tansu
+
 
 @pytest.fixture
 def provider():

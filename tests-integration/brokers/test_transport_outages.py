@@ -17,6 +17,8 @@ from harness.names import free_port
 from harness.other_systems import remove_records
 from harness.transports import new_topic, values
 
+pytestmark = pytest.mark.slow_on_tansu
+
 
 async def test_unreachable_broker_is_named_with_advice(opened):
     address = f"127.0.0.1:{free_port()}"

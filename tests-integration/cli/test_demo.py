@@ -57,6 +57,7 @@ async def test_killed_demo_leaves_nothing_behind(shell, processes):
     await eventually(lambda: not any(process.is_running() for process in started))
 
 
+@pytest.mark.slow
 def test_real_model_is_asked_the_prompt_and_is_not_asked_twice(shell):
     with Provider(by_turn([call("lookup_order", order_id="B-7"), "It is a kettle."])) as provider:
         shell.write(".env", "\n".join(f"{name}={value}" for name, value in provider.env.items()))

@@ -65,6 +65,7 @@ async def test_detached_workers_from_a_cold_broker_to_down(dev):
     await eventually(lambda: not any(process.is_running() for process in processes))
 
 
+@pytest.mark.slow
 async def test_detached_worker_reloads_and_survives_a_new_broker(dev, processes):
     dev.run("dev", "run", "-d", "app:a")
     log = dev.spawn(processes, "dev", "logs", "-f")
@@ -82,6 +83,7 @@ async def test_detached_worker_reloads_and_survives_a_new_broker(dev, processes)
     assert [worker["state"] for worker in dev.json("dev", "status")["workers"]] == ["paused"]
 
 
+@pytest.mark.slow
 async def test_detached_worker_is_reloaded_for_the_successor_of_a_killed_broker(dev, processes):
     dev.run("dev", "run", "-d", "app:a")
     log = dev.spawn(processes, "dev", "logs", "-f")

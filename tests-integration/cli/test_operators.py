@@ -23,6 +23,8 @@ from harness.ck import Shell
 
 PROVISION = ProvisioningConfig(enabled=True)
 
+pytestmark = pytest.mark.slow_on_tansu
+
 
 @pytest.fixture
 def operator(tmp_path, broker):

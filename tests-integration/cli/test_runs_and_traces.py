@@ -144,6 +144,7 @@ async def test_triggered_runs_are_listed_resumed_in_bulk_and_traced(desk, own_me
     assert "It has completed" in desk.refuses("runs", "resume", run, *there)
 
 
+@pytest.mark.slow
 async def test_a_run_that_is_not_in_the_index_is_drawn_from_its_inbox(desk, own_mesh):
     client, there = own_mesh
     agent = Agent("desk", model_client=ScriptedModel([tool_call("unknown"), KeyError("bug")]))

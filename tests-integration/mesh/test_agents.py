@@ -28,6 +28,8 @@ from harness.names import free_port
 from harness.provider import APIS, Provider, Reply, call
 from harness.tansu import TansuBroker
 
+pytestmark = pytest.mark.slow_on_tansu
+
 
 @pytest.fixture
 def inbox():

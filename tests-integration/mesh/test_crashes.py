@@ -9,7 +9,7 @@ from calfkit import FaultTypes
 from harness import eventually
 from harness.shop import PATIENCE, Shop, named
 
-pytestmark = pytest.mark.timeout(400)
+pytestmark = [pytest.mark.timeout(400), pytest.mark.slow_on_tansu]
 
 SESSION_SECONDS = 3
 

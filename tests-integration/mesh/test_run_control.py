@@ -90,6 +90,8 @@ FOLLOWER = """
     asyncio.run(main(*sys.argv[1:]))
 """
 
+pytestmark = pytest.mark.slow_on_tansu
+
 
 @pytest.fixture
 def inbox():
@@ -156,7 +158,10 @@ async def test_runs_end_rightly_after_every_worker_is_killed(broker, client, pro
         result = await refunding.result(timeout=60)
         assert await all_of(text) == ["again."]
 
-    assert (result.output, result.usage) == ("One is paid.", Usage(20, 10, 30))
+    assert (result.output, result.usage) == (
+        "One is paid.",
+        Usage(20, 10, 30, pytest.approx(0.00012)),
+    )
     asked = [request.results for request in provider.requests if request.prompt != "Hi"]
     assert [len(results) for results in asked] == [0, 2]
     assert asked[1][0] == "paid 5"

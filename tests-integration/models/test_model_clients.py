@@ -189,6 +189,7 @@ def test_repr_holds_no_key(provider, api):
 
 
 @pytest.mark.parametrize("api", ["chat", "anthropic"])
+@pytest.mark.slow
 async def test_one_client_keeps_500_calls_in_flight(provider, api):
     gate = Gate()
     provider.script = lambda request: Reply("Hi.", gate=gate)

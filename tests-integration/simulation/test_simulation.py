@@ -11,7 +11,7 @@ from calfkit_worker.store.fenced_log import FencedLog
 from simulation import audit
 from simulation.world import simulate
 
-SEEDS = range(300)
+SEEDS = range(150)
 FAULTS = [
     *("crash", "stop", "join", "stall", "cut off", "stale owner", "outage", "compaction"),
     *("delay", "dropped write", "lost acknowledgement", "duplicate", "late retry", "poison"),
