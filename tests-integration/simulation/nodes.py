@@ -52,8 +52,9 @@ async def work(tool, ctx, call, amount):
         here.people.answer_unless_hung(planned)
         await asyncio.sleep(seconds)
         raise CallDeferred
+    raises = fate == "raise" or (fate == "flake" and len(planned.results) == 1)
     await asyncio.sleep(1e9 if fate in ("hang", "poison") else seconds)
-    if fate == "raise" or (fate == "flake" and len(planned.results) == 1):
+    if raises:
         raise RuntimeError(call)
     if fate == "sleep":
         planned.wakes[result] = here.now() + (nap := here.random.uniform(0, 8))

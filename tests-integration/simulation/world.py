@@ -15,6 +15,7 @@ from unittest.mock import patch
 from calfkit import Client, MeshUnavailableError, ProvisioningConfig, Worker
 from calfkit_core import ids
 from calfkit_worker.runtime.hosted_node import HostedNode
+from calfkit_worker.scheduling.quarantine import Quarantine
 from calfkit_worker.store import fenced_log
 from calfkit_worker.testing.broker import MemoryBroker
 from calfkit_worker.waits import ticker
@@ -285,10 +286,17 @@ def _repeatable(world):
     """Take ids from the seed, and keep the collector from running finalizers at odd moments."""
     clock = SimpleNamespace(time_ns=lambda: int(world.now() * 1e9))
     chunk_bytes = world.random.choice([400, 512 * 1024, 512 * 1024])
+    shared = Quarantine._shared
+
+    def in_a_crowd(quarantine):
+        world.note("crowd")
+        return shared(quarantine)
+
     gc.disable()
     try:
         with (
             patch.object(ids, "time", clock),
+            patch.object(Quarantine, "_shared", in_a_crowd),
             patch.object(ticker, "next_tick", ticks.next_tick_until_the_last),
             patch.object(ids, "os", SimpleNamespace(urandom=world.random.randbytes)),
             patch.object(fenced_log, "PIECE_BYTES", chunk_bytes),
