@@ -173,6 +173,10 @@ class Node(ABC):
     def describe(self, error: BaseException) -> ErrorReport:
         return report_exception(error)
 
+    def report_of(self, error: BaseException) -> ErrorReport:
+        """The fault that was raised on purpose, or else a description of the exception."""
+        return error.report if isinstance(error, NodeFaultError) else self.describe(error)
+
     def may_pass(self, error: BaseException, report: ErrorReport) -> bool:
         """Whether `retry` applies to this failure of the body."""
         return report.retryable
@@ -183,5 +187,5 @@ class Node(ABC):
 
     def may_have_acted(self, error: BaseException) -> bool:
         """Whether a body that raised this was cut off, rather than knowing that it had failed."""
-        report = error.report if isinstance(error, NodeFaultError) else self.describe(error)
+        report = self.report_of(error)
         return report.error_type in (FaultTypes.DEADLINE_EXCEEDED, FaultTypes.DELIVERY_INTERRUPTED)

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from math import inf
 
-from calfkit_core.exceptions import NodeFaultError
 from calfkit_core.faults import ErrorReport, render_fault_for_model
 from calfkit_core.ids import derive_id
 from calfkit_core.retry import Retry, delay_after
@@ -104,7 +103,7 @@ class Try:
         node, now, failures = self._node, self._now(), self._failures + 1
         if (policy := node.retry) is None:
             return None
-        report = error.report if isinstance(error, NodeFaultError) else node.describe(error)
+        report = node.report_of(error)
         may_pass, asked = node.may_pass(error, report), _retry_after(report)
         if throttled := may_pass and node.is_throttled(report):
             self._throttle.turned_away(policy, self._began, now, asked)

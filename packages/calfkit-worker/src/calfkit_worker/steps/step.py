@@ -7,7 +7,6 @@ from functools import partial
 from calfkit_core.content.parts import retry_text_part, without_snapshots
 from calfkit_core.content.state import copy_state
 from calfkit_core.events import Deny
-from calfkit_core.exceptions import NodeFaultError
 from calfkit_core.faults import ErrorReport, FaultTypes
 from calfkit_core.formats.run_events import ProgressEvent, ToolResultEvent
 from calfkit_core.formats.wire import CallMessage, Decision, ReplyMessage, SignalMessage
@@ -77,8 +76,7 @@ class Step:
         except BaseException as error:
             if not is_failure(error):
                 raise
-            minted = isinstance(error, NodeFaultError) and error.report
-            self._fail(minted or self._node.describe(error))
+            self._fail(self._node.report_of(error))
         try:
             return self._draft.entry()
         except (ValueError, TypeError) as error:
