@@ -1,14 +1,12 @@
 """Apache Kafka's jars, resolved once with Maven and then cached."""
 
 import fcntl
-import shutil
 import subprocess
 import tempfile
 from pathlib import Path
 
-import pytest
-
 from harness.isolation import AMBIENT, CACHE
+from harness.programs import require
 
 VERSION = AMBIENT.get("CALFKIT_TEST_KAFKA_VERSION", "").strip() or "4.2.1"
 
@@ -53,8 +51,4 @@ def _resolve(jars):
 
 
 def _require(program):
-    if not shutil.which(program):
-        in_ci = AMBIENT.get("CI", "").strip().lower() in ("true", "1")
-        (pytest.fail if in_ci else pytest.skip)(
-            f"Apache Kafka is NOT TESTED: there is no `{program}`. Install Java 17 and Maven."
-        )
+    require(program, "Apache Kafka", "Install Java 17 and Maven.")
