@@ -1,18 +1,19 @@
 """The rows of the index that have been read, in a form that can be searched."""
 
 import sqlite3
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
-from dataclasses import dataclass
 from math import inf
 from typing import Any
 
 from pydantic import ValidationError
-from pydantic_core import from_json
 
 from calfkit_client.broker.transport import Record
+from calfkit_client.index.glance import MALFORMED, Figures, Glance, SeenCall
 from calfkit_client.index.history import RunHistory, histories_of
 from calfkit_client.index.run_info import RunStatus, info_of
+from calfkit_client.index.search import OPEN, Query
 from calfkit_core.formats.run_rows import RunRow
 from calfkit_core.formats.topics import RUNS
 from calfkit_core.formats.wire import ERASURE_HEADER, ErasureMessage
@@ -21,75 +22,52 @@ from calfkit_core.scratch import open_scratch
 
 logger = get_logger("client")
 
-_BATCH = 5000
+BATCH = 2000
+"""How many rows are handled before the event loop gets a turn."""
 _PAGE_CACHE_KIB = 32 * 1024
-_OPEN = "open"
-_MALFORMED = (ValueError, TypeError, KeyError, AttributeError, OverflowError)
 _COMPLETED = b'"end":{"status":"completed"'
 
+_FIGURES = "input_tokens, output_tokens, total_tokens, cost, is_unpriced"
+_CHANGING = f"status, started, handoffs, step, ended, conversation, {_FIGURES}, value".split(", ")
 _SCHEMA = f"""
 PRAGMA cache_size = -{_PAGE_CACHE_KIB};
-CREATE TABLE runs (id, agent, frame, status, started, handoffs, step, ended, value);
+CREATE TABLE runs (id, agent, frame, {", ".join(_CHANGING)});
 CREATE UNIQUE INDEX runs_by_id ON runs (id, agent, frame);
-CREATE INDEX runs_by_start ON runs (started, status, agent);
+CREATE INDEX runs_by_start ON runs (started, id, agent, status);
 CREATE INDEX other_runs ON runs (status, started) WHERE status != 'completed';
+CREATE INDEX turns ON runs (conversation, started) WHERE conversation IS NOT NULL;
 CREATE TABLE erasures (run, only_steps, at, PRIMARY KEY (run, only_steps)) WITHOUT ROWID;
 CREATE TABLE steps (run, value);
 CREATE INDEX steps_by_run ON steps (run);
 CREATE TABLE completions (run, value);
 CREATE INDEX completions_by_run ON completions (run);
+CREATE TABLE calls (minute, kind, node, topic, hands_off, count);
+CREATE UNIQUE INDEX calls_by_minute ON calls (minute, kind, node, topic, hands_off);
 """
-_KEEP_THE_LATEST = """
-INSERT INTO runs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (id, agent, frame) DO UPDATE
-SET (status, started, handoffs, step, ended, value) = (
-    excluded.status, excluded.started, excluded.handoffs, excluded.step, excluded.ended,
-    excluded.value
-)
+_KEEP_THE_LATEST = f"""
+INSERT INTO runs VALUES (?, ?, ?{", ?" * len(_CHANGING)}) ON CONFLICT (id, agent, frame) DO UPDATE
+SET {", ".join(f"{column} = excluded.{column}" for column in _CHANGING)}
 WHERE (excluded.started, excluded.handoffs, excluded.step, excluded.ended)
     > (started, handoffs, step, ended)
 """
-
-
-@dataclass(frozen=True, kw_only=True)
-class Query:
-    agent: str | None
-    status: RunStatus | None
-    since: float
-    before: float
-    limit: int
-
-    @property
-    def wants_open(self) -> bool:
-        return self.status in ("running", "waiting")
-
-    def parameters(self) -> dict[str, Any]:
-        return vars(self) | ({"status": _OPEN} if self.wants_open else {})
-
-    @property
-    def wants_completed(self) -> bool:
-        return self.status in (None, "completed")
-
-    @property
-    def source(self) -> str:
-        """The SQL for the runs that match, but for telling running ones from waiting ones."""
-        terms = ["started >= :since AND started < :before"]
-        terms += ["status = :status"] if self.status else []
-        terms += [] if self.wants_completed else ["status != 'completed'"]  # For `other_runs`.
-        terms += ["agent = :agent"] if self.agent else []
-        return f"FROM runs WHERE {' AND '.join(terms)} ORDER BY started DESC"
+_COUNT_CALLS = """
+INSERT INTO calls VALUES (?, ?, ?, ?, ?, ?)
+ON CONFLICT (minute, kind, node, topic, hands_off) DO UPDATE SET count = count + excluded.count
+"""
 
 
 class RowCache:
     """`runs` has each start's latest row. `steps` has all but those that complete a run.
 
-    Those are most of what a search for failures reads, so they wait in `completions`, unparsed,
-    until a search could be changed by them.
+    Completions and steps are most of what a search for failures, or for one id, reads. So they
+    get into `runs` only once a search could be changed by them.
     """
 
     def __init__(self) -> None:
         self._db: sqlite3.Connection = open_scratch()
         self._db.executescript(_SCHEMA)
         self._records: list[Record] = []
+        self._parsed_steps = 0
         self._open: dict[str, dict[tuple[str, str], RunStatus]] = {}
         """Whether an open run was running or waiting, until there is another row of it."""
         self._has_warned = False
@@ -98,39 +76,35 @@ class RowCache:
         self._db.close()
 
     def clear(self) -> None:
-        for table in "runs", "steps", "completions", "erasures":
+        for table in "runs", "steps", "completions", "erasures", "calls":
             self._db.execute(f"DELETE FROM {table}")
-        self._records, self._open = [], {}
+        self._records, self._parsed_steps, self._open = [], 0, {}
 
     def add(self, record: Record) -> None:
         self._records.append(record)
-        if len(self._records) >= _BATCH:
+        if len(self._records) >= BATCH:
             self.flush()
 
     def flush(self) -> None:
         records, self._records = self._records, []
-        runs, steps, completions, erasures = [], [], [], []
+        ends, steps, completions, erasures = [], [], [], []
         for record in records:
-            if record.topic == RUNS and _COMPLETED in (record.value or b""):
-                completions.append(((record.key or b"").decode(errors="replace"), record.value))
-                continue
-            try:
-                if record.headers and ERASURE_HEADER in dict(record.headers):
-                    note = ErasureMessage.model_validate_json(record.value or b"")
-                    erasures.append((note.correlation_id, bool(note.only_steps), note.at))
-                    continue
-                run, head = _head_of(record.value or b"")
-            except _MALFORMED:
-                self._warn()
-                continue
+            run, value = (record.key or b"").decode(errors="replace"), record.value or b""
             self._open.pop(run, None)
-            if head:
-                runs.append((run, *head, record.value))
-            if not head or head[2] != "completed":
-                steps.append((run, record.value))
+            if record.topic == RUNS and _COMPLETED in value:
+                completions.append((run, value))
+            elif record.headers and ERASURE_HEADER in dict(record.headers):
+                try:
+                    note = ErasureMessage.model_validate_json(value)
+                    erasures.append((note.correlation_id, bool(note.only_steps), note.at))
+                except ValidationError:
+                    self._warn()
+            else:
+                steps.append((run, value))
+                ends += [value] if record.topic == RUNS else []
         with self._db:
             self._db.execute("BEGIN")
-            self._db.executemany(_KEEP_THE_LATEST, runs)
+            self._keep(ends)
             self._db.executemany("INSERT INTO steps VALUES (?, ?)", steps)
             self._db.executemany("INSERT INTO completions VALUES (?, ?)", completions)
             self._db.executemany("REPLACE INTO erasures VALUES (?, ?, ?)", erasures)
@@ -148,30 +122,19 @@ class RowCache:
         return self._fold(value for (value,) in self._db.execute(query, {"id": run}))
 
     def prepare(self, query: Query) -> bool:
-        """Parse some of the completions that a search needs. Return whether that was the last."""
-        needed = "" if query.wants_completed else f"WHERE run IN (SELECT id {query.source})"
-        select = f"SELECT rowid, value FROM completions {needed} LIMIT {_BATCH}"
-        found, runs = self._db.execute(select, query.parameters()).fetchall(), []
-        for _, value in found:
-            try:
-                run, head = _head_of(value)
-            except _MALFORMED:
-                self._warn()
-            else:
-                runs += [(run, *head, value)] if head else []
-                self._open.pop(run, None)
+        """Parse some of the rows that a search needs. Return whether those were the last."""
         with self._db:
             self._db.execute("BEGIN")
-            self._db.executemany(_KEEP_THE_LATEST, runs)
-            self._db.executemany("DELETE FROM completions WHERE rowid = ?", [f[:1] for f in found])
-        return len(found) < _BATCH
+            if query.wanted.needs_steps and self._parse_steps() == BATCH:
+                return False
+            return self._parse_completions(query) < BATCH
 
-    def start_of_last(self, query: Query) -> float | None:
+    def start_of_last(self, query: Query, limit: int) -> float | None:
         """Say when the last run of a full answer began, going by what is here so far."""
-        select = f"SELECT started {query.source} LIMIT 1 OFFSET :limit - 1"
-        found = (
-            None if query.wants_open else self._db.execute(select, query.parameters()).fetchone()
-        )
+        if query.wanted.wants_open:
+            return None
+        select = f"SELECT started {query.source} LIMIT 1 OFFSET {limit - 1}"
+        found = self._db.execute(select, query.parameters()).fetchone()
         return found[0] if found else None
 
     def find(self, query: Query) -> Iterator[RunHistory]:
@@ -179,10 +142,63 @@ class RowCache:
         select = f"SELECT id, agent, frame, status, value {query.source}"
         with closing(self._db.execute(select, query.parameters())) as found:
             for run, agent, frame, status, value in found:
-                if status != _OPEN:
+                if status != OPEN:
                     yield from self._fold([value])
                 else:
-                    yield from self._if_wanted(run, (agent, frame), query.status)
+                    yield from self._if_wanted(run, (agent, frame), query.wanted.status)
+
+    def figures(self, query: Query) -> Generator[list[Figures], None, None]:
+        """Give the figures of the runs that match, a batch at a time."""
+        wanted, columns = query.wanted, f"started, status, ended, {_FIGURES}"
+        columns += ", id, agent, frame" if wanted.wants_open else ""
+        select = f"SELECT {columns} {query.source}"
+        with closing(self._db.execute(select, query.parameters())) as found:
+            # To fold an open run costs as much as to count many others.
+            while rows := found.fetchmany(BATCH // 20 if wanted.wants_open else BATCH):
+                if wanted.wants_open:
+                    rows = [r[:-3] for r in rows if self._is(r[-3], r[-2:], wanted.status)]
+                yield rows
+
+    def calls(self, since: float) -> dict[SeenCall, int]:
+        select = (
+            "SELECT kind, node, topic, hands_off, sum(count) FROM calls WHERE minute >= ? "
+            "GROUP BY kind, node, topic, hands_off"
+        )
+        return {SeenCall(*call): n for *call, n in self._db.execute(select, [since // 60])}
+
+    def _parse_steps(self) -> int:
+        select = f"SELECT rowid, value FROM steps WHERE rowid > ? LIMIT {BATCH}"
+        found = self._db.execute(select, [self._parsed_steps]).fetchall()
+        seen = Counter(call for row in self._keep(v for _, v in found) for call in row.calls)
+        self._db.executemany(_COUNT_CALLS, [(*call, count) for call, count in seen.items()])
+        self._parsed_steps = found[-1][0] if found else self._parsed_steps
+        return len(found)
+
+    def _parse_completions(self, query: Query) -> int:
+        needs_all = query.wanted.wants_completed or query.wanted.wants_open
+        needed = "" if needs_all else f"WHERE run IN (SELECT id {query.source})"
+        select = f"SELECT rowid, value FROM completions {needed} LIMIT {BATCH}"
+        found = self._db.execute(select, query.parameters()).fetchall()
+        self._keep(value for _, value in found)
+        self._db.executemany("DELETE FROM completions WHERE rowid = ?", [f[:1] for f in found])
+        return len(found)
+
+    def _keep(self, values: Iterable[bytes]) -> list[Glance]:
+        glances: list[Glance] = []
+        runs: list[tuple[Any, ...]] = []
+        for value in values:
+            try:
+                glances.append(glance := Glance.at(value))
+            except MALFORMED:
+                self._warn()
+            else:
+                runs += [(*glance.run, value)] if glance.run else []
+        self._db.executemany(_KEEP_THE_LATEST, runs)
+        return glances
+
+    def _is(self, run: str, start: tuple[str, str], wanted: RunStatus | None) -> bool:
+        is_known = self._open.get(run, {}).get(start) == wanted
+        return is_known or any(self._if_wanted(run, start, wanted))
 
     def _if_wanted(
         self, run: str, start: tuple[str, str], wanted: RunStatus | None
@@ -225,20 +241,3 @@ def _wordless(row: RunRow) -> RunRow:
     end = row.end and row.end.model_copy(update={"error_message": None})
     pause = row.pause and row.pause.model_copy(update={"reason": ""})
     return row.model_copy(update={"end": end, "pause": pause})
-
-
-def _head_of(value: bytes) -> tuple[str, tuple[Any, ...]]:
-    """Read what a search needs. Most rows are never shown, and validating them costs far more."""
-    row = from_json(value, allow_inf_nan=False)
-    run = str(row["correlation_id"])
-    if (start := row.get("start")) is None:
-        return run, ()
-    return run, (
-        str(start["agent"]),
-        str(start["frame_id"]),
-        str(row["end"]["status"]) if "end" in row else _OPEN,
-        float(start["at"]),
-        float(row.get("handoffs", 0)),
-        float(row["step"]),
-        float(row["timing"].get("ended", 0)),
-    )

@@ -1,12 +1,13 @@
 """Reads the index from its end, as far back as a question needs, and from then on what is new."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Iterator, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
-from math import inf
+from math import inf, nextafter
+from sys import maxsize
 from typing import Any
 
 from calfkit_client.broker.transport import (
@@ -15,9 +16,10 @@ from calfkit_client.broker.transport import (
     TopicPartition,
     Transport,
 )
-from calfkit_client.index.cache import Query, RowCache
+from calfkit_client.index.cache import BATCH, RowCache
+from calfkit_client.index.glance import Figures, SeenCall
 from calfkit_client.index.history import RunHistory
-from calfkit_client.index.run_info import RunStatus
+from calfkit_client.index.search import Query, RunFilter, place_in
 from calfkit_core.exceptions import (
     ClientClosedError,
     ForbiddenTopicError,
@@ -31,6 +33,8 @@ QUICK_TO_MOVE = KTableReaderTuning(fetch_max_wait_ms=10)
 
 _AGES = [60.0 * 8**power for power in range(6)]
 _CLOCK_SKEW = 30.0
+_STRIDE = 5 * BATCH
+_FOLDS_AT_ONCE = 200
 
 
 @dataclass
@@ -64,24 +68,42 @@ class RunIndex:
             self._cache.close()
 
     async def find(
-        self, agent: str | None, status: RunStatus | None, since: float, limit: int
+        self, wanted: RunFilter, limit: int, cursor: str | None = None
     ) -> list[RunHistory]:
-        """Return the latest runs that match, newest first."""
-        query = Query(agent=agent, status=status, since=inf, before=inf, limit=limit)
-        needs_steps = status is None or query.wants_open
+        """Return the latest runs that match, newest first. `cursor_after` gives a cursor."""
+        after = None if cursor is None else place_in(cursor)
+        until = min(wanted.until, nextafter(after[0], inf)) if after else wanted.until
         found: list[RunHistory] = []
-        async with self._caught_up([RUNS, RUN_STEPS] if needs_steps else [RUNS]):
-            for horizon in self._horizons(since):
-                query = replace(query, since=horizon, before=query.since, limit=limit - len(found))
+        async with self._caught_up(_topics_for(wanted)):
+            for horizon in self._horizons(wanted.since, until):
+                query = Query(replace(wanted, since=horizon, until=until), after)
                 await self._reach(horizon, RUNS)
-                if needs_steps:
+                if wanted.needs_steps:
                     await self._prepare(query)
-                    await self._reach(self._cache.start_of_last(query) or horizon, RUN_STEPS)
+                    last = self._cache.start_of_last(query, limit - len(found))
+                    await self._reach(last or horizon, RUN_STEPS)
                 await self._prepare(query)
-                found += islice(self._cache.find(query), query.limit)
+                for run in islice(self._cache.find(query), limit - len(found)):
+                    found.append(run)
+                    if len(found) % _FOLDS_AT_ONCE == 0:
+                        await asyncio.sleep(0)
                 if len(found) >= limit:
                     break
+                until = horizon
         return found
+
+    async def count(self, wanted: RunFilter, add: Callable[[list[Figures]], None]) -> None:
+        """Give `add` the figures of every run that matches."""
+        async with self._having(wanted):
+            with closing(self._cache.figures(Query(wanted))) as batches:
+                for batch in batches:
+                    add(batch)
+                    await asyncio.sleep(0)
+
+    async def calls(self, since: float) -> dict[SeenCall, int]:
+        """Count who has called whom. A step that was sent again after a crash counts again."""
+        async with self._having(RunFilter(since=since)):
+            return self._cache.calls(since)
 
     async def histories(self, correlation_id: str) -> list[RunHistory]:
         """Return every start under this id, with all its steps, oldest first."""
@@ -107,10 +129,21 @@ class RunIndex:
         while not self._cache.prepare(query):  # noqa: ASYNC110
             await asyncio.sleep(0)
 
-    def _horizons(self, since: float) -> Iterator[float]:
+    def _horizons(self, since: float, until: float = inf) -> Iterator[float]:
         now = self._transport.now()
-        yield from (now - age for age in _AGES if now - age > since)
+        yield from (now - age for age in _AGES if since < now - age < until)
         yield since
+
+    @asynccontextmanager
+    async def _having(self, wanted: RunFilter) -> AsyncIterator[None]:
+        """Read back in strides, so that quicker questions are answered in between."""
+        while True:
+            async with self._caught_up(topics := _topics_for(wanted)):
+                is_there = await self._reach(wanted.since, *topics, at_most=_STRIDE)
+                await self._prepare(Query(wanted))
+                if is_there:
+                    yield
+                    return
 
     @asynccontextmanager
     async def _caught_up(self, topics: list[str]) -> AsyncIterator[None]:
@@ -167,22 +200,30 @@ class RunIndex:
         is_cut = window.read.start < stored.start or window.read.stop > stored.stop
         return is_cut or topic_id != window.topic_id
 
-    async def _reach(self, time: float, *topics: str) -> None:
-        """Have every row of the runs that began at this time or later."""
-        since = max(time - _CLOCK_SKEW, 0)
+    async def _reach(self, time: float, *topics: str, at_most: int = maxsize) -> bool:
+        """Have every row of the runs that began at this time or later. Say if it got that far."""
+        since, is_there = max(time - _CLOCK_SKEW, 0), True
         for topic in topics:
             window = self._windows.get(topic)
             if window and since < window.since and window.read.start > window.first_stored:
                 found = await self._transport.offset_at(TopicPartition(topic, 0), since)
-                first = window.read.start if found is None else min(found, window.read.start)
+                goal = window.read.start if found is None else min(found, window.read.start)
+                first = max(goal, window.read.start - at_most)
                 await self._load(topic, range(first, window.read.start))
-                window.read, window.since = range(first, window.read.stop), since
+                window.read = range(first, window.read.stop)
+                window.since = since if first == goal else window.since
+                is_there &= first == goal
+        return is_there
 
     async def _load(self, topic: str, offsets: range) -> None:
         self._check_open()
         if offsets:
             await self._readers[topic].read(TopicPartition(topic, 0), offsets, self._cache.add)
             self._cache.flush()
+
+
+def _topics_for(wanted: RunFilter) -> list[str]:
+    return [RUNS, RUN_STEPS] if wanted.needs_steps else [RUNS]
 
 
 async def _together(*work: Awaitable[Any]) -> list[Any]:

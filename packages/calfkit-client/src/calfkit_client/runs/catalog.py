@@ -4,12 +4,13 @@ import asyncio
 import builtins
 import math
 from datetime import UTC, datetime, timedelta
-from typing import Any, get_args, overload
+from typing import Any, overload
 
 from calfkit_client.connection import Connection
 from calfkit_client.inbox.feed import Feed
 from calfkit_client.index.history import RunHistory
 from calfkit_client.index.run_info import RunInfo, RunStatus, info_of
+from calfkit_client.index.search import RunFilter
 from calfkit_client.loops import Connections
 from calfkit_client.runs.handles import InvocationHandle
 from calfkit_client.runs.results import OutputT
@@ -18,7 +19,7 @@ from calfkit_core.exceptions import RunNotResumableError
 from calfkit_core.formats.topics import NodeTopics
 from calfkit_core.formats.wire import Address, CallMessage
 from calfkit_core.ids import new_id
-from calfkit_core.limits import check_correlation_id, check_count, check_node_name
+from calfkit_core.limits import check_correlation_id, check_count
 
 _LOOKS_AGAIN = (0.05, 0.15, 0.5)
 """A fault and its row are sent together, so a caller may have the fault a moment sooner."""
@@ -81,12 +82,9 @@ async def find_runs(
     since: datetime | timedelta | float | None,
     limit: int | None,
 ) -> list[RunHistory]:
-    if agent is not None:
-        check_node_name(agent)
-    if status is not None and status not in get_args(RunStatus):
-        raise ValueError(f"{status!r:.80} is no status. Use {', '.join(get_args(RunStatus))}.")
+    wanted = RunFilter(agent=agent, status=status, since=_unix_time(connection, since))
     count = _NO_LIMIT if limit is None else min(check_count("limit", limit), _NO_LIMIT)
-    return await connection.index.find(agent, status, _unix_time(connection, since), count)
+    return await connection.index.find(wanted, count)
 
 
 async def failed_run(connection: Connection, correlation_id: str) -> RunHistory:
