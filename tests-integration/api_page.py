@@ -39,7 +39,7 @@ SECTIONS = [
     ("Time", "time", "Sleep schedule"),
     ("Permissions", "approvals", "permissions Allow Deny approvals"),
     ("Workers", "workers", "worker health lifecycle config KTableReaderTuning"),
-    ("Provisioning", "workers deployment", "provisioning provisioner ProvisionReport"),
+    ("Provisioning", "topics", "provisioning provisioner ProvisionReport"),
     ("Model clients", "models", "model_clients"),
     ("Backends", "backends", "backend_agent models coding_agents"),
     ("Backend events", "backends", "events"),

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import typer.main
 
+from calfkit import FaultTypes, exceptions
 from calfkit_cli.main import app
 from harness.provider import Provider
 from harness.tansu import TansuBroker
@@ -131,6 +132,14 @@ def test_links_hold(page):
         assert not anchor or anchor in anchors(target), link
 
 
-def test_readme_lists_every_page():
-    pages = {f"docs/{page.name}" for page in (ROOT / "docs").glob("*.md")}
-    assert pages <= set(links(ROOT / "README.md"))
+def test_index_lists_every_page():
+    index = ROOT / "docs/README.md"
+    assert {page.name for page in index.parent.glob("*.md")} <= {index.name, *links(index)}
+
+
+def test_every_fault_code_and_exception_is_explained():
+    page = (ROOT / "docs/faults.md").read_text()
+    codes = {name for name in vars(FaultTypes) if name.isupper()}
+    errors = set(exceptions.__all__)
+    assert len(codes) > 20 and len(errors) > 10
+    assert codes | errors <= set(re.findall(r"\w+", page))

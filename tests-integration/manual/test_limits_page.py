@@ -1,15 +1,18 @@
-"""The table in `docs/limits.md` has the numbers that the code has."""
+"""The tables in `docs/limits.md` have the numbers that the code has."""
 
 import re
 from pathlib import Path
 from types import SimpleNamespace
 
+from calfkit_client import dispatch
 from calfkit_client.broker.provisioning import Topics
 from calfkit_client.control import approvals
+from calfkit_client.index import contents
 from calfkit_core import faults, limits
 from calfkit_core.formats import topics
 from calfkit_mcp import listing
-from calfkit_worker.engine import frame
+from calfkit_turns import turn
+from calfkit_worker.engine import frame, index_rows
 from calfkit_worker.runtime import host
 from calfkit_worker.runtime.hosted_node import HostedNode
 from calfkit_worker.scheduling import buffer
@@ -20,8 +23,10 @@ PAGE = Path(__file__).parents[2] / "docs" / "limits.md"
 UNITS = {"KiB": 2**10, "MiB": 2**20, "hour": 3600, "hours": 3600, "days": 24 * 3600}
 
 
-def stated():
-    rows = re.findall(r"^\| (.+?) \| (\d.*?) \|", PAGE.read_text(), re.MULTILINE)
+def stated(heading):
+    section = PAGE.read_text().partition(f"\n## {heading}\n")[2].partition("\n## ")[0]
+    section = re.sub(r"\[(.+?)\]\(.+?\)", r"\1", section)
+    rows = re.findall(r"^\| (.+?) \| (\d.*?) \|", section, re.MULTILINE)
     return {
         what: [
             int(number.replace(",", "")) * UNITS.get(unit, 1)
@@ -40,56 +45,99 @@ def longest(check):
     return None
 
 
-def test_page_agrees_with_the_code():
-    site = SimpleNamespace(services=SimpleNamespace(max_workers=1))
-    letters = Topics(SimpleNamespace(max_message_bytes=1), None).spec(topics.DEAD_LETTERS)
-    assert stated() == {
+def retention(topic):
+    spec = Topics(SimpleNamespace(max_message_bytes=1), None).spec(topic)
+    return int(spec.configs["retention.ms"]) / 1000
+
+
+def test_sizes():
+    assert stated("Sizes") == {
         "The text and files in a message, by default": [limits.MAX_CONTENT_BYTES],
-        "The same message as JSON": [limits.MAX_ENCODED_BYTES],
-        "A record, by default": [limits.DEFAULT_MAX_MESSAGE_BYTES],
-        "Large calls that one node works on at once in a worker, and as many replies": [
-            limits.MAX_ENCODED_BYTES
-        ],
+        "A message as JSON": [limits.MAX_ENCODED_BYTES],
+        "One Kafka record, by default": [limits.DEFAULT_MAX_MESSAGE_BYTES],
         "Nesting of deps, arguments, results and details": [limits.MAX_JSON_DEPTH],
         "Nesting of a whole message": [limits.MAX_MESSAGE_DEPTH],
-        "Model turns in a run, by default": [limits.DEFAULT_MAX_TURNS],
+        "The typed value of an object that a seam or custom node returns": [
+            limits.MAX_SNAPSHOT_CHARS
+        ],
+        "A message that `ck trace` shows": [contents._LARGEST_SHOWN],
+        "An answer or a trigger's prompt that is kept only for `ck trace`, if it does not fit one "
+        "record": [index_rows._EXCERPT_CHARS],
+        "An MCP server's list of tools": [listing.MAX_PAGES],
+        "One tool of an MCP server": [listing.MAX_TOOL_CHARS],
+    }
+
+
+def test_limits_of_a_run():
+    assert stated("A run") == {
+        "Model turns, by default": [limits.DEFAULT_MAX_TURNS],
         "Unusable model turns in a row": [limits.MAX_BAD_TURNS],
+        "Pauses of one turn by its provider": [turn._MAX_PAUSES],
         "Calls made together": [limits.MAX_CALLS_PER_TURN],
         "Nested calls": [limits.MAX_CALL_DEPTH],
         "Handoffs": [limits.MAX_HANDOFFS],
         "Steps of one frame": [limits.MAX_STEPS_PER_FRAME],
-        "Open frames of one node in one worker": [limits.MAX_OPEN_FRAMES],
-        "Records that wait for [their key](triggers.md#order) in one worker, while it reads on "
-        "for other keys": [limits.MAX_RECORDS_AHEAD],
         "Crashes during one step": [limits.MAX_ATTEMPTS],
-        "Wait for running steps, at a stop or a rebalance": [host.DRAIN_SECONDS],
-        "Records waiting in memory, for each partition of a topic": [
-            HostedNode.buffer_size.fget(site)
+        "A `delay=` or a `Sleep`": [limits.MAX_DELAY_DAYS * UNITS["days"]],
+        "The shortest `every=` of a schedule": [limits.MIN_TICK_SECONDS * 1000],
+        "Wait for the calls of a failed conversation turn": [limits.LATE_ANSWER_PATIENCE],
+    }
+
+
+def test_limits_of_a_worker():
+    node = SimpleNamespace(services=SimpleNamespace(max_workers=1))
+    assert stated("A worker") == {
+        "Open frames of each node": [limits.MAX_OPEN_FRAMES],
+        "Large calls that each node works on at once, and as many replies": [
+            limits.MAX_ENCODED_BYTES
         ],
-        "Bytes waiting in memory, likewise": [buffer.BUFFER_BYTES],
-        "Step events and taps that a worker has not yet sent": [outbox._MAX_NOTICES_IN_FLIGHT],
-        "Events that an `events()` stream holds, by default": [
+        "Records in memory, for each partition of a topic": [HostedNode.buffer_size.fget(node)],
+        "Bytes in memory, for each partition of a topic": [buffer.BUFFER_BYTES],
+        "Records that wait for their key": [limits.MAX_RECORDS_AHEAD],
+        "Step events not yet sent": [
+            outbox._MAX_NOTICES_IN_FLIGHT,
+            outbox._MAX_NOTICE_BYTES_IN_FLIGHT,
+        ],
+        "Threads of a sync tool, beyond `max_workers`": [limits.MAX_SPARE_THREADS],
+        "Wait for running steps, at a stop or a rebalance": [host.DRAIN_SECONDS],
+    }
+
+
+def test_limits_of_a_client():
+    assert stated("A client") == {
+        "Unread events of `client.events()`, by default": [
             limits.DEFAULT_FIREHOSE_BUFFER_SIZE,
             limits.MAX_ENCODED_BYTES,
         ],
-        "Memory of an ended call": [WINDOWS.usual],
-        "The same, with `repeat_safe=False`": [WINDOWS.not_repeat_safe],
-        "The same, at a tool or consumer that is safe to repeat": [
+        "Runs from `send` that are watched until a worker begins them": [
+            dispatch._MAX_UNHEARD,
+            dispatch._MAX_UNHEARD_BYTES,
+        ],
+        "Time in which a lost start is sent again": [dispatch._SURELY_REMEMBERED],
+    }
+
+
+def test_how_long_things_are_kept():
+    assert stated("How long things are kept") == {
+        "The id of an ended run or call, to drop repeats by": [WINDOWS.usual],
+        "That id, at a tool with `repeat_safe=False`": [WINDOWS.not_repeat_safe],
+        "That id, at any other tool or a consumer": [
             WINDOWS.repeat_safe_leaf,
             WINDOWS.usual,
             WINDOWS.latest,
         ],
-        "The same, for a consult that was handed off or a call that was deferred": [
+        "That id, for a consult that was handed off or a call that was deferred": [
             WINDOWS.handed_off
         ],
-        "Memory of a failed run, for a [resume](runs.md#resume)": [limits.FAILED_FRAME_MEMORY],
-        "Memory of a cancel": [frame.CANCEL_MEMORY],
-        "Wait for the calls of a [turn that was cut off](conversations.md#turns-that-fail)": [
-            limits.LATE_ANSWER_PATIENCE
-        ],
-        "A `delay=` or a `Sleep`": [limits.MAX_DELAY_DAYS * UNITS["days"]],
-        "The shortest `every=` of a schedule": [limits.MIN_TICK_SECONDS * 1000],
-        "Life of a dead letter": [int(letters.configs["retention.ms"]) / 1000],
+        "A failed run, for a resume": [limits.FAILED_FRAME_MEMORY],
+        "A cancel": [frame.CANCEL_MEMORY],
+        "A step in the run index": [retention(topics.RUN_STEPS)],
+        "A dead letter": [retention(topics.DEAD_LETTERS)],
+    }
+
+
+def test_names_and_texts():
+    assert stated("Names and texts") == {
         "A node's name": [longest(limits.check_node_name)],
         "A tool's name": [longest(limits.check_tool_name)],
         "A topic's name": [longest(limits.check_topic)],
@@ -100,7 +148,11 @@ def test_page_agrees_with_the_code():
         "An approval's edited arguments": [limits.MAX_EDIT_BYTES],
         "A fault's `error_type`": [faults.MAX_ERROR_TYPE_CHARS],
         "A fault's message": [faults._MAX_TEXT_CHARS],
-        "An MCP server's list of tools": [listing.MAX_PAGES],
-        "One tool of an MCP server": [listing.MAX_TOOL_CHARS],
-        "Threads of a plain function, beyond `max_workers`": [limits.MAX_SPARE_THREADS],
+        "A fault's message in the run index": [limits.MAX_INDEXED_ERROR_CHARS],
+        "An uncaught exception's causes": [faults._MAX_CAUSES, faults._MAX_CAUSE_DEPTH],
+        "An uncaught exception's attributes": [
+            faults._MAX_ATTR_ITEMS,
+            faults._MAX_ATTR_CHARS,
+            faults._MAX_ATTR_DEPTH,
+        ],
     }
