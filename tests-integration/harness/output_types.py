@@ -7,7 +7,7 @@ import random
 from collections.abc import Callable
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
-from functools import reduce
+from functools import partial, reduce
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 from uuid import UUID
@@ -85,7 +85,6 @@ LEAVES = [
     (UUID, ["12345678-1234-5678-1234-567812345678"]),
     (Path, ["a/b.txt"]),
     (pydantic.HttpUrl, ["https://example.com"]),
-    (SecretStr, ["hunter2"]),
     (pydantic.Json[list[int]], ["[1, 2]"]),
     (Literal["a", 1, None], ["a", 1, None]),
     (Any, [None, 1.0, {"$": "tuple", "of": [1]}, [[]]]),
@@ -94,17 +93,25 @@ LEAVES = [
     (Annotated[int, Field(lt=10), AfterValidator(to_cents)], [5]),
     (Annotated[list[str], BeforeValidator(split)], ["a,b"]),
     (Annotated[str, AfterValidator(mirrored)], ["abc"]),
-    (Annotated[Decimal, PlainSerializer(lambda d: f"${d:.0f}")], ["4.25"]),
     (set[int], [[], [3, 1, 3]]),
     (frozenset[date], [["2030-01-02"]]),
     (dict[int, Decimal], [{"1": "2.50"}]),
 ]
+HIDING_LEAVES = [
+    (SecretStr, ["hunter2"]),
+    (Annotated[Decimal, PlainSerializer(lambda d: f"${d:.0f}")], ["4.25"]),
+]
 
 
 class Types:
-    """Two of these with one seed make types that are alike, and share no class."""
+    """Two of these with one seed make types that are alike, and share no class.
 
-    def __init__(self, seed):
+    Without `hides`, their JSON shows all of each field.
+    """
+
+    def __init__(self, seed, hides=True):
+        self._leaves = LEAVES + HIDING_LEAVES * hides
+        self._hides = hides
         self._random = random.Random(seed)
         self._pick = self._random.choice
         self._count = 0
@@ -125,7 +132,7 @@ class Types:
         return self._pick(simple + nested if depth else simple)(depth - 1 if depth else 0)
 
     def _leaf(self, depth):
-        kind, samples = self._pick(LEAVES)
+        kind, samples = self._pick(self._leaves)
         return Made(kind, lambda: self._pick(samples))
 
     def _enum(self, depth):
@@ -196,7 +203,7 @@ class Types:
     def _model(self, depth, tag=None):
         members, fields, keys = self._members(depth), {}, {}
         for name, made in members.items():
-            options, keys[name] = self._pick(_namings(name))
+            options, keys[name] = self._pick(_namings(name, self._hides))
             fields[name] = made.kind, Field(**options)
         if tag:
             fields["tag"] = Literal[tag], ...
@@ -213,7 +220,7 @@ class Types:
         return Made(kind, write)
 
 
-def _namings(name):
+def _namings(name, hides):
     other = name.upper()
     return [
         ({}, [name]),
@@ -223,7 +230,7 @@ def _namings(name):
         ({"serialization_alias": other}, [name]),
         ({"validation_alias": AliasChoices(f"{other}1", f"{other}2")}, [f"{other}2"]),
         ({"validation_alias": AliasPath(other, "in")}, [other, "in"]),
-        ({"exclude": True}, [name]),
+        ({"exclude": hides}, [name]),
     ]
 
 
@@ -271,24 +278,25 @@ class _Wrapping(BaseModel):
         return {"envelope": plain(self)}
 
 
-def anatomy(value):
+def anatomy(value, private=True):
     """All that there is to a value, with each class as its name."""
+    within = partial(anatomy, private=private)
     match value:
         case BaseModel():
-            inner = dict(vars(value)), value.model_extra, value.__pydantic_private__
+            inner = dict(vars(value)), value.model_extra, private and value.__pydantic_private__
             inner = *inner, value.model_fields_set
         case enum.Enum():
             inner = value.name
         case _ if dataclasses.is_dataclass(value):
             inner = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
         case dict():
-            return type(value).__name__, [(anatomy(k), anatomy(v)) for k, v in value.items()]
+            return type(value).__name__, [(within(k), within(v)) for k, v in value.items()]
         case list() | tuple():
-            return type(value).__name__, [anatomy(item) for item in value]
+            return type(value).__name__, [within(item) for item in value]
         case set() | frozenset():
             return type(value).__name__, sorted(map(repr, value))
         case SecretStr():
             inner = value.get_secret_value()
         case _:
             return type(value).__name__, str(value)
-    return type(value).__name__, anatomy(inner)
+    return type(value).__name__, within(inner)

@@ -1,4 +1,6 @@
-"""Whatever the type, each reader gets the value that the agent validated."""
+"""Whatever the type, a caller gets what the agent validated, and a consumer what JSON shows."""
+
+import json
 
 import pytest
 from pydantic_ai.messages import ModelResponse, ToolCallPart
@@ -7,6 +9,7 @@ from pydantic_ai.models.function import FunctionModel
 from calfkit import Agent, consumer
 from calfkit.testing import MemoryMesh
 from harness import eventually
+from harness.control import records_in
 from harness.output_types import Types, anatomy
 
 
@@ -24,9 +27,10 @@ def answering(made):
     return FunctionModel(respond)
 
 
-@pytest.mark.parametrize("seed", range(80))
+@pytest.mark.parametrize("seed", range(100))
 async def test_caller_and_consumer_get_what_the_agent_validated(seed):
-    made, copy = Types(seed).output(), Types(seed).output().kind
+    hides = seed % 2 == 0
+    made, copy = Types(seed, hides).output(), Types(seed, hides).output().kind
     validated, consumed = [], []
     agent = Agent(
         "clerk",
@@ -44,5 +48,8 @@ async def test_caller_and_consumer_get_what_the_agent_validated(seed):
         result = await client.agent("clerk", output_type=made.kind).execute("Go.")
         assert result.output == validated[0]
         assert anatomy(result.output) == anatomy(validated[0])
-        await eventually(lambda: consumed)
-        assert anatomy(consumed[0]) == anatomy(validated[0])
+        [record] = await eventually(lambda: records_in(client, "answers"))
+        assert "hunter2" not in str(json.loads(record.value)["parts"])
+        if not hides:
+            await eventually(lambda: consumed)
+            assert anatomy(consumed[0], private=False) == anatomy(validated[0], private=False)

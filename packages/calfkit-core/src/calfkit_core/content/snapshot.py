@@ -16,6 +16,8 @@ TAG, CONTENT, KEYS = "$", "of", "keys"
 UNSET, EXTRA, PRIVATE = "$unset", "$extra", "$private"
 FOREIGN = "$foreign"
 """Lists the fields that hold a class which no snapshot can."""
+WITHHELD = "$withheld"
+"""Lists what was cut from an object. As a tag, it stands for a value that was cut."""
 DICT, ENUM, NAMED_TUPLE = "dict", "enum", "named_tuple"
 
 

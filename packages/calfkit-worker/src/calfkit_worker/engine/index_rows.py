@@ -4,6 +4,7 @@ from typing import Any
 
 from calfkit_core.budget import Spend, spent_since
 from calfkit_core.content.parts import TextPart, is_retry, text_of
+from calfkit_core.content.typed.withholding import public_parts
 from calfkit_core.events import Allow
 from calfkit_core.faults import ErrorReport, FaultTypes, stripped
 from calfkit_core.formats.run_rows import (
@@ -136,7 +137,7 @@ def excerpt_of(frame: Frame, entry: Entry) -> Excerpt | None:
     if call.is_root and entry.call and call.inbox is None:
         fields["prompt"] = call.body
     if call.is_root and end and (call.inbox is None or call.inbox.startswith(EPHEMERAL_INBOX)):
-        fields |= {"answer": end.parts, "fault": end.report}
+        fields |= {"answer": end.parts and public_parts(end.parts), "fault": end.report}
     if all(value is None for value in fields.values()):
         return None
     run = call.correlation_id

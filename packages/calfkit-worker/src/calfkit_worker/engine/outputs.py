@@ -6,6 +6,7 @@ from functools import partial
 from typing import TypeAlias
 
 from calfkit_core.budget import Share
+from calfkit_core.content.typed.withholding import public_parts
 from calfkit_core.faults import FrameRef
 from calfkit_core.formats import wire
 from calfkit_core.formats.rows import ApprovalRow
@@ -67,9 +68,12 @@ def outputs_of(node: Node, partition: int, frame: Frame, entry: Entry) -> Output
         )
         unwanted = {"state": None} if not call.wants_state else {}
         outputs.reply = whole.model_copy(update=unwanted | ({} if call.is_root else {"deps": None}))
-        copy = whole.model_copy(update={"deps": None}) if node.is_leaf else whole
-        if not end.wants_budget:  # Its output may yet come.
-            outputs.copies = [(topic, copy) for topic in public_topics(node, call, handed)]
+        if _answers_in_public(node, call):
+            outputs.reply = _public(outputs.reply)
+        # With `wants_budget`, its output may yet come.
+        if not end.wants_budget and (topics := public_topics(node, call, handed)):
+            copy = _public(whole.model_copy(update={"deps": None}) if node.is_leaf else whole)
+            outputs.copies = [(topic, copy) for topic in topics]
     elif not end or end.deferred:
         outputs.notice = _notice(node, frame, entry)
     return outputs
@@ -80,6 +84,16 @@ def public_topics(node: Node, call: CallMessage, handed: Answer | None) -> list[
     published = None if handed or call.action else node.publish_topic
     others = {call.reply_to and call.reply_to.topic, call.trigger and call.trigger.published_to}
     return sorted(filter(None, {published, call.also_to} - others))
+
+
+def _answers_in_public(node: Node, call: CallMessage) -> bool:
+    """A run that a record or a schedule began has no caller, and answers on a `publish_topic`."""
+    to = call.reply_to
+    return call.is_root and not (to and to.topic == call.inbox != node.publish_topic)
+
+
+def _public(reply: ReplyMessage) -> ReplyMessage:
+    return reply.model_copy(update={"parts": public_parts(reply.parts)})
 
 
 def _notice(node: Node, frame: Frame, entry: Entry) -> SignalMessage | None:

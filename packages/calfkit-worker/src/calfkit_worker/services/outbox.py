@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextlib import suppress
 
 from aiokafka.errors import MessageSizeTooLargeError
+from pydantic_core import from_json, to_json
 
 from calfkit_client.broker.pieces import Room, send_value, whole
 from calfkit_client.broker.provisioning import Topics
@@ -222,6 +223,8 @@ class Outbox:
         # The key of a call or a reply is its run's id.
         shown = short_key.decode(errors="replace"), report.error_type, report.message
         logger.warning("Dead letter from %r, with the key %r: %s %r", node, *shown)
+        if value and not cause.replay_to:
+            value = _without_snapshots(value)
         brief = cause.model_copy(update={"report": stripped(report)})
         origin = cause.origin and cause.origin.model_copy(update={"key": None})
         bare = brief.model_copy(update={"replay_to": None, "origin": origin})
@@ -235,6 +238,18 @@ class Outbox:
             with suppress(MessageSizeTooLargeError):
                 return await send(each, key, value, headers)
         return await send(bare, short_key, b"", ())
+
+
+def _without_snapshots(record: bytes) -> bytes:
+    """What a reply hides is for its caller alone. The reply may be one that cannot be read."""
+    found = wire.salvage(record) if b'"snapshot"' in record else None
+    if not (found and found.kind == "reply"):
+        return record
+    fields = from_json(record)
+    for part in fields["parts"] if isinstance(fields.get("parts"), list) else ():
+        if isinstance(part, dict):
+            part.pop("snapshot", None)
+    return to_json(fields)
 
 
 def _abridged(message: EventMessage) -> EventMessage:

@@ -1,8 +1,12 @@
 """Makes a model or a dataclass from values that are valid already."""
 
+from contextlib import suppress
+from copy import deepcopy
 from typing import Any
 
 from pydantic import BaseModel, RootModel
+
+from calfkit_core.content.typed.schemas import Shape
 
 
 def assembled(
@@ -33,6 +37,16 @@ def assembled(
     if declared:
         overwrite(made, {"__pydantic_private__": (made.__pydantic_private__ or {}) | private})
     return made
+
+
+def check_again(made: Any, shape: Shape, shown: dict[str, Any]) -> None:
+    """Let an object's own hooks derive what was withheld, or refuse it. They change no more."""
+    with suppress(TypeError):  # Such as for a lock.
+        overwrite(made, deepcopy(shown))
+    if not isinstance(made, BaseModel) and shape.has_plain_post_init:
+        made.__post_init__()
+    shape.after_validators.validate_python(made)
+    overwrite(made, shown)
 
 
 def overwrite(made: Any, attributes: dict[str, Any]) -> None:

@@ -6,13 +6,13 @@ from enum import Enum
 from functools import partial
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, SecretStr, ValidationError
 from pydantic_core import core_schema, to_json
 
 from calfkit_core.content import snapshot as stored
 from calfkit_core.content.snapshot import CONTENT, TAG, ClassInfo, Slot, Snapshot
 from calfkit_core.content.typed import matching
-from calfkit_core.content.typed.instances import assembled, overwrite
+from calfkit_core.content.typed.instances import assembled, check_again, overwrite
 from calfkit_core.content.typed.schemas import (
     Blueprint,
     Schema,
@@ -25,6 +25,7 @@ from calfkit_core.content.typed.tags import COLLECTIONS, MAPPINGS, SECRETS, leav
 
 _Node = dict[str, Any]
 _ABSENT: Any = object()
+_MASK = to_json(SecretStr("any"))
 
 
 class Misfit(Exception):
@@ -79,9 +80,9 @@ class Restorer:
     def _as_sent(self, node: Any, sent: Slot, own: Slot, schema: Schema, within: Blueprint) -> Any:
         if sent.digest == own.digest:
             return self._value(node, within)
-        if (info := self._info(node)) and own.validators <= sent.validators:
-            for shape in matching.relatives(info, within.classes_among(schema), within):
-                return self._object(shape, node, info)
+        info = self._info(node) if own.validators <= sent.validators else None
+        if info and (shapes := matching.relatives(info, within.classes_among(schema), within)):
+            return self._nearest(shapes, node, info)
         raise _Unknown
 
     def _value(self, node: Any, within: Blueprint) -> Any:
@@ -92,8 +93,8 @@ class Restorer:
         if TAG not in node:
             return {key: self._value(item, within) for key, item in node.items()}
         if info := self._info(node):
-            for shape in matching.relatives(info, within.shapes, within):
-                return self._object(shape, node, info)
+            if shapes := matching.relatives(info, within.shapes, within):
+                return self._nearest(shapes, node, info)
             if id(node) in self._data_of:
                 return self._data_of[id(node)]
             raise _Unknown
@@ -102,6 +103,14 @@ class Restorer:
             return _untagged(node[TAG], keys, content, within)
         except (TypeError, ValueError, ArithmeticError) as error:
             raise _Unknown from error
+
+    def _nearest(self, relatives: list[Shape], node: _Node, sent: ClassInfo) -> Any:
+        """What a subclass adds is withheld if the JSON was written for its base."""
+        withheld = set(node.get(stored.WITHHELD, ())) & sent.fields.keys()
+        data = self._data_of.get(id(node))
+        absent = {name for name in withheld if _under(sent.fields[name], data) is _ABSENT}
+        whole = (shape for shape in relatives if absent.isdisjoint(shape.fields))
+        return self._object(next(whole, relatives[0]), node, sent)
 
     def _object(self, shape: Shape, node: _Node, sent: ClassInfo) -> Any:
         data, own = self._data_of.get(id(node), _ABSENT), shape.info
@@ -116,8 +125,11 @@ class Restorer:
                 rest[name] = found
             elif theirs and name in node:
                 rest[name] = self._value(node[name], shape.blueprint)
-        if not own.validators <= sent.validators or (own.fields.keys() == {"root"}) != (
-            sent.fields.keys() == {"root"}
+        withheld = node.get(stored.WITHHELD, ())
+        if (
+            not own.validators <= sent.validators
+            or (own.fields.keys() == {"root"}) != (sent.fields.keys() == {"root"})
+            or (sent.reshaped and not sent.fields.keys().isdisjoint(withheld))
         ):
             return self._validated(shape, sent, data, kept)
         fields = kept
@@ -126,7 +138,10 @@ class Restorer:
             fields = self._fields_validator(shape, sent, frozenset(kept), foreign)(kept | rest)
         unset = {*node.get(stored.UNSET, ()), *(fields.keys() - kept.keys() - rest.keys())}
         private = self._members(node.get(stored.PRIVATE), shape)
-        return assembled(shape.kind, fields, unset, self._extra(shape, node, sent, data), private)
+        made = assembled(shape.kind, fields, unset, self._extra(shape, node, sent, data), private)
+        if withheld and own.validators:
+            check_again(made, shape, {name: fields[name] for name in kept | rest})
+        return made
 
     def _members(self, written: Any, shape: Shape) -> dict[str, Any]:
         members = {}
@@ -199,9 +214,9 @@ class Restorer:
                     partial(self._one_of, schema, within)
                 )
             has_run = validator_name(schema) in sent.validators and "schema" in schema
-            if has_run and not (is_foreign and makes_its_class(schema)):
-                return inner(schema["schema"])
             changed: Any = with_children({k: v for k, v in schema.items() if k != "ref"}, inner)
+            if has_run and not (is_foreign and makes_its_class(schema)):
+                return _only_for_masks(changed, within)
             if schema["type"] not in ("union", "tagged-union") or not within.classes_among(schema):
                 return changed
             return core_schema.no_info_wrap_validator_function(
@@ -219,8 +234,8 @@ class Restorer:
         if (node := self._node_at.get(id(data))) is None or (sent := self._info(node)) is None:
             return _plainly(schema, within, data)
         kinds, name = within.classes_among(schema), sent.lineage[0]
-        for shape in matching.relatives(sent, kinds, within):
-            return self._object(shape, node, sent)
+        if relatives := matching.relatives(sent, kinds, within):
+            return self._nearest(relatives, node, sent)
         shapes = [within.shape_of(kind) for kind in kinds]
         shapes = [s for s in shapes if not matching.is_another(s, sent, self._snapshot.declared)]
         fits, problem = [], ValueError(f"it is a {name}")
@@ -244,6 +259,17 @@ class Restorer:
 
 def _plainly(schema: Schema, within: Blueprint, data: Any) -> Any:
     return within.validator(schema).validate_json(to_json(data), by_name=True)
+
+
+def _only_for_masks(validator: Schema, within: Blueprint) -> Any:
+    """Leave out a validator that has run, unless it has a secret's mask to refuse."""
+
+    def validate(data: Any, without_it: Callable[[Any], Any]) -> Any:
+        if _MASK not in to_json(data):
+            return without_it(data)
+        return within.validator(validator).validate_python(data, strict=False, by_name=True)
+
+    return core_schema.no_info_wrap_validator_function(validate, validator["schema"])
 
 
 def _differs_from_json(slot: Slot, value: Any) -> bool:

@@ -231,6 +231,21 @@ class Shape:
             reshaped=any(map(_has_serializer, layers)),
         )
 
+    @cached_property
+    def after_validators(self) -> SchemaValidator:
+        """Runs the model validators that take a finished object."""
+        schema: Any = core_schema.any_schema()
+        for layer in reversed(_inwards(self.schema)):
+            if layer["type"] == "function-after":
+                schema = {"type": layer["type"], "function": layer["function"], "schema": schema}
+        return SchemaValidator(schema)
+
+    @property
+    def has_plain_post_init(self) -> bool:
+        """Whether this dataclass has a `__post_init__` that needs no `InitVar`."""
+        declared = _inwards(self.core["schema"])[-1]["fields"]
+        return bool(self.core.get("post_init")) and len(declared) == len(self.fields)
+
     def keys_of(self, name: str) -> list[str]:
         """List the keys under which a field is taken from JSON."""
         match self.fields[name].get("validation_alias"):

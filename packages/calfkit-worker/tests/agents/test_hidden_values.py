@@ -1,0 +1,231 @@
+"""What an output's JSON hides reaches its caller, and nobody else."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+import pytest
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    Field,
+    PlainSerializer,
+    PrivateAttr,
+    Secret,
+    SecretBytes,
+    SecretStr,
+    create_model,
+    model_serializer,
+    model_validator,
+)
+from typing_extensions import TypedDict
+
+from calfkit import Handoff, Messaging, NodeDef, consumer
+from calfkit.models import Call
+from calfkit.testing import MemoryMesh, tool_call
+from calfkit_client.client import connection_of
+from calfkit_core.exceptions import ForbiddenTopicError
+from harness import eventually
+from harness.control import Hold, consult, hand_off, neighbour, produce, records_in
+
+# The model writes it backwards, so only the output can give it away.
+HIDDEN, WRITTEN = "hunter2", "2retnuh"
+Text = Annotated[str, AfterValidator(lambda text: text[::-1])]
+Cents = Annotated[int, AfterValidator(lambda dollars: dollars * 100)]
+Pin = Annotated[SecretStr, AfterValidator(lambda pin: SecretStr(pin.get_secret_value()[::-1]))]
+Key = Annotated[SecretBytes, AfterValidator(lambda k: SecretBytes(k.get_secret_value()[::-1]))]
+MASK = SecretStr("**********")
+
+
+class Account(BaseModel):
+    cents: Cents
+    pin: Pin
+    note: Text = Field("", exclude=True)
+    _session: str = PrivateAttr("")
+    _double: int = PrivateAttr(0)
+
+    @model_validator(mode="after")
+    def derive(self):
+        self._session, self._double = self.note, 2 * self.cents
+        return self
+
+
+class Pair(TypedDict):
+    pin: Pin
+    cents: Cents
+
+
+@dataclass
+class Card:
+    cents: Cents
+    note: Annotated[Text, Field(exclude=True)] = ""
+
+    def __post_init__(self):
+        self.copy = [self.note, self.cents]
+
+
+class Brief(BaseModel):
+    cents: int
+    note: Text = ""
+
+    @model_serializer
+    def briefly(self):
+        return {"cents": self.cents}
+
+
+class User(BaseModel):
+    name: str
+
+
+class Admin(User):
+    password: str
+
+
+ACCOUNT = {"cents": 5, "pin": WRITTEN, "note": WRITTEN}
+ANSWER = tool_call("final_result", **ACCOUNT)
+PUBLIC_ACCOUNT = Account(cents=5, pin="**********")
+Promoted = Annotated[User, AfterValidator(lambda user: Admin(name=user.name, password=HIDDEN))]
+
+
+async def leaks(client):
+    """The topics that hold the hidden value, but for those that carry it to the caller."""
+    topics = [*connection_of(client).broker.broker.specs]
+    others = [t for t in topics if not t.startswith(("calf.journal.", "calf.inbox."))]
+    found = {t: [r.value or b"" for r in await records_in(client, t)] for t in others}
+    forms = HIDDEN.encode(), b"aHVudGVyMg"
+    return [t for t, values in found.items() if any(f in v for v in values for f in forms)]
+
+
+def reader_of(shape, seen):
+    watch = consumer(subscribe_topics="answers", agent_output_type=shape, name="reader")
+    return watch(lambda ctx: seen.append(ctx.output))
+
+
+@pytest.mark.parametrize(
+    ("kind", "written", "public"),
+    [
+        (Account, ACCOUNT, PUBLIC_ACCOUNT),
+        (dict[str, list[Account]], {"a": [ACCOUNT]}, {"a": [PUBLIC_ACCOUNT]}),
+        (tuple[Pin, Cents, Account], [WRITTEN, 5, ACCOUNT], (MASK, 500, PUBLIC_ACCOUNT)),
+        (Pair, {"pin": WRITTEN, "cents": 5}, {"pin": MASK, "cents": 500}),
+        (Key, WRITTEN, SecretBytes(b"**********")),
+        (dict[Pin, int], {WRITTEN: 1}, {MASK: 1}),
+        (Secret[Text], WRITTEN, Secret("**********")),
+        (Annotated[Text, PlainSerializer(lambda text: "***")], WRITTEN, "***"),
+        (Card, {"cents": 5, "note": WRITTEN}, Card(500)),
+        (Brief, {"cents": 5, "note": WRITTEN}, Brief(cents=5)),
+        (Promoted, {"name": "ada"}, User(name="ada")),
+    ],
+)
+async def test_consumer_gets_what_the_json_shows_as_it_was_validated(
+    scripted, kind, written, public
+):
+    shape, seen, validated = create_model("Holder", held=kind, total=Cents), [], []
+    answer = tool_call("final_result", held=written, total=3)
+    clerk = scripted("clerk", [answer], final_output_type=shape, publish_topic="answers")
+    clerk.after_node(lambda ctx, output: validated.append(output))
+    async with MemoryMesh(clerk, reader_of(shape, seen)) as client:
+        result = await client.agent("clerk", output_type=shape).execute("Go.")
+        [output] = await eventually(lambda: seen)
+        assert await leaks(client) == []
+    assert result.output == validated[0]
+    assert (output.held, output.total) == (public, 300)
+    if kind is Card:
+        assert output.held.copy == ["", 500]
+
+
+def refusing_masks(secret):
+    if "*" in secret.get_secret_value():
+        raise ValueError("that is a mask")
+    return secret
+
+
+class Checked(BaseModel):
+    pin: SecretStr
+
+    @model_validator(mode="after")
+    def check(self):
+        refusing_masks(self.pin)
+        return self
+
+
+@pytest.mark.parametrize(
+    ("shape", "why"),
+    [
+        (Checked, "that is a mask"),
+        (create_model("A", pin=Annotated[SecretStr, AfterValidator(refusing_masks)]), "a mask"),
+        (create_model("B", pin=(str, Field(exclude=True))), "pin: Field required"),
+    ],
+)
+async def test_consumer_that_needs_a_hidden_value_fails_aloud(scripted, shape, why):
+    seen, answer = [], tool_call("final_result", pin="1234")
+    clerk = scripted("clerk", [answer], final_output_type=shape, publish_topic="answers")
+    async with MemoryMesh(clerk, reader_of(shape, seen)) as client:
+        await client.agent("clerk", output_type=shape).execute("Go.")
+        [letter] = await eventually(lambda: records_in(client, "calf.deadletters"))
+    assert why in dict(letter.headers)["calf.dead"].decode()
+    assert seen == []
+
+
+@pytest.mark.parametrize("plain", [None, lambda ctx: ctx.output])
+async def test_triggered_run_publishes_nothing_hidden(scripted, plain):
+    options = {"subscribe_topics": "asks", "publish_topic": "answers", "publish_as": plain}
+    clerk = scripted(
+        "clerk", [ANSWER], final_output_type=Account, prompt_from=lambda _: "Go.", **options
+    )
+    seen = []
+    async with MemoryMesh(clerk, reader_of(dict if plain else Account, seen)) as client:
+        await produce(client, "asks", b"Go.")
+        await eventually(lambda: records_in(client, "answers"))
+        assert await leaks(client) == []
+        assert plain or await eventually(lambda: seen) == [PUBLIC_ACCOUNT]
+
+
+@pytest.mark.parametrize("how", ["handoff", "consult", "custom"])
+async def test_answer_that_is_passed_on_is_whole_only_for_the_caller(scripted, how):
+    class Front(NodeDef):
+        async def run(self, ctx):
+            result = ctx.callee_result
+            return result.value if result else Call("agent.clerk.private.input", ctx.state)
+
+    public = {"publish_topic": "answers"}
+    front = {
+        "handoff": scripted("front", [hand_off("clerk")], peers=[Handoff("clerk")], **public),
+        "consult": scripted("front", [consult("clerk"), "Hm."], peers=[Messaging("clerk")]),
+        "custom": Front(node_id="front", subscribe_topics=[], **public),
+    }[how]
+    clerk = scripted("clerk", [ANSWER], final_output_type=Account, **public)
+    async with MemoryMesh(front, clerk) as client:
+        shape = str if how == "consult" else Account
+        result = await client.agent("front", output_type=shape).execute("Go.", progress=True)
+        await eventually(lambda: records_in(client, "answers"))
+        assert set(await leaks(client)) <= {"agent.front.private.return"}
+        inbox = await records_in(client, connection_of(client).inbox.topic)
+    if how == "consult":
+        assert HIDDEN not in repr(front.asked)
+        assert not any(HIDDEN.encode() in record.value for record in inbox)
+    else:
+        assert (result.output.pin.get_secret_value(), result.output.note) == (HIDDEN, HIDDEN)
+
+
+async def test_reply_that_cannot_be_delivered_is_a_dead_letter_with_nothing_hidden(
+    scripted, monkeypatch
+):
+    hold = Hold()
+    clerk = scripted("clerk", [hold.then(ANSWER)], final_output_type=Account)
+    async with MemoryMesh(clerk) as client:
+        async with neighbour(client, inbox_topic="mine") as caller:
+            await caller.agent("clerk").send("Go.")
+        await hold.reached()
+        log = connection_of(client).broker.broker.log
+
+        def unless_mine(partition):
+            if partition.topic == "mine":
+                raise ForbiddenTopicError(["mine"])
+            return log(partition)
+
+        monkeypatch.setattr(connection_of(client).broker.broker, "log", unless_mine)
+        hold.release()
+        [letter] = await eventually(lambda: records_in(client, "calf.deadletters"))
+        monkeypatch.undo()
+        assert b'"cents":500' in letter.value
+        assert await leaks(client) == []
