@@ -1,16 +1,13 @@
-"""The servers and workers that a benchmark starts, and the ways to load and weigh them."""
+"""The servers and workers that a benchmark starts."""
 
-import asyncio
 import json
-import statistics
 import sys
 import time
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import cached_property
 from pathlib import Path
 
-import psutil
-
+from benchmarks.load import cpu_seconds, keep_busy
 from calfkit import Client
 from calfkit_client.broker.transport import TopicPartition, read_range
 from calfkit_client.client import connection_of
@@ -23,14 +20,28 @@ from harness.tansu import TansuBroker
 class Rig(AsyncExitStack):
     """Each broker starts when it is first used. Everything ends on leaving."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, *, is_small, plot):
         super().__init__()
+        self.plot = plot
+        self._is_small = is_small
+        self._is_warm = False
         self.folder = folder
         self.processes = self.enter_context(Processes(folder))
 
     async def __aenter__(self):
         self.url, _ = await self.start_endpoint()
         return self
+
+    def size(self, full, small):
+        return small if self._is_small else full
+
+    async def warm_kafka(self):
+        """The JVM compiles the broker's code only once it has run for a while."""
+        if not (self._is_warm or self._is_small):
+            async with self.mesh(self.kafka) as mesh:
+                await mesh.start("both")
+                await keep_busy(mesh.run, 4, 25)
+        self._is_warm = True
 
     async def start_endpoint(self):
         port = free_port()
@@ -51,9 +62,11 @@ class Rig(AsyncExitStack):
         return self.processes.spawn(*command, env=env, cwd=Path(__file__).parents[1])
 
     @asynccontextmanager
-    async def mesh(self, broker):
-        async with Client.connect(broker.address) as client:
-            mesh = Mesh(self, broker.address, client)
+    async def mesh(self, broker, *, apart=False):
+        """With `apart`, it leaves nothing in the tables that later parts read."""
+        where = {"address": broker.address, "namespace": unique("bench") if apart else None}
+        async with Client.connect(broker.address, namespace=where["namespace"]) as client:
+            mesh = Mesh(self, where, client)
             try:
                 yield mesh
             finally:
@@ -64,19 +77,29 @@ class Rig(AsyncExitStack):
 class Mesh:
     """A client of an agent and a tool that have new names."""
 
-    def __init__(self, rig, address, client):
+    def __init__(self, rig, where, client):
         self.name = unique("bench")
+        self.where = where
         self.client = client
         self.agent = client.agent(self.name)
         self.workers = []
         self._rig = rig
-        self._address = address
 
     async def start(self, role, **options):
-        settings = {"role": role, "address": self._address, "name": self.name, **options}
+        settings = {"role": role, "name": self.name, **self.where, **options}
         self.workers.append(worker := self._rig.spawn("worker", json.dumps(settings)))
-        await worker.wait_for("until ready", timeout=600)
+        await worker.wait_for("Serving.", timeout=600)
         return worker
+
+    async def restart(self, role, **options):
+        """Start a worker, and weigh it when it has answered a new run."""
+        began = time.monotonic()
+        worker = await self.start(role, **options)
+        await self.run("rounds=0")
+        return worker, {
+            "From its launch to a new run's answer": f"{time.monotonic() - began:.1f} s",
+            "Its CPU until then": f"{cpu_seconds(worker.pid):.1f} s",
+        }
 
     async def run(self, prompt="rounds=1"):
         result = await self.agent.execute(prompt, timeout=600)
@@ -88,39 +111,3 @@ class Mesh:
             partition = TopicPartition(topic, number)
             await read_range(transport, partition, await transport.offsets(partition), found.append)
         return found
-
-
-def cpu_seconds(*pids):
-    return sum(sum(psutil.Process(pid).cpu_times()[:2]) for pid in pids)
-
-
-def megabytes(pid):
-    return psutil.Process(pid).memory_info().rss / 1e6
-
-
-def percentiles(seconds):
-    p99 = statistics.quantiles(seconds, n=100, method="inclusive")[98]
-    return {"median_ms": 1000 * statistics.median(seconds), "p99_ms": 1000 * p99}
-
-
-async def keep_busy(run, in_flight, seconds):
-    """Keep this many runs going for this long, and return how long each took."""
-    end, took = time.monotonic() + seconds, []
-
-    async def one_after_another():
-        while (began := time.monotonic()) < end:
-            await run()
-            took.append(time.monotonic() - began)
-
-    await asyncio.gather(*(one_after_another() for _ in range(in_flight)))
-    return took
-
-
-async def repeat(run, count, in_flight):
-    left = iter(range(count))
-
-    async def one_after_another():
-        for _ in left:
-            await run()
-
-    await asyncio.gather(*(one_after_another() for _ in range(in_flight)))

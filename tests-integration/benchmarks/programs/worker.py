@@ -3,7 +3,6 @@
 import asyncio
 import json
 import sys
-import time
 
 from benchmarks.programs.work import FreeModel, fetch, fetch_tomorrow
 from calfkit import (
@@ -18,7 +17,9 @@ from calfkit import (
 )
 
 
-async def main(role, address, name, url=None, max_workers=64, parks=False, provisioning=None):
+async def main(
+    role, address, namespace, name, url=None, max_workers=64, parks=False, provisioning=None
+):
     node = agent_tool(fetch_tomorrow if role == "sleepers" else fetch, name=name)
     nodes = [] if role == "agent" else [node]
     if role != "tool":
@@ -31,10 +32,9 @@ async def main(role, address, name, url=None, max_workers=64, parks=False, provi
         )
         nodes.append(agent)
     config = ProvisioningConfig(**provisioning or {})
-    async with Client.connect(address, provisioning=config) as client:
+    async with Client.connect(address, namespace=namespace, provisioning=config) as client:
         worker = Worker(client, nodes, max_workers)
-        began = time.monotonic()
-        worker.after_startup(lambda ctx: print(f"{time.monotonic() - began} s until ready"))
+        worker.after_startup(lambda ctx: print("Serving."))
         await worker.run()
 
 

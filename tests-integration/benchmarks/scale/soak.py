@@ -1,6 +1,6 @@
 """The memory of both workers through ten minutes of load."""
 
-from benchmarks.rig import keep_busy, megabytes
+from benchmarks.load import keep_busy, megabytes
 
 
 async def measure(rig):

@@ -6,8 +6,10 @@ import statistics
 import subprocess
 import sys
 import time
+from functools import partial
 
-from benchmarks.rig import repeat
+from benchmarks.figures import show_columns
+from benchmarks.load import repeat
 from calfkit import Client
 from calfkit_client.broker.transport import TopicPartition
 from calfkit_client.client import connection_of
@@ -15,7 +17,6 @@ from calfkit_core.formats.topics import RUN_INDEX
 from harness.ck import CK
 from harness.names import unique
 
-SIZES = (10_000, 100_000)
 FAILED = 50
 """Too few to fill a page, so that a list of them has to read every run's end."""
 ROWS_AT_ONCE = 10
@@ -75,14 +76,19 @@ def cold(output, *arguments):
         check=True,
     )
     cpu, megabytes = map(float, done.stdout.split())
-    return {"seconds": time.monotonic() - began, "cpu_s": cpu, "megabytes": megabytes}
+    return time.monotonic() - began, cpu, megabytes
+
+
+def cell(*tries):
+    return "{:.1f} s, {:.1f} s of CPU, {:.0f} MB".format(
+        *map(statistics.median, zip(*tries, strict=True))
+    )
 
 
 async def later_calls(client, sample, call):
     """Each call has a new row to read first."""
     transport, took = connection_of(client).transport, []
     await call()
-    cpu = time.process_time()
     for number in range(21):
         for topic, rows in sample.items():
             await transport.send(
@@ -91,7 +97,7 @@ async def later_calls(client, sample, call):
         began = time.monotonic()
         await call()
         took.append(time.monotonic() - began)
-    return {"ms": 1000 * statistics.median(took), "cpu_ms": 1000 * (time.process_time() - cpu) / 21}
+    return f"{1000 * statistics.median(took):.0f} ms"
 
 
 async def of_size(rig, sample, size):
@@ -101,23 +107,21 @@ async def of_size(rig, sample, size):
         await fill(client, sample, size)
         tries = [cold(output, "runs", "list", "--status", "failed", *where) for _ in range(3)]
         assert len(json.loads(output.read_text())) == FAILED
-        found = {"cold_failed": {k: statistics.median(t[k] for t in tries) for k in tries[0]}}
-        found["later_failed"] = await later_calls(
-            client, sample, lambda: client.runs.list(status="failed")
-        )
-        if size == SIZES[-1]:
-            found["cold_newest"] = cold(output, "runs", "list", *where)
-            found["cold_trace_of_oldest"] = cold(output, "trace", f"{1:036}", *where)
-            found["later_newest"] = await later_calls(client, sample, client.runs.list)
-            found["later_get"] = await later_calls(
-                client, sample, lambda: client.runs.get(f"{1:036}")
-            )
-    return found
+        later, oldest = partial(later_calls, client, sample), f"{1:036}"
+        return {
+            "A cold `ck runs list --status failed`": cell(*tries),
+            "A cold `ck runs list`": cell(cold(output, "runs", "list", *where)),
+            "A cold `ck trace` of the oldest run": cell(cold(output, "trace", oldest, *where)),
+            "A client's later list of failed runs": await later(
+                partial(client.runs.list, status="failed")
+            ),
+            "A client's later `list()`": await later(client.runs.list),
+            "A client's later `get()`": await later(partial(client.runs.get, oldest)),
+        }
 
 
 async def measure(rig):
     async with rig.mesh(rig.kafka) as mesh:
         sample = await sample_rows(mesh)
-    found = {size: await of_size(rig, sample, size) for size in SIZES}
-    small, large = (found[size]["cold_failed"] for size in SIZES)
-    return found | {"growth": {name: large[name] / small[name] for name in small}}
+    sizes = rig.size((10_000, 100_000), (1000,))
+    show_columns("`run_index`", {f"{n:,} runs": await of_size(rig, sample, n) for n in sizes})

@@ -1,6 +1,7 @@
 """How bytes and CPU grow with the number of tool rounds, each of which returns 2 KB."""
 
-from benchmarks.rig import cpu_seconds
+from benchmarks.figures import show
+from benchmarks.load import cpu_seconds
 from calfkit_client.client import connection_of
 from calfkit_core.formats.topics import NodeTopics
 
@@ -22,23 +23,20 @@ async def bytes_written(rig, rounds):
 
 
 async def cpu_ms_per_round(rig):
-    costs = {}
+    costs, total = {}, rig.size(1200, 400)
     async with rig.mesh(rig.kafka) as mesh:
         pids = [(await mesh.start(role)).pid for role in ("agent", "tool")]
         await mesh.run("rounds=200")
         for rounds in ROUNDS:
             before = cpu_seconds(*pids)
-            for _ in range(1200 // rounds):
+            for _ in range(total // rounds):
                 await mesh.run(f"rounds={rounds} size=2048")
-            costs[rounds] = 1000 * (cpu_seconds(*pids) - before) / 1200
+            costs[rounds] = 1000 * (cpu_seconds(*pids) - before) / total
     return costs
 
 
 async def measure(rig):
-    found = {
-        "kilobytes": {rounds: await bytes_written(rig, rounds) / 1000 for rounds in ROUNDS},
-        "cpu_ms_per_round": await cpu_ms_per_round(rig),
-    }
-    for figures in found.values():
-        figures["growth"] = figures[ROUNDS[1]] / figures[ROUNDS[0]]
-    return found
+    written = {f"{n} rounds": f"{await bytes_written(rig, n) / 1000:,.0f} KB" for n in ROUNDS}
+    cpu = {f"{n} rounds": f"{ms:.1f} ms" for n, ms in (await cpu_ms_per_round(rig)).items()}
+    rows = {"Keys and values written to the run's topics": written, "Worker CPU per round": cpu}
+    show("`long_runs`", rows)

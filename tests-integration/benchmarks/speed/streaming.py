@@ -4,7 +4,8 @@ import time
 
 from aiokafka import AIOKafkaConsumer, TopicPartition
 
-from benchmarks.rig import keep_busy, percentiles
+from benchmarks.figures import percentiles, show
+from benchmarks.load import keep_busy
 from calfkit_client.client import connection_of
 from harness import unique
 
@@ -25,10 +26,11 @@ async def bare_hop(rig, mesh, count=300):
 
 async def measure(rig):
     first, later = [], []
+    await rig.warm_kafka()
     async with rig.mesh(rig.kafka) as mesh:
         await mesh.start("agent", url=rig.url)
-        await keep_busy(lambda: mesh.run("rounds=0"), 16, 5)
-        for number in range(60):
+        await keep_busy(lambda: mesh.run("rounds=0"), 16, 2)
+        for number in range(rig.size(60, 13)):
             handle = await mesh.agent.start(f"tokens=10 gap={GAP}", progress=True)
             took = [
                 time.monotonic() - float(token)
@@ -38,8 +40,10 @@ async def measure(rig):
             if number >= 10:
                 first += took[:1]
                 later += took[1:]
-        hop = percentiles(await bare_hop(rig, mesh))
-    found = {"first_token": percentiles(first), "later_tokens": percentiles(later)}
-    for tokens in found.values():
-        tokens["hops"] = tokens["median_ms"] / hop["median_ms"]
-    return found | {"bare_hop": hop}
+        hop = await bare_hop(rig, mesh)
+    rows = {
+        "One bare hop, from an aiokafka producer to a consumer": hop,
+        "A turn's first token": first,
+        "Later tokens": later,
+    }
+    show("`streaming`", {name: percentiles(took) for name, took in rows.items()})

@@ -1,13 +1,15 @@
 """How soon `ck dev` serves seven nodes and then an edit, and what its mesh costs when idle."""
 
 import asyncio
+import statistics
 import time
 from contextlib import asynccontextmanager
 
 import psutil
 from aiokafka import AIOKafkaProducer
 
-from benchmarks.rig import cpu_seconds
+from benchmarks.figures import show
+from benchmarks.load import cpu_seconds
 from calfkit import Client
 from harness import eventually
 from harness.ck import Shell
@@ -72,7 +74,7 @@ async def one_round(rig, *, idles):
     async with dev_shell(rig) as shell:
         found = {"online_s": await timed(shell.ck("dev", "run", "-d", "app:nodes"))}
         async with Client.connect(shell.address) as client:
-            found["first_answer_s"] = await timed(eventually(lambda: answers(client, "first")))
+            await eventually(lambda: answers(client, "first"))
             await asyncio.sleep(SETTLE_SECONDS)  # The time that it takes to make an edit.
             shell.write("app.py", APP.format(url=rig.url, answer="second"))
             found["edit_s"] = await timed(eventually(lambda: answers(client, "second"), 60))
@@ -89,7 +91,7 @@ async def long_topic(rig):
         await shell.ck("dev", "mesh", "start")
         await shell.ck("topics", "provision", "app:nodes")
         async with AIOKafkaProducer(bootstrap_servers=shell.address) as producer:
-            for _ in range(BATCHES):
+            for _ in range(rig.size(BATCHES, 100)):
                 await producer.send_and_wait("tickets", b"Help", b"key", partition=0)
             await shell.ck("dev", "run", "-d", "app:nodes")  # It starts at the end of the topic.
             log = shell.spawn(rig.processes, "dev", "logs", "--follow")
@@ -101,13 +103,24 @@ async def long_topic(rig):
             await ticket(1)
             took = [await timed(ticket(number)) for number in range(2, 7)]
         log.kill()
-        return {"ticket_s": took, "idle_cores": await idle_cores(shell)}
-
-
-async def new_meshes(rig):
-    rounds = [await one_round(rig, idles=number == 0) for number in range(ROUNDS)]
-    return {name: [found[name] for found in rounds if name in found] for name in rounds[0]}
+        return took, await idle_cores(shell)
 
 
 async def measure(rig):
-    return await new_meshes(rig) | {"long_topic": await long_topic(rig)}
+    rounds = [await one_round(rig, idles=number == 0) for number in range(rig.size(ROUNDS, 1))]
+    tickets, idle = await long_topic(rig)
+
+    def between(figure):
+        took = [found[figure] for found in rounds]
+        return f"{min(took):.1f} to {max(took):.1f} s"
+
+    rows = {
+        "Online, with the broker's start": between("online_s"),
+        "From saving an edit to an answer that shows it": between("edit_s"),
+        "The same, straight after a reload": between("hasty_edit_s"),
+        "CPU of the idle broker and workers": f"{rounds[0]['idle_cores']:.2f} cores",
+        f"With {BATCHES:,} batches on a topic: a trip through two nodes, and the idle CPU": (
+            f"{statistics.median(tickets):.1f} s, {idle:.2f} cores"
+        ),
+    }
+    show("`dev_loop`", rows)

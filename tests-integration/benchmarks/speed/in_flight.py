@@ -6,8 +6,8 @@ import time
 from pydantic_ai import direct
 from pydantic_ai.messages import ModelRequest
 
+from benchmarks.load import repeat
 from benchmarks.programs.work import openai_model
-from benchmarks.rig import repeat
 
 SLOW = "rounds=0 delay=1"
 SLOTS = 16

@@ -1,0 +1,1 @@
+"""The same agent on other runtimes, and on none."""

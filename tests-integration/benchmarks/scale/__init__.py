@@ -1,0 +1,1 @@
+"""What very many runs, conversations and streams cost."""

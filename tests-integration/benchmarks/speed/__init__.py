@@ -1,0 +1,1 @@
+"""How long a run takes, and how many a worker serves."""

@@ -1,0 +1,1 @@
+"""How soon a program, and an edit to it, is ready."""
