@@ -132,7 +132,7 @@ def kafka39(session: nox.Session) -> None:
 
 def run_lane(session: nox.Session, *resolution: str) -> None:
     # Naming each package makes its dependencies direct ones, and `uv pip` leaves uv.lock alone.
-    ours = ["--editable=.[acp,mesh]", *(f"--editable={path.parent}" for path in MANIFESTS[1:])]
+    ours = ["--editable=.[a2a,acp,mesh]", *(f"--editable={path.parent}" for path in MANIFESTS[1:])]
     session.install(*resolution, *ours)
     # The test tools must not move what was just chosen.
     chosen = Path(session.create_tmp(), "chosen.txt")

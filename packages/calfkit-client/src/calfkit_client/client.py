@@ -170,3 +170,8 @@ def pattern_of(client: Client) -> Connection:
 def connection_of(client: Client) -> Connection:
     """Return what is behind a client in this event loop, for Calfkit's other packages."""
     return client._connections.current()  # noqa: SLF001
+
+
+def connections_on(client: Client, inbox: str) -> Connections:
+    """Return connections like a client's, whose runs report to another inbox."""
+    return client._connections.sibling(inbox)  # noqa: SLF001

@@ -1,7 +1,7 @@
 """What a process holds open on a mesh. Everything that talks to one is given this."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -82,6 +82,7 @@ class Connection:
         self._upkeep: asyncio.Task[None] | None = None
         self._opening = asyncio.Lock()
         self._can_cancel = False
+        self._closers: list[Callable[[], Awaitable[None]]] = []
         self._closed = False
 
     @property
@@ -120,6 +121,10 @@ class Connection:
         self._can_cancel = True
         return await self.cancellations.put(correlation_id, row)
 
+    def close_with(self, close: Callable[[], Awaitable[None]]) -> None:
+        """Have something that was built on this connection closed before it."""
+        self._closers.append(close)
+
     async def close(self, *, delete_inbox: bool = False) -> None:
         if self._closed:
             return
@@ -130,6 +135,7 @@ class Connection:
         try:
             await asyncio.gather(
                 *(part.close() for part in parts),
+                *(close() for close in self._closers),
                 self.spreads.close(),
                 self.token_keys.close(),
                 self.index.close(),

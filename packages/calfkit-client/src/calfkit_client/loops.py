@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from calfkit_client.broker.transport import Transport
 from calfkit_client.connection import Connection, Settings, new_inbox
+from calfkit_core.exceptions import ClientClosedError
 
 
 class Connections:
@@ -15,6 +16,7 @@ class Connections:
 
     def __init__(self, broker: Transport, settings: Settings) -> None:
         self._closed = False
+        self._siblings: dict[str, Connections] = {}
         self._begin(broker, settings)
 
     def _begin(self, broker: Transport, settings: Settings) -> None:
@@ -49,7 +51,18 @@ class Connections:
             self._open[loop] = connection, loop.create_task(self._close_with(loop, connection))
             return connection
 
+    def sibling(self, inbox: str) -> "Connections":
+        """Return connections like these, but with another inbox. They close with these."""
+        if self._closed:
+            raise ClientClosedError()
+        if inbox not in self._siblings:
+            settings = replace(self.latest.settings, named_inbox=inbox)
+            self._siblings[inbox] = Connections(self.latest.broker.fork(), settings)
+        return self._siblings[inbox]
+
     async def close(self) -> None:
+        for sibling in self._siblings.values():
+            await sibling.close()
         loop = asyncio.get_running_loop()
         self._notice_fork()
         with self._lock:

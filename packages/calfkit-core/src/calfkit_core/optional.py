@@ -7,10 +7,12 @@ from types import ModuleType
 from typing import Any
 
 _DISTRIBUTIONS = {
+    "a2a": "calfkit[a2a]",
     "acp": "calfkit[acp]",
     "calfkit_client": "calfkit-client",
     "calfkit_mcp": "calfkit-mcp",
     "calfkit_providers": "calfkit-providers",
+    "calfkit_server": "calfkit[server]",
     "calfkit_worker": "calfkit-worker",
     "faststream": "faststream[kafka]",
     "pydantic_ai": "pydantic-ai-slim",

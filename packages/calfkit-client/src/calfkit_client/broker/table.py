@@ -45,6 +45,10 @@ class Table(Generic[RowT]):
         self._opening = asyncio.Lock()
         self._closed = False
 
+    @property
+    def is_followed(self) -> bool:
+        return self._watch is not None
+
     async def sync(self) -> None:
         """Catch up with every row written so far. A topic that does not exist is empty."""
         async with self._opening:

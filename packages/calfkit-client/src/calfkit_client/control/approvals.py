@@ -57,7 +57,7 @@ class Approvals:
         row = table.request(approval_id.strip().lower())
         if not (
             row
-            and _is_open(connection, row)
+            and is_open(connection, row)
             and await table.propose(row.request.id, decision, by=by, args=_edit_of(row, edit))
         ):
             raise ApprovalNotPendingError(
@@ -68,7 +68,7 @@ class Approvals:
         """Return every approval that waits for a decision, oldest first."""
         connection = await self._caught_up()
         return [
-            _pending(row) for row in connection.approvals.requests() if _is_open(connection, row)
+            _pending(row) for row in connection.approvals.requests() if is_open(connection, row)
         ]
 
     async def _caught_up(self) -> Connection:
@@ -83,7 +83,7 @@ def _pending(row: ApprovalRow) -> PendingApproval:
     return PendingApproval(row.request.id, row.correlation_id, row.agent, row.request, at)
 
 
-def _is_open(connection: Connection, row: ApprovalRow) -> bool:
+def is_open(connection: Connection, row: ApprovalRow) -> bool:
     return (
         row.request.id not in connection.approvals.decision_keys
         and row.correlation_id not in connection.cancellations.rows

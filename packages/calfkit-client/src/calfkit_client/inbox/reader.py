@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Coroutine, Sequence
 from functools import partial
 from itertools import filterfalse
+from typing import Protocol
 from weakref import WeakSet, WeakValueDictionary
 
 from calfkit_client.broker.pieces import Room, is_piece, size_of, whole
@@ -40,6 +41,15 @@ _RESULT_GONE = (
 )
 
 
+class Tap(Protocol):
+    """Hears every record of an inbox as it comes, undecoded."""
+
+    def on_records(self, records: Sequence[Record]) -> None: ...
+
+    def on_loss(self) -> None:
+        """Records were missed, and offsets may begin again."""
+
+
 class Inbox:
     """One reader, which passes each record to its run's feeds and to the broadcast.
 
@@ -51,6 +61,7 @@ class Inbox:
     ) -> None:
         self.topic = topic
         self.broadcast = Broadcast()
+        self.taps: list[Tap] = []
         self.whole_since = 0.0
         """When it was last made, or lost records unread. Earlier runs may have reported in vain."""
         self._transport = transport
@@ -172,7 +183,7 @@ class Inbox:
             await self._topics.require([self.topic])
             found |= await self._transport.describe([self.topic])
             self._forget(self.topic)
-            self.whole_since = self._transport.now()
+            self._note_loss()
         for topic, guests in list(self._guests.items()):
             for feed in guests if topic not in found else ():
                 feed.fail(FaultTypes.RUN_DUPLICATE, _INBOX_GONE)
@@ -209,14 +220,21 @@ class Inbox:
             return
         if partition.topic == self.topic:
             self._is_deleted |= jump.cause == "deleted"
-            self.whole_since = self._transport.now()
+            self._note_loss()
         elif jump.cause in ("deleted", "remade"):
             for feed in self._guests.get(partition.topic, ()):
                 feed.fail(FaultTypes.RUN_DUPLICATE, _INBOX_GONE)
         self._archive.keep_only(self._followed.keys() - {partition.topic})
         self._on_loss()
 
+    def _note_loss(self) -> None:
+        self.whole_since = self._transport.now()
+        for tap in self.taps:
+            tap.on_loss()
+
     def _on_records(self, partition: TopicPartition, records: Sequence[Record]) -> None:
+        for tap in self.taps if partition.topic == self.topic else ():
+            tap.on_records(records)
         for record in filterfalse(is_piece, records):
             lane = record.topic, record.key
             if lane in self._behind:

@@ -126,6 +126,11 @@ def why_not_resumable(run: RunHistory, now: float) -> str | None:
     return None
 
 
+def next_attempt(run: RunHistory) -> int:
+    """Of resumes with one number, the worker runs the first and refers the rest to it."""
+    return (run.last.attempt or 0) + (1 if run.last.end else 0)
+
+
 async def send_resume(connection: Connection, run: RunHistory) -> Feed:
     row, inbox = run.last, connection.inbox.topic
     call = CallMessage(
@@ -133,8 +138,7 @@ async def send_resume(connection: Connection, run: RunHistory) -> Feed:
         correlation_id=row.correlation_id,
         start_id=new_id(),
         frame_id=row.frame_id,
-        # Of resumes with one number, the worker runs the first and refers the rest to it.
-        attempt=(row.attempt or 0) + (1 if row.end else 0),
+        attempt=next_attempt(run),
         resumes=True,
         reply_to=Address(topic=inbox),
         emitter_node_kind="client",

@@ -50,7 +50,9 @@ class Starter(Generic[OutputT]):
         """Start a run and do not follow it."""
         connection = self._connections.current()
         call = start_of(connection, prompt, options, self._conversation)
-        await self._dispatch(connection, call, connection.dispatcher.send_unfollowed)
+        await dispatch(
+            connection, self._topic, self._name, call, connection.dispatcher.send_unfollowed
+        )
         return Dispatch(call.correlation_id)
 
     async def start(
@@ -59,36 +61,8 @@ class Starter(Generic[OutputT]):
         """Start a run, and return once the broker holds it."""
         connection = self._connections.current()
         call = start_of(connection, prompt, options, self._conversation)
-        feed = await self._dispatch(connection, call, connection.dispatcher.send)
+        feed = await dispatch(connection, self._topic, self._name, call, connection.dispatcher.send)
         return InvocationHandle(self._connections, feed, self._output_type, self._name)
-
-    async def _dispatch(
-        self,
-        connection: Connection,
-        call: CallMessage,
-        send: Callable[[Feed, str, str | None, bytes], Awaitable[None]],
-    ) -> Feed:
-        from calfkit_client import tracing  # Loading OpenTelemetry would slow the client's import.
-
-        feed = connection.inbox.feed(call.correlation_id, call.start_id)
-        feed.conversation = call.conversation.id if call.conversation else None
-        feed.not_before = call.not_before or 0
-        if call.deadline is not None:
-            # The agent reports a missed deadline itself, unless it is down.
-            seconds = call.deadline - connection.transport.now() + _DEADLINE_GRACE
-            feed.expires_at = asyncio.get_running_loop().time() + seconds
-        destination = connection.namespace.topic(self._topic)
-        attributes = {
-            "messaging.system": "kafka",
-            "messaging.destination.name": destination,
-            "calfkit.correlation_id": call.correlation_id,
-        }
-        with tracing.span(f"send {destination}", attributes, kind=tracing.SpanKind.PRODUCER):
-            value = call.model_copy(update={"trace": tracing.current_trace()}).encode()
-            async with connection.dispatcher.in_order(self._topic, feed.conversation):
-                await connection.open_inbox()
-                await send(feed, self._topic, self._name, value)
-        return feed
 
 
 class Conversation(Starter[OutputT]):
@@ -114,7 +88,7 @@ class Conversation(Starter[OutputT]):
     ) -> InvocationResult[str]:
         connection = self._connections.current()
         call = request_of(connection, ConversationRef(id=self.id, action=action))
-        feed = await self._dispatch(connection, call, connection.dispatcher.send)
+        feed = await dispatch(connection, self._topic, self._name, call, connection.dispatcher.send)
         handle = InvocationHandle(self._connections, feed, str, self._name)
         return await handle.result(timeout=timeout)
 
@@ -132,3 +106,33 @@ class AgentGateway(Starter[OutputT]):
 def follow_handoffs(conversation: Conversation[OutputT]) -> None:
     """Have each turn answered by whoever answered the last, as `ck chat` does."""
     conversation._conversation = ConversationRef(id=conversation.id, follows=True)  # noqa: SLF001
+
+
+async def dispatch(
+    connection: Connection,
+    topic: str,
+    agent: str | None,
+    call: CallMessage,
+    send: Callable[[Feed, str, str | None, bytes], Awaitable[None]],
+) -> Feed:
+    from calfkit_client import tracing  # Loading OpenTelemetry would slow the client's import.
+
+    feed = connection.inbox.feed(call.correlation_id, call.start_id)
+    feed.conversation = call.conversation.id if call.conversation else None
+    feed.not_before = call.not_before or 0
+    if call.deadline is not None:
+        # The agent reports a missed deadline itself, unless it is down.
+        seconds = call.deadline - connection.transport.now() + _DEADLINE_GRACE
+        feed.expires_at = asyncio.get_running_loop().time() + seconds
+    destination = connection.namespace.topic(topic)
+    attributes = {
+        "messaging.system": "kafka",
+        "messaging.destination.name": destination,
+        "calfkit.correlation_id": call.correlation_id,
+    }
+    with tracing.span(f"send {destination}", attributes, kind=tracing.SpanKind.PRODUCER):
+        value = call.model_copy(update={"trace": tracing.current_trace()}).encode()
+        async with connection.dispatcher.in_order(topic, feed.conversation):
+            await connection.open_inbox()
+            await send(feed, topic, agent, value)
+    return feed

@@ -78,6 +78,18 @@ class Lease(Versioned):
     at: Timestamp
 
 
+class Receipt(Versioned):
+    """A server's word on a start. Keyed by the correlation id, of which the first row stands."""
+
+    agent: str
+    conversation: str | None = None
+    start_id: str
+    digest: str | None = None
+    at: Moment
+    is_sent: bool = Field(description="The broker has the start. Until then it only holds the id.")
+    attempt: int | None = Field(default=None, description="That of a resume.")
+
+
 class TokenKey(Versioned):
     """A secret that signs completion tokens. Keyed by an id. The lowest signs, and all verify."""
 

@@ -25,6 +25,9 @@ TOKEN_KEYS = "calf.tokenkeys"
 """A table that only the tools which defer their calls use, and whoever answers those."""
 
 EPHEMERAL_INBOX = "calf.inbox."
+SERVER_INBOX = EPHEMERAL_INBOX + "server"
+"""The inbox that all servers share. It has no lease, and so is never removed."""
+SERVER_RECEIPTS = SERVER_INBOX + ".receipts"
 JOURNAL = "calf.journal."
 
 _OWN = re.compile(

@@ -1,0 +1,1 @@
+"""Serve a Calfkit mesh over HTTP."""

@@ -1,0 +1,207 @@
+"""All that one caller may do. Every route goes through this, so that none decides for itself."""
+
+import asyncio
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from calfkit_client.connection import Connection
+from calfkit_client.control.approvals import Approvals
+from calfkit_client.control.completions import complete
+from calfkit_client.control.directory import AgentInfo
+from calfkit_client.index.history import RunHistory
+from calfkit_client.runs.catalog import failed_run
+from calfkit_client.runs.gateway import Conversation
+from calfkit_client.runs.prompts import Prompt
+from calfkit_client.runs.starts import RunOptions, start_of
+from calfkit_core.content.history import HistoryItem
+from calfkit_core.events import Allow, Deny
+from calfkit_core.exceptions import ApprovalNotPendingError, ClientTimeoutError, NodeFaultError
+from calfkit_core.formats.topics import agent_input
+from calfkit_core.formats.wire import ConversationRef, Decision
+from calfkit_server.callers import Caller, Scope
+from calfkit_server.errors import Refusal, checking_input, not_found
+from calfkit_server.limits import BROKER_PATIENCE, MAX_ID_CHARS
+from calfkit_server.service import starting
+from calfkit_server.service.approvals import AlreadySettled, Settled, view_of
+from calfkit_server.service.hub import Hub
+from calfkit_server.service.reports import Trail
+from calfkit_server.service.run import Run
+from calfkit_server.service.transcripts import ChatMessage, messages_of
+from calfkit_server.service.views import Approval, Viewer
+
+_AGENT_PATIENCE = 30.0
+
+
+class Access:
+    """Ids go in and come out as the caller knows them."""
+
+    def __init__(self, hub: Hub, caller: Caller) -> None:
+        self.caller = caller
+        self.scope = Scope(caller.id)
+        self.viewer = Viewer(self.scope, caller.operator)
+        self.hub = hub
+
+    @property
+    def connection(self) -> Connection:
+        """The mesh, with no check of what this caller may see."""
+        return self.hub.connection
+
+    def require_operator(self) -> None:
+        if not self.caller.operator:
+            raise Refusal(403, "forbidden", "Only an operator may do this.")
+
+    async def agents(self) -> list[AgentInfo]:
+        online = await self.hub.agents()
+        return [online[name] for name in sorted(online) if self.caller.may_call(name)]
+
+    async def agent(self, name: str) -> AgentInfo:
+        if found := self.caller.may_call(name) and (await self.hub.agents()).get(name):
+            return found
+        raise not_found("agent", name)
+
+    async def start(
+        self,
+        agent: str,
+        prompt: Prompt,
+        *,
+        id: str | None = None,
+        conversation: str | None = None,
+        history: Iterable[HistoryItem] | None = None,
+        instructions: str | None = None,
+        progress: bool = False,
+    ) -> Run:
+        """Return once the broker has the run. The same request with the same `id` joins it."""
+        if not self.caller.may_call(agent):
+            raise not_found("agent", agent)
+        run = self.scope.new_id() if id is None else self._own("id", id)
+        turn_of = None if conversation is None else self._own("conversation", conversation)
+        options = RunOptions(
+            correlation_id=run,
+            message_history=history,
+            deps=self.caller.deps,
+            temp_instructions=instructions,
+            progress=progress,
+        )
+        with checking_input():
+            ref = ConversationRef(id=turn_of) if turn_of else None
+            call = start_of(self.connection, prompt, options, ref)
+        call = call.model_copy(update={"wants_state": None})
+        start = starting.start_new if id is None else starting.start_once
+        if trail := await start(self.hub, agent, call):
+            return Run(self.hub, self.viewer, trail, agent, turn_of)
+        return await self.run(run)
+
+    async def run(self, id: str) -> Run:
+        """Find one of the caller's runs. An operator's `id` may also be any correlation id."""
+        for run in self._meanings(id):
+            if found := await self._find(run):
+                return found
+        raise not_found("run", id)
+
+    async def ids_starting(self, prefix: str) -> list[tuple[str, float]]:
+        """Give the caller's own ids that begin so, and when each was taken, the newest first."""
+        found = await self.hub.receipts.starting_with(self._own("id", prefix))
+        return [(self.scope.shown(run), at) for run, at in found]
+
+    async def resume(self, id: str) -> Run:
+        run = await self.run(id)
+        if not self.caller.may_call(run.agent):
+            raise not_found("agent", run.agent)
+        return await self.resume_found(await failed_run(self.connection, run.correlation_id))
+
+    async def resume_found(self, failed: RunHistory) -> Run:
+        trail = await starting.resume(self.hub, failed)
+        return Run(self.hub, self.viewer, trail, failed.start.agent, failed.start.conversation)
+
+    async def history(self, agent: str, id: str, *, in_mesh: bool = False) -> list[ChatMessage]:
+        """With `in_mesh`, an operator names anyone's conversation as the mesh does."""
+        conversation = await self._conversation(agent, id, in_mesh)
+        try:
+            found = await conversation.history(timeout=_AGENT_PATIENCE)
+        except ClientTimeoutError:
+            raise Refusal(
+                503, "agent_unavailable", "The agent does not answer. Try again."
+            ) from None
+        return messages_of(found, self.caller.operator)
+
+    async def erase(self, agent: str, id: str, *, in_mesh: bool = False) -> bool:
+        """Return whether it is done. If not, it will be once the turns before it have ended."""
+        conversation = await self._conversation(agent, id, in_mesh)
+        try:
+            await conversation.erase(timeout=BROKER_PATIENCE)
+        except ClientTimeoutError:
+            return False
+        return True
+
+    async def complete(self, token: str, result: Any, fault: NodeFaultError | None) -> None:
+        """The token is the authority, so any login may use one."""
+        await self.hub.check_broker()
+        with checking_input():
+            await complete(self.connection, token, result, fault)
+
+    async def approvals(self) -> list[Approval]:
+        self.require_operator()
+        await self.hub.approvals.sync()
+        return [view_of(row, self.scope) for row in self.hub.approvals.pending()]
+
+    async def approval(self, id: str) -> Approval | Settled:
+        self.require_operator()
+        id, board = id.strip().lower(), self.hub.approvals
+        await board.sync()
+        row = self.connection.approvals.request(id)
+        if row and row in board.pending(row.correlation_id):
+            return view_of(row, self.scope)
+        if id in board.settled:
+            return board.settled[id]
+        raise not_found("approval", id)
+
+    async def resolve(
+        self, id: str, decision: Allow | Deny, args: Mapping[str, Any] | None = None
+    ) -> Settled:
+        """Raises a 409 that says who decided, unless this decision is the first."""
+        self.require_operator()
+        await self.hub.approvals.sync()
+        try:
+            async with asyncio.timeout(BROKER_PATIENCE):
+                with checking_input():
+                    approvals = Approvals(self.hub.connections)
+                    await approvals.resolve(id, decision, by=self.caller.id, args=args)
+        except ApprovalNotPendingError:
+            if not isinstance(first := await self.approval(id), Settled):
+                raise not_found("approval", id) from None
+            raise AlreadySettled(first) from None
+        unseen = Decision.of(decision, by=self.caller.id, args=args)
+        return self.hub.approvals.settled.get(id.strip().lower()) or Settled.of(id, unseen)
+
+    def _own(self, what: str, given: str) -> str:
+        if not (given.strip() and len(given) <= MAX_ID_CHARS and given.isprintable()):
+            rule = f"Use 1 to {MAX_ID_CHARS} printable characters."
+            raise Refusal(422, "invalid", f"{given!r:.80} is not a valid {what}. {rule}")
+        return self.scope.in_mesh(given)
+
+    def _meanings(self, id: str) -> list[str]:
+        own = [self.scope.in_mesh(id)]
+        return list(dict.fromkeys([*own, id] if self.caller.operator else own))
+
+    async def _find(self, run: str) -> Run | None:
+        receipts = await self.hub.receipts.of(run)
+        history = await self.hub.history(run)
+        latest = max((r for r in receipts if r.is_sent), key=lambda r: r.attempt or 0, default=None)
+        if history and (history.last.attempt or 0) >= ((latest and latest.attempt) or 0):
+            trail = Trail(run, history.start.at, history.last.attempt or 0, history=history)
+            return Run(
+                self.hub, self.viewer, trail, history.start.agent, history.start.conversation
+            )
+        if latest is None:
+            return None
+        since = history.start.at if history else receipts[0].at
+        trail = Trail(run, since, latest.attempt or 0, latest.start_id)
+        return Run(self.hub, self.viewer, trail, latest.agent, latest.conversation)
+
+    async def _conversation(self, agent: str, id: str, in_mesh: bool) -> Conversation[str]:
+        if in_mesh:
+            self.require_operator()
+        await self.agent(agent)
+        with checking_input():
+            id = id if in_mesh else self._own("conversation", id)
+            return Conversation(self.hub.connections, agent, agent_input(agent), str, id)

@@ -1,0 +1,61 @@
+"""What a server holds open on the mesh, however many callers and streams it has."""
+
+import asyncio
+
+from calfkit_client.client import Client, connections_on
+from calfkit_client.connection import Connection
+from calfkit_client.control.directory import AgentInfo, Mesh
+from calfkit_client.index.history import RunHistory
+from calfkit_client.loops import Connections
+from calfkit_core.formats.topics import SERVER_INBOX
+from calfkit_server.limits import BROKER_PATIENCE
+from calfkit_server.service.approvals import ApprovalBoard
+from calfkit_server.service.receipts import Receipts
+from calfkit_server.service.spool import Spool
+
+
+class Hub:
+    """All of it is a copy of what the broker has, so another server can take over at any time."""
+
+    def __init__(self, connections: Connections) -> None:
+        self.connections = connections
+        self.connection = connection = connections.current()
+        self.spool = Spool(connection)
+        self.receipts = Receipts(connection)
+        self.approvals = ApprovalBoard(connection, self.spool.ring)
+
+    async def check_broker(self) -> None:
+        """Raise soon if the broker is away, before work that may rightly take long."""
+        await self.spool.open()
+
+    async def agents(self) -> dict[str, AgentInfo]:
+        async with asyncio.timeout(BROKER_PATIENCE):
+            return await Mesh(self.connections).get_agents()
+
+    async def is_online(self, agent: str) -> bool:
+        return agent in self.connection.directory.live("agent") or agent in await self.agents()
+
+    async def history(self, run: str) -> RunHistory | None:
+        """Return what the index has of a run. Of a chain, its last."""
+        await self.check_broker()
+        found = await self.connection.index.histories(run)
+        return found[-1] if found else None
+
+
+class Hubs:
+    """Opens a hub for each event loop on first use, as a mounted app is told of no start-up."""
+
+    def __init__(self, client: Client) -> None:
+        self._connections = connections_on(client, SERVER_INBOX)
+        self._hubs: dict[Connection, Hub] = {}
+
+    def current(self) -> Hub:
+        connection = self._connections.current()
+        if connection not in self._hubs:
+
+            async def forget() -> None:
+                del self._hubs[connection]
+
+            self._hubs[connection] = Hub(self._connections)
+            connection.close_with(forget)
+        return self._hubs[connection]

@@ -1,0 +1,198 @@
+"""Reads what one run has reported, from its first step to its reply."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, suppress
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from calfkit_client.broker.pieces import whole
+from calfkit_client.inbox.feed import Arrival
+from calfkit_client.index.contents import Contents
+from calfkit_client.index.history import FrameHistory, RunHistory
+from calfkit_core.faults import ErrorReport, FaultTypes
+from calfkit_core.formats.run_events import StepEvent
+from calfkit_core.formats.run_rows import RunRow
+from calfkit_core.formats.wire import (
+    DuplicateMessage,
+    ErasureMessage,
+    EventMessage,
+    ReplyMessage,
+    WireMessage,
+)
+from calfkit_server.errors import OUTAGES
+from calfkit_server.service.hub import Hub
+
+CLOCK_SKEW = 30.0
+_LOOK_EVERY = 1.0
+_REPLY_LAG = 2.0
+"""A run's last row and its reply are sent together, and either may land first."""
+_LATEST_REPLY = 120.0
+_LAST = 10**17
+
+
+class Report(NamedTuple):
+    """A step, the reply, or `None` to say that all so far has been given."""
+
+    said: StepEvent | ReplyMessage | None
+    timestamp: int = 0
+    offset: int = 0
+
+
+@dataclass
+class Trail:
+    """Where to find a run's reports."""
+
+    run: str
+    since: float
+    attempt: int = 0
+    """Replies to earlier attempts are not the end."""
+    start_id: str | None = None
+    history: RunHistory | None = None
+    """As it stood when the run was looked up, unless a start or a resume is newer."""
+    position: tuple[int, int] | None = None
+    """The spool's count of losses, and an offset before which the run has no record."""
+
+    @property
+    def has_ended(self) -> bool:
+        return bool(self.history and self.history.last.end)
+
+
+async def reports(hub: Hub, trail: Trail) -> AsyncGenerator[Report, None]:
+    """Follow the servers' inbox, and go by the index where that cannot give the reply."""
+    history = trail.history
+    if history and history.is_erased:
+        yield Report(_fault(trail.run, FaultTypes.RUN_ERASED))
+        return
+    is_elsewhere = history is not None and history.last.inbox != hub.connection.inbox.topic
+    if not is_elsewhere:
+        async with aclosing(_from_inbox(hub, trail)) as found:
+            async for report in found:
+                yield report
+    async with aclosing(_from_index(hub, trail, with_steps=is_elsewhere)) as found:
+        async for report in found:
+            yield report
+
+
+async def reply_of(hub: Hub, history: RunHistory) -> ReplyMessage:
+    """Find the reply of a run that has ended. It has no parts if the broker has none."""
+    last = history.last
+    if last.inbox == hub.connection.inbox.topic and not history.is_erased:
+        trail = Trail(last.correlation_id, last.timing.latest, last.attempt or 0, history=history)
+        if reply := await reply_so_far(hub, trail, trail.since - _REPLY_LAG):
+            return reply
+    async with aclosing(_contents(hub, history)) as contents:
+        result = await contents.answer(history)
+    if last.end and last.end.error_type and not isinstance(result, ErrorReport):
+        result = ErrorReport(error_type=last.end.error_type, message=last.end.error_message or "")
+    return ReplyMessage(
+        correlation_id=last.correlation_id,
+        emitter_node_id=last.node,
+        parts=result if isinstance(result, list) else [],
+        report=result if isinstance(result, ErrorReport) else None,
+        spent=history.spent(),
+    )
+
+
+async def reply_so_far(hub: Hub, trail: Trail, since: float) -> ReplyMessage | None:
+    """Return the reply if the servers' inbox has it."""
+    async with aclosing(_from_inbox(hub, trail, since)) as found:
+        async for report in found:
+            if isinstance(report.said, ReplyMessage):
+                return report.said
+            if report.said is None and not trail.has_ended:
+                break
+    return None
+
+
+async def _from_inbox(
+    hub: Hub, trail: Trail, since: float | None = None
+) -> AsyncGenerator[Report, None]:
+    """Ends without a reply once it is clear that none will be found here."""
+    spool = hub.spool
+    losses, position = trail.position or (None, 0)
+    if losses is None:
+        position = await spool.offset_at(trail.since - CLOCK_SKEW if since is None else since)
+        losses = spool.losses
+    stop = None
+    if trail.history and (end := trail.history.last).end:
+        latest = end.timing.latest + _LATEST_REPLY
+        stop = await spool.offset_at(latest) if latest < hub.connection.transport.now() else None
+    while losses == spool.losses and (stop is None or position < stop):
+        if position < spool.end:
+            records, position = await spool.page(trail.run, position)
+            for record in records if losses == spool.losses else ():
+                arrival = Arrival.of(await whole(hub.connection.transport, record))
+                if arrival and _is_beyond_reach(arrival.message, trail, record.topic):
+                    return
+                if arrival and (said := _said_in(arrival.message, trail)):
+                    yield Report(said, record.timestamp, record.offset)
+            if not records:
+                await asyncio.sleep(0)  # A long way back must not hold up other requests.
+            continue
+        bell = spool.bell(trail.run)
+        yield Report(None)
+        try:
+            async with asyncio.timeout(_REPLY_LAG if trail.has_ended else None):
+                await bell.wait()
+        except TimeoutError:
+            return
+        if bell.first_offset is not None:
+            position = max(position, bell.first_offset)
+
+
+def _is_beyond_reach(message: WireMessage, trail: Trail, inbox: str) -> bool:
+    """Whether a worker says that it had this run before, and has reported it somewhere else."""
+    if not isinstance(message, DuplicateMessage) or message.start_id != trail.start_id:
+        return False
+    return not message.differs and (bool(message.ended) or message.inbox != inbox)
+
+
+def _said_in(message: WireMessage, trail: Trail) -> StepEvent | ReplyMessage | None:
+    match message:
+        case EventMessage():
+            return message.event
+        case ReplyMessage() if (message.attempt or 0) >= trail.attempt:
+            return message
+        case DuplicateMessage(differs=True) if message.start_id == trail.start_id:
+            return _fault(trail.run, FaultTypes.RUN_DUPLICATE)
+        case ErasureMessage(only_steps=None | False):
+            return _fault(trail.run, FaultTypes.RUN_ERASED)
+    return None
+
+
+async def _from_index(hub: Hub, trail: Trail, *, with_steps: bool) -> AsyncGenerator[Report, None]:
+    told, rows_seen = 0, 0
+    while True:
+        hub.spool.check_open()
+        with suppress(*OUTAGES):
+            history = await hub.history(trail.run)
+            rows = [row for frame in history.frames for row in _rows_of(frame)] if history else []
+            if history and with_steps and len(rows) != rows_seen:
+                async with aclosing(_contents(hub, history)) as contents:
+                    steps = await contents.events(rows)
+                for number, (at, step) in enumerate(steps[told:], told):
+                    yield Report(step, _ms(at), number)
+                told, rows_seen = max(told, len(steps)), len(rows)
+            if history and history.last.end and (history.last.attempt or 0) >= trail.attempt:
+                yield Report(await reply_of(hub, history), _ms(history.last.timing.latest), _LAST)
+        yield Report(None)
+        await asyncio.sleep(_LOOK_EVERY)
+
+
+def _rows_of(frame: FrameHistory) -> list[RunRow]:
+    callees = (callee for call in frame.calls.values() for callee in call.frames)
+    return [*frame.rows, *(row for callee in callees for row in _rows_of(callee))]
+
+
+def _contents(hub: Hub, history: RunHistory) -> Contents:
+    run = history.last.correlation_id
+    return Contents(hub.connection.transport, run, is_erased=history.is_erased)
+
+
+def _fault(run: str, error_type: str) -> ReplyMessage:
+    return ReplyMessage(correlation_id=run, report=ErrorReport(error_type=error_type))
+
+
+def _ms(seconds: float) -> int:
+    return round(seconds * 1000)

@@ -1,0 +1,1 @@
+"""What every route passes through, whatever its protocol."""

@@ -1,0 +1,57 @@
+"""Reads a request's body within the limits, so that no route meets one that is too much."""
+
+import codecs
+
+from pydantic_core import from_json
+from starlette.requests import Request
+
+from calfkit_core.limits import MAX_JSON_DEPTH
+from calfkit_core.values import check_message_depth
+from calfkit_server.errors import Refusal
+from calfkit_server.limits import MAX_BODY_BYTES, MAX_BODY_VALUES
+
+
+async def read_body(request: Request) -> bytes:
+    """Return a body that is empty, or is JSON."""
+    declared = request.headers.get("content-length", "")
+    _check_size(int(declared) if declared.isdecimal() and len(declared) < 20 else 0)
+    chunks, size = [], 0
+    async for chunk in request.stream():
+        _check_size(size := size + len(chunk))
+        chunks.append(chunk)
+    if body := b"".join(chunks).removeprefix(codecs.BOM_UTF8):
+        _check_type(request.headers.get("content-type", ""))
+        _check_json(body)
+    return body
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        message = f"The body is over {MAX_BODY_BYTES // 2**20} MiB. Send less."
+        raise Refusal(413, "too_large", message, {"Connection": "close"})
+
+
+def _check_type(given: str) -> None:
+    # A form on another site can send the other types without asking first.
+    media_type = given.partition(";")[0].strip().lower()
+    if media_type != "application/json" and not (
+        media_type.startswith("application/") and media_type.endswith("+json")
+    ):
+        raise Refusal(415, "not_json", "Send JSON, with `Content-Type: application/json`.")
+
+
+def _check_json(body: bytes) -> None:
+    too_deep = f"The body is nested more than {MAX_JSON_DEPTH} levels deep. Flatten it."
+    if sum(map(body.count, (b",", b"[", b"{"))) > MAX_BODY_VALUES:
+        message = f"The body has over {MAX_BODY_VALUES:,} commas and brackets. Send less."
+        raise Refusal(413, "too_large", message)
+    try:
+        from_json(body, allow_inf_nan=False)
+    except ValueError as error:
+        if "recursion" in str(error):
+            raise Refusal(400, "too_deep", too_deep) from None
+        raise Refusal(400, "malformed", f"The body is not JSON in UTF-8: {error}.") from None
+    try:
+        check_message_depth(body, MAX_JSON_DEPTH)
+    except ValueError:
+        raise Refusal(400, "too_deep", too_deep) from None

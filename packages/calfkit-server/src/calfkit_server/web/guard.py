@@ -1,0 +1,112 @@
+"""Stands before every route: checks the site, the login and the body, and answers refusals."""
+
+import inspect
+from collections.abc import Awaitable, Callable
+from typing import Annotated, TypeAlias
+
+from fastapi import Depends
+from starlette.datastructures import MutableHeaders
+from starlette.requests import ClientDisconnect, HTTPConnection, Request
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from calfkit_server.callers import Caller
+from calfkit_server.errors import Refusal, refusal_of
+from calfkit_server.service.access import Access
+from calfkit_server.service.hub import Hubs
+from calfkit_server.web.bodies import read_body
+from calfkit_server.web.replies import reply_to
+from calfkit_server.web.sites import Sites
+
+Authenticate: TypeAlias = Callable[[Request], Awaitable[Caller | None]]
+
+_ACCESS = "calfkit.access"
+_PUBLIC = ("/", "/openapi.json")
+_PUBLIC_FOLDER = "/console/"
+_HEADERS = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
+
+
+def access_of(request: HTTPConnection) -> Access:
+    access: Access = request.scope[_ACCESS]
+    return access
+
+
+async def _any_login(request: Request) -> Access:
+    return access_of(request)
+
+
+async def _operator(request: Request) -> Access:
+    (access := access_of(request)).require_operator()
+    return access
+
+
+AccessDep: TypeAlias = Annotated[Access, Depends(_any_login)]
+OperatorDep: TypeAlias = Annotated[Access, Depends(_operator)]
+
+
+class Guard:
+    """A route needs a login unless it is listed here as public."""
+
+    def __init__(self, app: ASGIApp, hubs: Hubs, sites: Sites, authenticate: Authenticate) -> None:
+        self._app = app
+        self._hubs = hubs
+        self._sites = sites
+        self._authenticate = authenticate
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "websocket":
+            return await send({"type": "websocket.close"})
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        has_answered = False
+
+        async def answer(message: Message) -> None:
+            nonlocal has_answered
+            if message["type"] == "http.response.start":
+                has_answered = True
+                headers = MutableHeaders(scope=message)
+                for name, value in _HEADERS.items():
+                    headers.setdefault(name, value)
+            await send(message)
+
+        try:
+            await self._app(scope, await self._admit(Request(scope, receive)), answer)
+        except ClientDisconnect:
+            pass
+        except Exception as error:
+            if has_answered or (refusal := refusal_of(error)) is None:
+                raise
+            await reply_to(refusal)(scope, receive, answer)
+        return None
+
+    async def _admit(self, request: Request) -> Receive:
+        self._sites.check(request)
+        if _is_public(request):
+            return request.receive
+        request.scope[_ACCESS] = Access(self._hubs.current(), await self._caller_of(request))
+        unread = [await read_body(request)]
+
+        async def receive() -> Message:
+            if unread:
+                return {"type": "http.request", "body": unread.pop()}
+            return await request.receive()
+
+        return receive
+
+    async def _caller_of(self, request: Request) -> Caller:
+        given: object = self._authenticate(request)
+        caller = await given if inspect.isawaitable(given) else given
+        if caller is None:
+            message = "The login is missing or wrong. Send a token as `Authorization: Bearer ...`."
+            raise Refusal(401, "unauthorized", message, {"WWW-Authenticate": "Bearer"})
+        if not isinstance(caller, Caller):
+            raise TypeError(
+                f"authenticate must give a Caller or None, not {type(caller).__name__}."
+            )
+        return caller
+
+
+def _is_public(request: Request) -> bool:
+    path, root = request.scope["path"], request.scope.get("root_path", "")
+    path = path.removeprefix(root) if f"{path}/".startswith(f"{root}/") else path
+    is_listed = (path or "/") in _PUBLIC or path.startswith(_PUBLIC_FOLDER)
+    return is_listed and request.method in ("GET", "HEAD")

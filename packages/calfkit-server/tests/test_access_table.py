@@ -1,0 +1,82 @@
+"""Every route, as nobody, as another caller, as the owner and as an operator."""
+
+from typing import NamedTuple
+
+from fastapi.routing import iter_route_contexts
+
+from calfkit.server import create_app
+from harness.served import authenticate
+
+
+class Row(NamedTuple):
+    """The statuses for each login. `ada` owns the runs, and may call `labeller`. `bob` may not."""
+
+    route: str
+    other: int
+    owner: int
+    operator: int
+    url: str | None = None
+    body: object = None
+    nobody: int = 401
+    headers: dict[str, str] | None = None
+
+
+CHAT = "/api/agents/{name}/conversations/{id}"
+ROWS = [
+    Row("GET /openapi.json", 200, 200, 200, nobody=200),
+    Row("GET /api/me", 200, 200, 200),
+    Row("GET /api/agents", 200, 200, 200),
+    Row("GET /api/agents/{name}", 404, 200, 200, "/api/agents/labeller"),
+    Row(
+        "POST /api/agents/{name}/runs", 404, 202, 202, "/api/agents/labeller/runs", {"prompt": "x"}
+    ),
+    Row("GET /api/runs/{id}", 404, 200, 200, "/api/runs/{done}"),
+    Row("GET /api/runs/{id}/events", 404, 200, 200, "/api/runs/{done}/events"),
+    Row("POST /api/runs/{id}/cancel", 404, 202, 202, "/api/runs/{done}/cancel"),
+    Row("POST /api/runs/{id}/resume", 404, 202, 202, "/api/runs/{failed}/resume"),
+    Row("GET /api/approvals", 403, 403, 200),
+    Row("GET /api/approvals/{id}", 403, 403, 200, "/api/approvals/{approval}"),
+    Row(
+        "POST /api/approvals/{id}",
+        403,
+        403,
+        200,
+        "/api/approvals/{approval}",
+        {"decision": "allow"},
+    ),
+    Row(f"GET {CHAT}", 404, 200, 200, "/api/agents/labeller/conversations/c"),
+    Row(f"GET {CHAT}", 403, 403, 200, "/api/agents/desk/conversations/c?in_mesh=1"),
+    Row(f"DELETE {CHAT}", 404, 204, 204, "/api/agents/labeller/conversations/c"),
+    Row(f"DELETE {CHAT}", 403, 403, 204, "/api/agents/desk/conversations/c?in_mesh=1"),
+    Row("POST /api/completions", 404, 404, 404, body={"token": "made-up"}),
+]
+
+
+async def test_every_route_has_a_row(client):
+    app = create_app(client, authenticate=authenticate)
+    routes = {
+        f"{method} {route.path_format}"
+        for route in iter_route_contexts(app.routes)
+        for method in route.methods or ["ANY"]
+        if method != "HEAD"
+    }
+    assert routes == {row.route for row in ROWS}
+
+
+async def test_each_route_answers_each_login_as_its_row_says(served, subtests):
+    await served.start("ada", "refund it")
+    names = {
+        "approval": (await served.approval())["id"],
+        "done": (await served.start("ada", "track it", wait=True))["id"],
+        "failed": (await served.start("ada", "collect it", wait=True))["id"],
+    }
+    await served.run_when("ada", names["done"], "completed")
+    for row in ROWS:
+        method, path = row.route.split()
+        expected = {"": row.nobody, "wrong": row.nobody, "bob": row.other, "ada": row.owner}
+        for login, status in (expected | {"olga": row.operator}).items():
+            url = (row.url or path).format(**names)
+            reply = await served[login].request(method, url, json=row.body, headers=row.headers)
+            with subtests.test(row.route, login=login):
+                assert reply.status_code == status, reply.text
+                assert login == "olga" or "secret-" not in reply.text
