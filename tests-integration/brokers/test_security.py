@@ -25,10 +25,10 @@ from calfkit import (
 from calfkit.exceptions import ApprovalNotPendingError, MeshUnavailableError, MissingTopicsError
 from calfkit.provisioning import provision_topics, topics_for_nodes
 from calfkit.testing import ScriptedModel, tool_call
-from calfkit_cli.operate.trace.indexed import read_traces
 from calfkit_client.broker.transport import TopicPartition
 from calfkit_client.client import connection_of
 from calfkit_client.control.deadletters import read_dead_letters
+from calfkit_client.timeline.words import read_traces
 from calfkit_core.formats.topics import RUN_INDEX
 from harness import eventually, unique
 from harness.control import fault_of, output_of, pending
@@ -185,7 +185,7 @@ async def test_the_run_index_is_optional_and_shows_a_reader_no_text(secure_broke
 
     async def traced(client):
         with suppress(MissingTopicsError):  # The broker takes a moment to apply a grant.
-            return await read_traces(connection_of(client), result.correlation_id)
+            return (await read_traces(connection_of(client), result.correlation_id)).traces
 
     for client, texts in (caller, ("Add.", "3", "3")), (reader, (None, None, None)):
         [trace] = await eventually(partial(traced, client))

@@ -4,7 +4,7 @@ from datetime import datetime
 from math import inf
 
 from calfkit import Schedule
-from calfkit_worker.contract.timetable import next_tick
+from calfkit_client.ticks import next_tick
 
 START = 1_800_000_000.0
 EVERY = 4.0

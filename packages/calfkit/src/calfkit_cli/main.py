@@ -210,7 +210,7 @@ def trace(
 ) -> None:
     """Draw a run as a tree, with its prompt, steps, timings, cost and outcome."""
     destination = set_up(host, namespace)
-    from calfkit_cli.operate.trace.command import trace
+    from calfkit_cli.operate.trace import trace
 
     trace(run_id, inbox, destination, as_json)
 

@@ -114,9 +114,13 @@ class NamespacedTransport:
             if not (is_calfkits(topic) or self._namespace.is_anothers(topic))
         ]
 
-    async def group(self, name: str, partitions: Sequence[TopicPartition]) -> GroupInfo:
+    async def groups(self) -> list[str]:
+        prefix = self._namespace.group("")
+        return [g.removeprefix(prefix) for g in await self._broker.groups() if g.startswith(prefix)]
+
+    async def group(self, name: str, partitions: Sequence[TopicPartition] | None) -> GroupInfo:
         names = self._names()
-        asked = list(map(names.real, partitions))
+        asked = None if partitions is None else list(map(names.real, partitions))
         found = await self._broker.group(self._namespace.group(name), asked)
         return found._replace(offsets={names.plain(p): at for p, at in found.offsets.items()})
 

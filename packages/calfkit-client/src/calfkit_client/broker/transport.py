@@ -232,8 +232,11 @@ class Transport(Protocol):
     async def topics(self) -> list[str]:
         """List the topics that this user may see."""
 
-    async def group(self, name: str, partitions: Sequence[TopicPartition]) -> GroupInfo:
-        """Count a group's members, and give the offsets that it has for these partitions."""
+    async def groups(self) -> list[str]:
+        """List the consumer groups that this user may see."""
+
+    async def group(self, name: str, partitions: Sequence[TopicPartition] | None) -> GroupInfo:
+        """Count a group's members, and give its offsets for these partitions, or for all."""
 
     async def configs(self, topic: str) -> Mapping[str, str] | None:
         """Return a topic's settings, or `None` if the broker will not show them."""

@@ -7,7 +7,9 @@ from pydantic import Field, ValidationError
 
 from calfkit_client.broker.pieces import send_value, whole
 from calfkit_client.broker.transport import Headers, Record, TopicPartition, Transport, read_range
+from calfkit_client.connection import Connection
 from calfkit_core.content.parts import explain
+from calfkit_core.exceptions import ForbiddenTopicError
 from calfkit_core.faults import ErrorReport
 from calfkit_core.formats import wire
 from calfkit_core.formats.namespace import Namespace
@@ -22,6 +24,8 @@ logger = get_logger("client")
 DEAD_HEADER = "calf.dead"
 ORIGIN_HEADER = "calf.origin"
 REPLAY_HEADER = "calf.replay"
+
+_PARTITION = TopicPartition(DEAD_LETTERS, 0)
 
 
 class Origin(Versioned):
@@ -86,7 +90,17 @@ def producers_headers(record: Record) -> Headers:
     return [(name, value) for name, value in record.headers if not name.startswith("calf.")]
 
 
-async def read_dead_letters(transport: Transport) -> list[DeadLetter]:
+async def dead_letter_ids(transport: Transport) -> range:
+    """A letter's id is its offset."""
+    await transport.start()
+    if await transport.describe([DEAD_LETTERS]):
+        return await transport.offsets(_PARTITION)
+    transport.check_allowed(DEAD_LETTERS)
+    return range(0)
+
+
+async def read_dead_letters(transport: Transport, ids: range | None = None) -> list[DeadLetter]:
+    """Read them all, or some of those that `dead_letter_ids` gave."""
     letters: list[DeadLetter] = []
 
     def collect(record: Record) -> None:
@@ -96,12 +110,21 @@ async def read_dead_letters(transport: Transport) -> list[DeadLetter]:
             except ValidationError as error:
                 logger.warning("Cannot read dead letter %d: %r", record.offset, explain(error))
 
-    await transport.start()
-    if await transport.describe([DEAD_LETTERS]):
-        partition = TopicPartition(DEAD_LETTERS, 0)
-        await read_range(transport, partition, await transport.offsets(partition), collect)
-    else:
-        transport.check_allowed(DEAD_LETTERS)
+    ids = await dead_letter_ids(transport) if ids is None else ids
+    await read_range(transport, _PARTITION, ids, collect)
+    return letters
+
+
+async def visible_dead_letters(
+    connection: Connection, ids: range | None = None
+) -> list[DeadLetter]:
+    """Leave out those of conversations that were erased, as far as this user can tell."""
+    if letters := await read_dead_letters(connection.transport, ids):
+        records = [letter.record for letter in letters]
+        runs = [((r.key or b"").decode(errors="replace"), r.timestamp / 1000) for r in records]
+        with suppress(ForbiddenTopicError):
+            erased = await connection.index.erased(runs)
+            return [letter for letter, is_gone in zip(letters, erased, strict=True) if not is_gone]
     return letters
 
 

@@ -63,7 +63,7 @@ class Contents:
     """Each look goes straight to the time that the index gives. What is not found is `None`."""
 
     def __init__(self, transport: Transport, correlation_id: str, *, is_erased: bool) -> None:
-        self._is_erased = is_erased
+        self.is_erased = is_erased
         self.unread: set[str] = set()
         """The topics that are gone, or that this user may not read."""
         self._transport = transport
@@ -183,7 +183,7 @@ class Contents:
         return None
 
     async def _open(self, topic: str) -> dict[TopicPartition, _Shelf]:
-        if self._is_erased:
+        if self.is_erased:
             return {}
         if topic not in self._shelves:
             shelves = self._shelves[topic] = {}

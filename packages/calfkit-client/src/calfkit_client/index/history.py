@@ -16,6 +16,10 @@ class ApprovalHistory:
     asked_in: RunRow
     decided_in: RunRow | None = None
 
+    @property
+    def is_edited(self) -> bool:
+        return bool(self.decided_in and self.decided_in.decided and self.decided_in.decided.edited)
+
 
 @dataclass(eq=False)
 class CallHistory:

@@ -32,6 +32,14 @@ class TickRule(Frozen):
     every: float | None = None
 
 
+class Link(Frozen):
+    """A node's word that it may use another node, or a topic. Only drawings of the mesh read it."""
+
+    how: str = Field(description="call, consult, handoff, starts, publishes or subscribes.")
+    kind: str = Field(description="The other node's kind, or topic.")
+    name: str | None = Field(default=None, description="Absent for every one that is online.")
+
+
 class Heartbeat(Versioned):
     """One replica's word that it serves a node. Keyed by `<kind>/<name>/<replica>`."""
 
@@ -40,6 +48,7 @@ class Heartbeat(Versioned):
     description: str | None = None
     tools: list[ToolBinding] = Field(default_factory=list)
     ticks: TickRule | None = None
+    links: list[Link] | None = None
     worker: str | None = None
     group: str | None = None
     started: Timestamp = 0

@@ -84,6 +84,11 @@ def agent_input(name: str) -> str:
     return NodeTopics.of("agent", name).input
 
 
+def forwarding_group(group: str, node: str) -> str:
+    """Two nodes that share a `group_id` and a topic must each still get all of it."""
+    return f"{group}.forward" if group == node else f"{group}.{node}.forward"
+
+
 def is_calfkits(topic: str) -> bool:
     """Whether Calfkit chose this name. Any other topic is a user's own."""
     return topic.startswith("calf.") or is_own(topic)

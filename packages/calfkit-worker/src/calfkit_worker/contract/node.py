@@ -12,7 +12,7 @@ from calfkit_core.content.transcript import RawMessage
 from calfkit_core.content.typed.writing import typed_parts
 from calfkit_core.exceptions import NodeFaultError
 from calfkit_core.faults import ErrorReport, FaultTypes, report_exception
-from calfkit_core.formats.rows import ToolBinding
+from calfkit_core.formats.rows import Link, ToolBinding
 from calfkit_core.formats.topics import NodeTopics
 from calfkit_core.formats.wire import CallMessage, ReplyMessage, ToolCallRef
 from calfkit_core.permissions import PermissionPolicy
@@ -88,6 +88,13 @@ class Node(ABC):
     def topic_names(self) -> list[str]:
         """Every topic that it reads or writes, as far as is known before it runs."""
         return [*self.topics.names, *self.public_topics, *filter(None, [self.publish_topic])]
+
+    def links(self) -> list[Link]:
+        """What it is declared to call, read and write, for a drawing of the mesh."""
+        links = [Link(how="subscribes", kind="topic", name=topic) for topic in self.public_topics]
+        if self.publish_topic:
+            links.append(Link(how="publishes", kind="topic", name=self.publish_topic))
+        return links
 
     def discovers(self) -> set[str]:
         """The kinds of node that it looks up in the directory."""

@@ -6,17 +6,18 @@ from math import inf
 from typing import Any
 
 from calfkit_client.runs.prompts import Prompt, content_of
+from calfkit_client.ticks import next_tick
 from calfkit_core.content import transcript
 from calfkit_core.content.history import History
 from calfkit_core.content.state import State
-from calfkit_core.formats.rows import TickRule
+from calfkit_core.formats.rows import Link, TickRule
 from calfkit_core.formats.topics import agent_input
 from calfkit_core.limits import MIN_TICK_SECONDS, check_delay, check_node_name
 from calfkit_core.values import exact_json
 from calfkit_worker.contract.actions import Call
 from calfkit_worker.contract.context import SeamContext
 from calfkit_worker.contract.node import Definition, Node
-from calfkit_worker.contract.timetable import Timetable, next_tick
+from calfkit_worker.contract.timetable import Timetable
 from calfkit_worker.nodes.definition import BaseNodeDef
 
 
@@ -78,10 +79,14 @@ class _Schedule(Node):
     def __init__(self, definition: Definition, agent: str, timetable: Timetable) -> None:
         super().__init__(definition)
         self.timetable = timetable
+        self._agent = agent
         self._agent_topic = agent_input(agent)
 
     def topic_names(self) -> list[str]:
         return [*super().topic_names(), self._agent_topic]
+
+    def links(self) -> list[Link]:
+        return [Link(how="starts", kind="agent", name=self._agent)]
 
     async def body(self, ctx: SeamContext) -> Any:
         if answer := ctx.callee_result:

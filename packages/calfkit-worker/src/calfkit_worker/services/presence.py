@@ -141,6 +141,7 @@ class Presence:
             description=node.definition.description,
             tools=list(tools or ()),
             ticks=node.timetable.rule if node.timetable else None,
+            links=node.links() or None,
             worker=self._worker,
             group=group,
             started=self._started,

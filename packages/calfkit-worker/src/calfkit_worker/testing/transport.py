@@ -110,10 +110,14 @@ class MemoryTransport:
         await self.travel()
         return sorted(self.broker.specs)
 
-    async def group(self, name: str, partitions: Sequence[TopicPartition]) -> GroupInfo:
+    async def groups(self) -> list[str]:
+        await self.travel()
+        return sorted(self.broker.groups)
+
+    async def group(self, name: str, partitions: Sequence[TopicPartition] | None) -> GroupInfo:
         await self.travel()
         group = self.broker.group(name)
-        offsets = {p: group.offsets[p] for p in partitions if p in group.offsets}
+        offsets = {p: n for p, n in group.offsets.items() if partitions is None or p in partitions}
         return GroupInfo(len(group.members), offsets)
 
     async def configs(self, topic: str) -> Mapping[str, str] | None:

@@ -7,6 +7,7 @@ from functools import partial
 
 from calfkit_client.broker.transport import Jump, Membership, Record, TopicPartition
 from calfkit_core.exceptions import CalfkitError
+from calfkit_core.formats.topics import forwarding_group
 from calfkit_core.polling import poll
 from calfkit_worker.health import Harm, Problems, cause_of
 from calfkit_worker.runtime.hosted_node import HostedNode
@@ -21,11 +22,6 @@ _SLICE = 64
 _SAVE_INTERVAL = 1.0
 _LAST_SAVE = 2.0
 _RETRY_PAUSE = 2.0
-
-
-def forwarding_group(group: str, node: str) -> str:
-    """Two nodes that share a `group_id` and a topic must each still get all of it."""
-    return f"{group}.forward" if group == node else f"{group}.{node}.forward"
 
 
 class Forwarder:

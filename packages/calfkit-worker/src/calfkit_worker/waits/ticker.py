@@ -4,10 +4,11 @@ import asyncio
 from contextlib import suppress
 from datetime import UTC, datetime
 
+from calfkit_client.ticks import next_tick
 from calfkit_core.formats.namespace import Namespace
 from calfkit_core.formats.wire import Address, CallMessage
 from calfkit_core.logs import get_logger
-from calfkit_worker.contract.timetable import Timetable, next_tick
+from calfkit_worker.contract.timetable import Timetable
 from calfkit_worker.engine.entries import Ticks
 from calfkit_worker.engine.frame import Frame
 from calfkit_worker.services import control

@@ -1,6 +1,5 @@
 """`ck deadletters`: the records that no node could handle."""
 
-from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
@@ -11,12 +10,11 @@ from calfkit_cli.output.text import one_line
 from calfkit_cli.settings.connection import on_mesh
 from calfkit_cli.settings.destination import Destination
 from calfkit_client.client import Client, connection_of
-from calfkit_client.control.deadletters import DeadLetter, read_dead_letters, replay
-from calfkit_core.exceptions import ForbiddenTopicError
+from calfkit_client.control.deadletters import DeadLetter, replay, visible_dead_letters
 
 
 def list_dead_letters(destination: Destination, as_json: bool) -> None:
-    letters = on_mesh(destination, _read)
+    letters = on_mesh(destination, lambda client: visible_dead_letters(connection_of(client)))
     if as_json:
         return show_json(list(map(_letter_as_json, letters)))
     rows = [
@@ -34,7 +32,8 @@ def list_dead_letters(destination: Destination, as_json: bool) -> None:
 
 def replay_dead_letters(ids: list[int], destination: Destination) -> None:
     async def work(client: Client) -> None:
-        letters = {letter.record.offset: letter for letter in await _read(client)}
+        found = await visible_dead_letters(connection_of(client))
+        letters = {letter.record.offset: letter for letter in found}
         for number in ids:  # All are checked before any is sent.
             if number not in letters:
                 raise Problem(f"There is no dead letter {number}. List them with `ck deadletters`.")
@@ -48,18 +47,6 @@ def replay_dead_letters(ids: list[int], destination: Destination) -> None:
             say(f"Replayed {number} to {letters[number].cause.node}.")
 
     on_mesh(destination, work)
-
-
-async def _read(client: Client) -> list[DeadLetter]:
-    """Leave out those of conversations that were erased, as far as this user can tell."""
-    connection = connection_of(client)
-    if letters := await read_dead_letters(connection.transport):
-        records = [letter.record for letter in letters]
-        runs = [((r.key or b"").decode(errors="replace"), r.timestamp / 1000) for r in records]
-        with suppress(ForbiddenTopicError):
-            erased = await connection.index.erased(runs)
-            return [letter for letter, is_gone in zip(letters, erased, strict=True) if not is_gone]
-    return letters
 
 
 def _letter_as_json(letter: DeadLetter) -> dict[str, Any]:

@@ -156,11 +156,9 @@ class KafkaTransport:
             return sorted((await self._cluster.look(None)).topics)
 
     async def groups(self) -> list[str]:
-        """List the consumer groups that this user may see."""
         return await self._admin.groups()
 
     async def group(self, name: str, partitions: Sequence[TopicPartition] | None) -> GroupInfo:
-        """With `None` it gives all the group's offsets."""
         if partitions is None and self._profile.is_minimal:  # It must be asked for each.
             found = await self.describe(await self.topics())
             partitions = [TopicPartition(t, n) for t in found for n in range(found[t].partitions)]

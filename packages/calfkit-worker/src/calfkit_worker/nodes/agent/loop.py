@@ -18,6 +18,7 @@ from calfkit_core.content.transcript import RawMessage
 from calfkit_core.content.typed.writing import typed_parts
 from calfkit_core.exceptions import NodeFaultError, fault
 from calfkit_core.faults import ErrorReport, FaultTypes
+from calfkit_core.formats.rows import Link
 from calfkit_core.formats.run_events import (
     AgentMessageEvent,
     HandoffEvent,
@@ -119,6 +120,9 @@ class AgentLoop(AgentNode):
     ) -> dict[str, Any]:
         offer = (await self._toolset.resolve(services)).get(call.name)
         return read_edit(offer.arguments if offer else None, args, call.shown_args)
+
+    def links(self) -> list[Link]:
+        return [*super().links(), *self._toolset.links()]
 
     def discovers(self) -> set[str]:
         return self._toolset.discovers()

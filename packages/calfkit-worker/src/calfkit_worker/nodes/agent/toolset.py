@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 from pydantic_ai import Tool
 from pydantic_ai.toolsets import AbstractToolset
 
-from calfkit_core.formats.rows import Heartbeat, ToolBinding
+from calfkit_core.formats.rows import Heartbeat, Link, ToolBinding
 from calfkit_core.formats.topics import NodeTopics
 from calfkit_core.logs import get_logger
 from calfkit_core.permissions import PermissionPolicy
@@ -77,6 +77,22 @@ class Toolset:
     def discovers(self) -> set[str]:
         wanted = {"tool": self._tools, "toolbox": self._toolboxes, "agent": self._peers}
         return {kind for kind, handles in wanted.items() if handles}
+
+    def links(self) -> list[Link]:
+        named: list[tuple[str, str, Sequence[str]]] = [
+            *(("call", "tool", [node.name]) for node in self.nodes),
+            *(("call", "tool", handle.names) for handle in self._tools),
+            *(("call", "toolbox", [box.name for box in h.entries]) for h in self._toolboxes),
+            *(
+                ("consult" if isinstance(handle, Messaging) else "handoff", "agent", handle.names)
+                for handle in self.peers
+            ),
+        ]
+        return [
+            Link(how=how, kind=kind, name=name or None)
+            for how, kind, names in named
+            for name in names or [""]  # A handle with no names discovers them.
+        ]
 
     def declares(self, request: Request) -> bool:
         """Whether the agent has the tool of this call, be it online or not."""

@@ -1,12 +1,15 @@
 """What a trace shows."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
+from calfkit_client.index.history import ApprovalHistory, CallHistory
 from calfkit_client.index.run_info import RunStatus
 from calfkit_core.budget import Spend
 from calfkit_core.events import Usage
 from calfkit_core.faults import ErrorReport
+from calfkit_core.formats.run_rows import RunRow
 
 Kind: TypeAlias = Literal[
     "agent", "turn", "step", "message", "call", "handoff", "approval", "gate",
@@ -30,6 +33,8 @@ class Branch:
     by: str | None = None
     decided_at: str | None = None
     steps: "list[Branch]" = field(default_factory=list)
+    source: RunRow | CallHistory | ApprovalHistory | None = field(default=None, repr=False)
+    """What the index has of it. One that only streamed has none."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,3 +50,9 @@ class Trace:
     prompt: str | None = None
     waiting_for: tuple[str, ...] = ()
     can_resume: bool = False
+
+
+def descend(branches: Iterable[Branch]) -> Iterator[Branch]:
+    for branch in branches:
+        yield branch
+        yield from descend(branch.steps)

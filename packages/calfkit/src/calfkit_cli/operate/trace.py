@@ -1,4 +1,4 @@
-"""Finds a run, and draws it."""
+"""`ck trace`: finds a run, and draws it as a tree."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -6,9 +6,6 @@ from dataclasses import asdict
 from datetime import UTC, datetime
 from typing import Any, TypeAlias
 
-from calfkit_cli.operate.trace.indexed import read_traces
-from calfkit_cli.operate.trace.streamed import read_trace
-from calfkit_cli.operate.trace.tree import Branch, Trace
 from calfkit_cli.output.problems import Problem, checking_input
 from calfkit_cli.output.steps import (
     OUTCOME_STYLES,
@@ -22,6 +19,9 @@ from calfkit_cli.output.text import counted, one_line
 from calfkit_cli.settings.connection import INBOX, on_mesh
 from calfkit_cli.settings.destination import Destination
 from calfkit_client.client import Client, connection_of
+from calfkit_client.timeline.streamed import read_trace
+from calfkit_client.timeline.tree import Branch, Trace
+from calfkit_client.timeline.words import read_traces
 from calfkit_core.exceptions import ForbiddenTopicError, MissingTopicsError
 from calfkit_core.limits import check_correlation_id, check_topic
 
@@ -49,7 +49,12 @@ async def _find(client: Client, run_id: str, inbox: str) -> list[Trace]:
         topic = connection.namespace.inbox(inbox)
     why = f"The run index has nothing of run {run_id!r}. A run shows once its agent has begun it."
     try:
-        if traces := await read_traces(connection, run_id):
+        traces, is_erased, unread = await read_traces(connection, run_id)
+        if is_erased:
+            note("Its conversation has been erased, so no text is shown.")
+        if named := ", ".join(unread):
+            note(f"Some text is left out, since these are gone or may not be read: {named}")
+        if traces:
             return traces
     except ForbiddenTopicError as error:
         why = f"This user may not read {connection.namespace.topic(error.topics[0])!r}."
@@ -74,7 +79,14 @@ def _as_json(run: Trace) -> dict[str, Any]:
         "prompt": run.prompt,
         "output": run.output,
         "fault": run.fault.model_dump(mode="json") if run.fault else None,
-        "steps": list(map(asdict, run.agents)),
+        "steps": list(map(_step_as_json, run.agents)),
+    }
+
+
+def _step_as_json(step: Branch) -> dict[str, Any]:
+    return {name: value for name, value in vars(step).items() if name != "source"} | {
+        "usage": asdict(step.usage) if step.usage else None,
+        "steps": list(map(_step_as_json, step.steps)),
     }
 
 

@@ -7,12 +7,10 @@ from typing import Self, TypeVar
 
 from aiokafka.errors import KafkaError
 
-from calfkit_client.broker.kafka.transport import KafkaTransport
-from calfkit_client.broker.transport import TopicInfo, TopicPartition
+from calfkit_client.broker.transport import TopicInfo, TopicPartition, Transport
 from calfkit_core.exceptions import CalfkitError
 from calfkit_core.formats.namespace import Namespace
-from calfkit_core.formats.topics import NodeTopics
-from calfkit_worker.triggers.forwarder import forwarding_group
+from calfkit_core.formats.topics import NodeTopics, forwarding_group
 
 _AT_ONCE = 16
 _PATIENCE = 15
@@ -25,7 +23,7 @@ class LagMeter:
     """It gives no count where this user may not know one."""
 
     def __init__(
-        self, broker: KafkaTransport, namespace: Namespace, topics: Mapping[str, TopicInfo]
+        self, broker: Transport, namespace: Namespace, topics: Mapping[str, TopicInfo]
     ) -> None:
         self._broker = broker
         self._namespace = namespace
@@ -33,7 +31,7 @@ class LagMeter:
         self._turns = asyncio.Semaphore(_AT_ONCE)
 
     @classmethod
-    async def open(cls, broker: KafkaTransport, namespace: Namespace) -> Self:
+    async def open(cls, broker: Transport, namespace: Namespace) -> Self:
         return cls(broker, namespace, await broker.describe(await broker.topics()))
 
     def nodes(self) -> list[NodeTopics]:

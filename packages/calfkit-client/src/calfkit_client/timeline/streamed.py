@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from calfkit_cli.operate.trace.tree import Branch, Trace
 from calfkit_client.connection import Connection
 from calfkit_client.inbox.feed import Arrival
+from calfkit_client.timeline.tree import Branch, Trace
 from calfkit_core.content.parts import text_of
 from calfkit_core.events import GateEvent, PermissionRequest, TurnEnd
 from calfkit_core.formats.run_events import (

@@ -1,0 +1,1 @@
+"""One run as a tree of its steps, for `ck trace` and the server."""

@@ -1,1 +1,0 @@
-"""`ck trace`: one run, drawn as a tree."""
