@@ -7,7 +7,15 @@ from pydantic import Field
 from calfkit_core.budget import Spend
 from calfkit_core.content.parts import ContentPart
 from calfkit_core.faults import ErrorReport
-from calfkit_core.formats.wire import Envelope, Moment, RunStart, Timestamp, ToolCallRef, Topic
+from calfkit_core.formats.wire import (
+    Address,
+    Envelope,
+    Moment,
+    RunStart,
+    Timestamp,
+    ToolCallRef,
+    Topic,
+)
 from calfkit_core.values import Frozen, Versioned
 
 EXCERPT_HEADER = "calf.excerpt"
@@ -64,6 +72,15 @@ class End(Frozen):
     kept_until: Moment | None = Field(default=None, description="It can be resumed until then.")
 
 
+class Successor(Frozen):
+    """The call that a handoff has written, as far as it takes to answer it if it is lost."""
+
+    frame_id: str
+    partition: int | None = None
+    start_id: str | None = None
+    reply_to: Address | None = None
+
+
 class RunRow(Versioned):
     """One step of one frame, with none of its content. Keyed by the correlation id."""
 
@@ -93,6 +110,7 @@ class RunRow(Versioned):
     pause: Pause | None = None
     sleeps_until: Timestamp | None = None
     handoff: Topic | None = None
+    successor: Successor | None = None
     end: End | None = None
 
 

@@ -240,6 +240,7 @@ class Progress(Versioned):
     input: Position
     returns: Position
     ticks: Ticks | None = None
+    has_lost_input: bool | None = Field(default=None, description="Handoffs may be among it.")
 
 
 class Seal(Versioned):

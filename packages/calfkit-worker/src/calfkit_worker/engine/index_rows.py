@@ -15,6 +15,7 @@ from calfkit_core.formats.run_rows import (
     Excerpt,
     Pause,
     RunRow,
+    Successor,
     Timing,
 )
 from calfkit_core.formats.topics import EPHEMERAL_INBOX, RUN_STEPS, RUNS
@@ -95,6 +96,7 @@ def row_of(node: Node, partition: int, frame: Frame, entry: Entry, now: float) -
         pause=pause,
         sleeps_until=entry.sleep.until if entry.sleep else None,
         handoff=end.handoff if end else None,
+        successor=_successor(node, frame, entry),
         end=_end_of(end.report, end.kept_until) if end and not end.handoff else None,
     )
 
@@ -168,6 +170,17 @@ def start_of(
             agent=node.name, frame_id=call.idempotency_key, at=at, conversation=call.turn_of
         )
     return call.start.model_copy(update={"at": at}) if is_again else call.start
+
+
+def _successor(node: Node, frame: Frame, entry: Entry) -> Successor | None:
+    if not (entry.end and entry.end.handoff):
+        return None
+    return Successor(
+        frame_id=frame.callee_id(node.topics.input, entry.step, "handoff"),
+        partition=entry.end.partition,
+        start_id=frame.call.start_id,
+        reply_to=frame.call.reply_to,
+    )
 
 
 def _decided(approval_id: str, decision: Decision) -> Decided:

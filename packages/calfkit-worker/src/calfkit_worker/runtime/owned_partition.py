@@ -31,6 +31,7 @@ from calfkit_worker.store.journal import Journal, JournalClosedError
 from calfkit_worker.store.offsets import OffsetTracker
 from calfkit_worker.streams.prompts import Prompter
 from calfkit_worker.tasks import Tasks, every
+from calfkit_worker.waits.lost_handoffs import LostHandoffs
 from calfkit_worker.waits.waits import Waits
 from calfkit_worker.waits.waker import Waker
 
@@ -75,6 +76,9 @@ class OwnedPartition:
             hosted.throttle,
             self._is_held_up_by,
             self._buffers["input"],
+        )
+        self._lost_handoffs = LostHandoffs(
+            waker, transport, services.retry, services.indexer, self._frame_turns.is_taken
         )
         self._large = LargeInputs(hosted, self.journal, self._waits.keys.sweep)
         for_steps = PartitionServices(hosted, number, self._waits.approvals)
@@ -183,6 +187,8 @@ class OwnedPartition:
         self._waits.keys.sweep()
         if topic == "returns":
             self._tasks.start(self._waits.lost_calls.resend_all())
+        else:
+            self._lost_handoffs.search_soon()
 
     async def _restore(self, first_offset: Callable[[TopicPartition], Awaitable[int]]) -> None:
         services, names = self._hosted.services, [each.topic for each in self.topics.values()]
@@ -197,6 +203,7 @@ class OwnedPartition:
         self._writer.start(self.journal.run())
         self._waits.open()
         self._conversations.open()
+        self._lost_handoffs.open()
         self._tasks.start(every(SWEEP_INTERVAL, self._move_long_waits))
         self._count_frames(self.journal.frames.count)
         self.journal.flush_later()  # The ids of its topics are to be in the log before any stop.

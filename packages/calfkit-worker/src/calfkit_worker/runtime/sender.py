@@ -45,6 +45,9 @@ class Sender:
         outputs = outputs_of(node, self._partition, frame, entry)
         if entry.sent:
             self._lost_calls.note(frame.call.correlation_id, (to.topic for to, _ in outputs.calls))
+        if entry.end and entry.end.handoff:  # Its row says that the broker has had the call.
+            await self._send_calls(outputs.calls)
+            outputs.calls = []
         # First, so that whoever hears of a step is likely to find it in the index.
         work = self._indexer.tell_of(node, self._partition, frame, entry)
         if outputs.calls:

@@ -17,6 +17,7 @@ from calfkit_worker.engine import index_rows
 from calfkit_worker.engine.entries import Entry
 from calfkit_worker.engine.frame import Frame
 from calfkit_worker.health import Harm, Problems
+from calfkit_worker.services.handoffs import Handoffs
 from calfkit_worker.services.outbox import REFUSED, Outbox
 from calfkit_worker.tasks import Tasks
 
@@ -31,6 +32,7 @@ _MAX_UNAWAITED = 10_000
 
 class Indexer:
     def __init__(self, connection: Connection, outbox: Outbox, problems: Problems) -> None:
+        self._handoffs = Handoffs(connection.transport)
         self._now = connection.transport.now
         self._topics = connection.topics
         self._namespace = connection.namespace
@@ -42,6 +44,7 @@ class Indexer:
         self._refused_at: dict[str, float] = {}
 
     async def open(self, nodes: Sequence[Node]) -> None:
+        self._handoffs.inputs = {node.topics.input for node in nodes}
         try:
             if not all(node.only_observes for node in nodes):
                 await self._topics.require(RUN_INDEX)
@@ -67,6 +70,10 @@ class Indexer:
     def overrule(self, node: Node, partition: int, call: CallMessage, report: ErrorReport) -> _Work:
         """Fail a run whatever its entries say, since its caller has been given this fault."""
         return self._fail(node, partition, call, report, index_rows.AFTER_EVERY_STEP)
+
+    async def handoffs_to(self, topic: str) -> list[RunRow]:
+        """Those whose successor has no row, which says nothing if its rows are being refused."""
+        return [] if self._refused_at else await self._handoffs.unheard_of(topic)
 
     def erase(self, note: ErasureMessage) -> _Work:
         return self._write(RUNS, note)

@@ -72,6 +72,10 @@ class Journal:
         """The finished prefix of each topic, as far as the log has it."""
         self.ticks: Ticks | None = None
         """Written with the offsets, so each tick replaces the last."""
+        self.is_new = False
+        """The log had nothing of any earlier owner."""
+        self.has_lost_input = False
+        """Set until the handoffs that may have gone with it have been looked for."""
         self._log = log
         self._node = node
         self._now = now
@@ -87,7 +91,10 @@ class Journal:
         self, group: str, first_offset: Callable[[SourceTopic], Awaitable[int]]
     ) -> None:
         progress = await self._read_log(group)
+        self.is_new = progress is None
         self.ticks = progress.ticks if progress else None
+        # A new journal cannot tell what its input lost before it began.
+        self.has_lost_input = bool(progress.has_lost_input) if progress else not self._node.is_leaf
         for topic in SOURCE_TOPICS:
             position = getattr(progress, topic, None) or Position(next=await first_offset(topic))
             self.offsets[topic] = OffsetTracker(position)
@@ -278,6 +285,7 @@ class Journal:
             input=positions["input"],
             returns=positions["returns"],
             ticks=self.ticks,
+            has_lost_input=self.has_lost_input or None,
         )
         self._log.supersede(self._progress_keys)
         self._progress_keys = self._log.add(progress.encode())

@@ -1,0 +1,125 @@
+"""Fails the runs whose handoff the broker removed before it was served.
+
+No frame waits for a handoff, so nobody would send it again. But its successor knows when its input
+has lost records, and the run index says which runs were passed to it.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+from calfkit_client.broker.retry import BrokerRetry
+from calfkit_client.broker.transport import (
+    Record,
+    TopicPartition,
+    Transport,
+    partition_of,
+    read_range,
+)
+from calfkit_core.exceptions import CalfkitError
+from calfkit_core.faults import ErrorReport, FaultTypes
+from calfkit_core.formats import wire
+from calfkit_core.formats.run_rows import RunRow, Successor
+from calfkit_core.formats.wire import CallMessage
+from calfkit_core.logs import get_logger
+from calfkit_worker.services.indexer import Indexer
+from calfkit_worker.waits.waker import Waker
+
+logger = get_logger("worker")
+
+
+class LostHandoffs:
+    """`is_in_hand` says whether an input for a frame has been read, and is not yet finished."""
+
+    def __init__(
+        self,
+        waker: Waker,
+        transport: Transport,
+        retry: BrokerRetry,
+        indexer: Indexer,
+        is_in_hand: Callable[[str], bool],
+    ) -> None:
+        self._waker = waker
+        self._journal = waker.journal
+        self._input = TopicPartition(waker.node.topics.input, waker.partition)
+        self._transport = transport
+        self._retry = retry
+        self._indexer = indexer
+        self._is_in_hand = is_in_hand
+        self._searches = 0
+
+    def open(self) -> None:
+        if self._journal.has_lost_input:
+            self.search_soon()
+
+    def search_soon(self) -> None:
+        if not self._waker.node.is_leaf:
+            self._journal.has_lost_input = True
+            self._searches += 1
+            self._waker.tasks.start(self._search())
+
+    async def _search(self) -> None:
+        lost = None
+        while lost is None:
+            try:
+                with suppress(TimeoutError):
+                    lost = await self._retry(self._find)
+            except CalfkitError as error:
+                lost, name = [], self._waker.node.name
+                say = logger.debug if self._journal.is_new else logger.warning
+                say("%r cannot look for lost handoffs in the run index. %s", name, error)
+        for row, successor in lost:
+            await self._fail(row, successor)
+        self._searches -= 1
+        if not self._searches:
+            self._journal.has_lost_input = False
+            self._journal.flush_later()
+
+    async def _find(self) -> list[tuple[RunRow, Successor]]:
+        topic, number = self._input
+        # Whatever is finished has its row, so the rest is in the input, in hand, or lost.
+        unfinished = self._journal.offsets["input"].resume_at
+        rows = await self._indexer.handoffs_to(topic)
+        if not (info := rows and (await self._transport.describe([topic])).get(topic)):
+            return []
+        missing = {
+            row.successor.frame_id: (row, row.successor)
+            for row in rows
+            if row.successor and _partition(row, row.successor, info.partitions) == number
+        }
+
+        def see(record: Record) -> None:
+            if found := wire.salvage(record.value):
+                missing.pop(found.frame_id or "", None)
+
+        if missing:
+            stored = await self._transport.offsets(self._input)
+            first = unfinished if stored.start <= unfinished <= stored.stop else stored.start
+            await read_range(self._transport, self._input, range(first, stored.stop), see)
+            await self._journal.flush()  # A stale owner does not know what has been served.
+        return [each for frame_id, each in missing.items() if not self._is_known(frame_id)]
+
+    def _is_known(self, frame_id: str) -> bool:
+        frames, marks = self._journal.frames, self._journal.marks
+        return bool(self._is_in_hand(frame_id) or frames.get(frame_id) or marks.get(frame_id))
+
+    async def _fail(self, row: RunRow, successor: Successor) -> None:
+        node, topic = self._waker.node, self._input.topic
+        message = (
+            f"{row.node!r} handed this run to {node.name!r}, but the broker removed that from "
+            f"{topic!r} before it was served. Check the topic's retention, and that nothing "
+            "deletes it."
+        )
+        report = ErrorReport(error_type=FaultTypes.DELIVERY_FAILED, message=message)
+        call = CallMessage(
+            **row.model_dump(include={"correlation_id", "start", "inbox", "attempt", "spent"}),
+            **successor.model_dump(exclude={"partition"}),
+            handoffs=(row.handoffs or 0) + 1,
+        )
+        await self._waker.outbox.fail(node.name, topic, call, report)
+        await self._indexer.refuse(node, self._input.partition, call, report)
+
+
+def _partition(row: RunRow, successor: Successor, count: int) -> int:
+    if successor.partition is not None and successor.partition < count:
+        return successor.partition
+    return partition_of(row.correlation_id.encode(), count)

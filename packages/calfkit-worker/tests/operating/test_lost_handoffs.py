@@ -1,0 +1,126 @@
+"""No frame waits for a handoff, and yet a run whose handoff is lost must end."""
+
+import asyncio
+
+import pytest
+
+from calfkit import FaultTypes, Handoff, Messaging, StatelessAgent, Worker
+from calfkit.testing import ScriptedModel
+from calfkit_worker.services.handoffs import Handoffs
+from harness.control import consult, fault_of, hand_off, output_of
+from harness.virtual_time import in_virtual_time, within
+
+INPUT = "agent.desk.private.input"
+
+
+def expire(broker):
+    for partition in broker.partitions(INPUT):
+        broker.expire(partition)
+
+
+LOSSES = {
+    "retention": expire,
+    "made anew": lambda broker: broker.remake(INPUT),
+    "deleted": lambda broker: broker.delete(INPUT),
+    "with its journal": lambda broker: [broker.delete(t) for t in (INPUT, "calf.journal.desk")],
+}
+
+
+@pytest.fixture
+def front():
+    model = ScriptedModel(lambda request: hand_off("desk"))
+    return StatelessAgent("front", model_client=model, peers=[Handoff("desk")])
+
+
+@pytest.fixture
+def stranded(connect, agent, hold):
+    """Starts a run whose handoff is decided while `desk` is up, and sent once it is down."""
+
+    async def stranded(client, *, through_consult=False):
+        model = ScriptedModel([hold.then(hand_off("desk"))])
+        front = StatelessAgent("front", model_client=model, peers=[Handoff("desk")])
+        asker = ScriptedModel([consult("front")])
+        door = StatelessAgent("door", model_client=asker, peers=[Messaging("front")])
+        async with Worker(connect(), [front, door]):
+            async with Worker(connect(), [agent()]):
+                handle = await client.agent("door" if through_consult else "front").start("Help")
+                await hold.reached()
+            hold.release()
+            await asyncio.sleep(5)
+        return handle, door
+
+    return stranded
+
+
+@pytest.mark.parametrize("lose", LOSSES.values(), ids=LOSSES)
+@pytest.mark.parametrize("through_consult", [False, True])
+@in_virtual_time
+async def test_run_whose_handoff_is_lost_fails_for_its_caller_and_in_the_index(
+    broker, connect, agent, stranded, lose, through_consult
+):
+    async with connect() as client:
+        handle, door = await stranded(client, through_consult=through_consult)
+        lose(broker)
+        async with Worker(connect(), [agent(), door]):
+            report = await fault_of(handle)
+            await asyncio.sleep(1)
+        info = await client.runs.get(handle.correlation_id)
+    assert (report.error_type, report.origin_node_id) == (FaultTypes.DELIVERY_FAILED, "desk")
+    assert "'front' handed this run to 'desk'" in report.message
+    assert (info.status, info.error_type) == ("failed", FaultTypes.DELIVERY_FAILED)
+
+
+@in_virtual_time
+async def test_search_that_a_stop_cut_short_is_made_by_the_next_owner(
+    broker, connect, agent, stranded, monkeypatch
+):
+    async with connect() as client:
+        handle, _ = await stranded(client)
+        expire(broker)
+        with monkeypatch.context() as patch:
+            patch.setattr(Handoffs, "unheard_of", lambda *_: asyncio.Event().wait())
+            async with Worker(connect(), [agent()]):
+                await asyncio.sleep(5)
+        async with Worker(connect(), [agent()]):
+            assert (await fault_of(handle)).error_type == FaultTypes.DELIVERY_FAILED
+
+
+@in_virtual_time
+async def test_handoff_that_is_still_in_the_input_is_served(broker, connect, agent, stranded):
+    async with connect() as client:
+        handle, _ = await stranded(client)
+        broker.delete("calf.journal.desk")
+        async with Worker(connect(), [agent()]):
+            assert await output_of(handle) == "Re: Help"
+
+
+@pytest.mark.parametrize("lose", LOSSES.values(), ids=LOSSES)
+@in_virtual_time
+async def test_handoff_that_was_served_is_not_taken_for_lost(broker, connect, agent, front, lose):
+    async with connect() as client:
+        async with Worker(connect(), [front, agent()]):
+            runs = [await client.agent("front").execute("Help") for _ in range(8)]
+        async with connect() as other:
+            for _ in range(8):
+                await other.agent("desk").send("Unread")
+        lose(broker)
+        async with client.events() as events, Worker(connect(), [agent()]):
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(anext(events), 30)
+        assert {(await client.runs.get(r.correlation_id)).status for r in runs} == {"completed"}
+
+
+@pytest.mark.parametrize("lose", ["retention", "made anew"])
+@in_virtual_time
+async def test_handoff_that_waits_for_a_slot_is_not_taken_for_lost(
+    broker, connect, front, hold, lose
+):
+    desk = StatelessAgent("desk", model_client=ScriptedModel(lambda request: hold("Done.")))
+    async with connect() as client, Worker(connect(), [front, desk], max_workers=1):
+        handles = [await client.agent("front").start("Help") for _ in range(6)]
+        await within(30, lambda: sum(broker.logs[p].end for p in broker.partitions(INPUT)) == 6)
+        await asyncio.sleep(1)
+        LOSSES[lose](broker)
+        await asyncio.sleep(15)
+        hold.release()
+        assert [await output_of(handle) for handle in handles] == ["Done."] * 6
