@@ -70,6 +70,20 @@ async def test_without_progress_text_comes_whole_and_events_are_the_plain_ones(a
     assert ProgressEvent not in get_args(RunEvent)
 
 
+async def test_tools_result_is_told_while_the_model_takes_its_next_turn(agent, refund, hold):
+    async def slow_turn(messages):
+        return await hold(messages) if len(messages) > 1 else messages
+
+    desk = agent(
+        [tool_call("refund", amount=5), "Paid."], tools=[refund], history_processors=[slow_turn]
+    )
+    async with MemoryMesh(desk, refund) as client:
+        events = (await client.agent("desk").start("Go")).stream()
+        assert [(await next_of(events)).kind for _ in range(2)] == ["tool_call", "tool_result"]
+        hold.release()
+        assert (await next_of(events)).output == "Paid."
+
+
 async def test_each_turn_streams_its_text_its_calls_and_one_end(agent, refund):
     script = [["Wait.", tool_call("refund", amount=5)], "Paid."]
     text, progress = await text_from(agent(script, tools=[refund]), refund)

@@ -88,7 +88,8 @@ class StepServices(Protocol):
 
     def now(self) -> float: ...
 
-    def emit(self, call: CallMessage, event: StepEvent) -> None: ...
+    def emit(self, call: CallMessage, event: StepEvent, *, may_wait: bool = False) -> None:
+        """With `may_wait`, it waits a moment to share a request with whatever is sent next."""
 
     def token_secret(self) -> str:
         """Give the secret that signs completion tokens, or raise a fault that says why not."""
@@ -136,11 +137,11 @@ class StepState:
         if self.call.inbox:
             self.events.append(step_event(kind, self.node, self.call, **fields))
 
-    def flush(self) -> None:
+    def flush(self, *, may_wait: bool = False) -> None:
         """Send the events so far, ahead of slow work. None is ever sent twice."""
         events, self.events = self.events, []
         for event in () if self.repeated else events:
-            self.services.emit(self.call, event)
+            self.services.emit(self.call, event, may_wait=may_wait)
 
     def progress(self, event: BackendEvent, *, held: bool = False) -> None:
         if self.withholds_text and isinstance(event, TurnEnd):

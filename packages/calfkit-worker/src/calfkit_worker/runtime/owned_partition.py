@@ -285,6 +285,7 @@ class OwnedPartition:
         for attempt in self._attempts:
             attempt.cut_short()
         await self._tasks.cancel()
+        self._parts.services.send_events()
         with suppress(TimeoutError, JournalClosedError):
             async with asyncio.timeout(_LAST_FLUSH):  # On 3.11, `wait_for` can swallow a cancel.
                 await self.journal.flush()

@@ -42,6 +42,7 @@ class Sender:
 
     async def send(self, frame: Frame, entry: Entry, cause: Delivery, *, first_time: bool) -> None:
         node = self._node
+        self._events.send_events()
         outputs = outputs_of(node, self._partition, frame, entry)
         if entry.sent:
             self._lost_calls.note(frame.call.correlation_id, (to.topic for to, _ in outputs.calls))

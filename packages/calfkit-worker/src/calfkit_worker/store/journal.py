@@ -36,7 +36,7 @@ from calfkit_worker.store.marks import Marks
 from calfkit_worker.store.offsets import OffsetTracker
 
 _GARBAGE_DELAY = 1.0
-_PROGRESS_DELAY = 0.05
+_PROGRESS_DELAY = 0.25
 _ROLL_DELAY = 15 * 60.0
 """Kafka compacts no open segment, and closes one only as it is written to."""
 _MAX_ENTRY_DEPTH = MAX_MESSAGE_DEPTH + 10

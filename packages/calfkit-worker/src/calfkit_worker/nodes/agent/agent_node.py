@@ -127,4 +127,4 @@ class AgentNode(Node):
     def _begin_turn(self, step: StepState) -> None:
         self._meter.admit(step)
         step.memo["turn"] = step.memo.get("turn", 0) + 1
-        step.flush()
+        step.flush(may_wait=True)
