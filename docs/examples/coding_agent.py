@@ -10,10 +10,10 @@ import asyncio
 import sys
 
 from calfkit import (
+    Agent,
     BackendAgent,
     Messaging,
     OpenAIResponsesModelClient,
-    StatelessAgent,
     ToolAllowlist,
     ToolResultEvent,
 )
@@ -27,7 +27,7 @@ async def main(folder: str, question: str) -> None:
         description="Reads our source code and explains what it does.",
         backend=CodexBackend(permission=ToolAllowlist({"read", "search"}), cwd=folder),
     )
-    support = StatelessAgent(
+    support = Agent(
         "support",
         system_prompt="Answer in plain words. Ask the coder how the product really behaves.",
         model_client=OpenAIResponsesModelClient("gpt-6.1-sol"),

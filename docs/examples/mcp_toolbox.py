@@ -10,7 +10,7 @@ import sys
 
 from mcp.server.mcpserver import MCPServer
 
-from calfkit import StatelessAgent, Toolbox, Toolboxes
+from calfkit import Agent, Toolbox, Toolboxes
 from calfkit.mcp import MCPToolboxNode, StdioServerParameters
 from calfkit.testing import MemoryMesh, ScriptedModel, tool_call
 
@@ -38,14 +38,14 @@ async def main() -> None:
     warehouse = MCPToolboxNode(
         "warehouse", StdioServerParameters(command=sys.executable, args=[__file__, "--serve"])
     )
-    # For a real model, use a name such as model_client="openai:gpt-5".
+    # For a real model, use a name such as model_client="openai:gpt-6.1-sol".
     model = ScriptedModel(
         [
             tool_call("warehouse__count", product="kettle"),
             lambda request: f"We have {request.messages[-1].content} kettles.",
         ]
     )
-    clerk = StatelessAgent(
+    clerk = Agent(
         "clerk", model_client=model, tools=[Toolboxes(Toolbox("warehouse", include=["count"]))]
     )
     async with MemoryMesh(warehouse, clerk) as client:

@@ -61,8 +61,9 @@ def test_sizes():
             limits.MAX_SNAPSHOT_CHARS
         ],
         "A message that `ck trace` shows": [contents._LARGEST_SHOWN],
-        "An answer or a trigger's prompt that is kept only for `ck trace`, if it is very "
-        "large": [index_rows._EXCERPT_CHARS],
+        "An answer or a trigger's prompt that is kept only for `ck trace`, if it is very large": [
+            index_rows._EXCERPT_CHARS
+        ],
         "An MCP server's list of tools": [listing.MAX_PAGES],
         "One tool of an MCP server": [listing.MAX_TOOL_CHARS],
     }

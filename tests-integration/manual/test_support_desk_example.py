@@ -1,25 +1,66 @@
-"""docs/examples/support_desk.py, run as its docstring says."""
+"""The commands of docs/support-desk.md, in order, give the output that it shows."""
 
+import json
+import re
+import shutil
 import sys
 from pathlib import Path
 
-from harness.provider import Provider, call
+from harness import eventually
+from harness.ck import Shell
+from harness.names import free_port
 
-EXAMPLE = Path(__file__).parents[2] / "docs" / "examples" / "support_desk.py"
+DOCS = Path(__file__).parents[2] / "docs"
+PAGE = (DOCS / "support-desk.md").read_text()
+STEPS = re.findall(r"```sh\n(.*?)```\n(?:\n```text\n(.*?)```)?", PAGE, re.DOTALL)
 
 
-async def test_the_script_prints_each_step_and_the_answer(processes):
-    script = [
-        call("handoff_to_agent", name="refunds", message="Charged twice."),
-        call("refund", order="a-1001", charge="ch_2"),
-        "You have $49 back.",
-    ]
-    with Provider(script) as provider:
-        process = processes.spawn(sys.executable, EXAMPLE, "I paid twice.", env=provider.env)
-        await process.wait()
-    assert process.output.splitlines() == [
-        "triage hands over to refunds",
-        "refunds calls 'refund' with {'order': 'a-1001', 'charge': 'ch_2'}",
-        "refunds: You have $49 back.",
-    ]
-    assert provider.requests[-1].results == ["Refunded $49.00."]
+def shows(shown, output):
+    """An ellipsis in the page stands for any text."""
+    patterns = [".*".join(map(re.escape, line.split("…"))) for line in shown.splitlines()]
+    return all(re.search(pattern, output) for pattern in patterns)
+
+
+async def test_page_runs_as_written(tmp_path, processes):
+    shutil.copytree(DOCS / "examples/support_desk", tmp_path / "support_desk")
+    shell, bind = Shell(tmp_path, f"127.0.0.1:{free_port()}"), f"127.0.0.1:{free_port()}"
+    shell.env["PATH"] = f"{Path(sys.executable).parent}:{shell.env['PATH']}"
+    (start, _), (helper, _), *steps, (stop, _) = STEPS
+    serve_nodes, serve_http = start.splitlines()
+    session = helper.replace("127.0.0.1:8000", bind)
+
+    async def run(command):
+        return (await shell.ck("-ec", f"{session}\n{command}", program=["bash"])).stdout
+
+    async def run_until(command, shown):
+        return shows(shown, output := await run(command)) and output
+
+    try:
+        await run(serve_nodes)
+        words = *serve_http.split(), "--port", bind.partition(":")[2]
+        server = processes.spawn("env", *words, env=shell.env, cwd=tmp_path)
+        await server.wait_for(bind)
+        session += "\n".join(re.findall(r"^export .*", server.output, re.MULTILINE))
+
+        for command, shown in steps:
+            if not shown:
+                assert '"error":{' not in await run(command)
+                continue
+            output = await eventually(lambda step=(command, shown): run_until(*step), 60)
+            if command == 'api "$SAM" approvals\n':
+                session += f"\nID={json.loads(output)['approvals'][0]['id']}"
+        assert sum(bool(shown) for _, shown in steps) == 5
+
+        refusals = {
+            "api wrong agents": "unauthorized",
+            'api "$ADA" approvals': "forbidden",
+            'api "$BO" runs/kettle': "not_found",
+            """api "$ADA" agents/refunds/runs '{"prompt": "A-2"}'""": "not_found",
+        }
+        for command, code in refusals.items():
+            assert json.loads(await run(command))["error"]["code"] == code
+        await server.stop()
+        assert "Traceback" not in server.output + await run("ck dev logs")
+        await run(stop)
+    finally:
+        await shell.ck("dev", "down")

@@ -1,0 +1,1 @@
+"""A shop's support desk. `docs/support-desk.md` says how to run it."""
