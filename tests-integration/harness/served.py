@@ -102,9 +102,9 @@ class _Uvicorn(uvicorn.Server):
 
 
 @asynccontextmanager
-async def listening(app):
+async def listening(app, port=0):
     """Serve an ASGI app in this event loop, and give its URL. At the end, cut its connections."""
-    listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
+    listener = socket.create_server(("127.0.0.1", port), backlog=1024)
     server = _Uvicorn(uvicorn.Config(app, log_config=None, access_log=False, ws="none"))
     serving = asyncio.create_task(server.serve([listener]))
     try:
@@ -120,8 +120,9 @@ async def listening(app):
 class Server:
     """One replica, with a client of its own. `server["ada"]` is an HTTP client with that login."""
 
-    def __init__(self, client, **options):
+    def __init__(self, client, port=0, **options):
         self.client = client
+        self._port = port
         self._options = {"authenticate": authenticate} | options
         self._stack = AsyncExitStack()
         self._http = {}
@@ -130,7 +131,7 @@ class Server:
         pattern = pattern_of(self.client)
         own = Client(pattern.broker.fork(), namespace=pattern.namespace.name or "")
         self.app = create_app(await self._stack.enter_async_context(own), **self._options)
-        self.url = await self._stack.enter_async_context(listening(self.app))
+        self.url = await self._stack.enter_async_context(listening(self.app, self._port))
         return self
 
     async def __aexit__(self, *exc_info):

@@ -24,6 +24,8 @@ class Row(NamedTuple):
 CHAT = "/api/agents/{name}/conversations/{id}"
 ROWS = [
     Row("GET /openapi.json", 200, 200, 200, nobody=200),
+    Row("GET /", 200, 200, 200, nobody=200),
+    Row("GET /console/{file}", 200, 200, 200, "/console/main.js", nobody=200),
     Row("GET /api/me", 200, 200, 200),
     Row("GET /api/agents", 200, 200, 200),
     Row("GET /api/agents/{name}", 404, 200, 200, "/api/agents/labeller"),

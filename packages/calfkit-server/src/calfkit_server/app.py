@@ -8,6 +8,7 @@ from starlette.middleware.cors import CORSMiddleware
 
 from calfkit_client.client import Client
 from calfkit_core.version import __version__
+from calfkit_server import console
 from calfkit_server.api import agents, approvals, completions, conversations, runs
 from calfkit_server.service.hub import Hubs
 from calfkit_server.web.guard import Authenticate, Guard
@@ -37,6 +38,7 @@ def create_app(
     sites = Sites(allowed_hosts, allowed_origins)
     app = FastAPI(title="Calfkit", version=__version__, docs_url=None, redoc_url=None)
     _add_routes(app)
+    app.router.routes += console.routes
     answer_in_our_form(app)
     app.add_middleware(CountStreams)
     app.add_middleware(Guard, Hubs(client), sites, authenticate)

@@ -1,8 +1,8 @@
 """Listing and settling the calls that wait for a person. It is all for operators."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Query
 from pydantic import Field
 from starlette.responses import JSONResponse
 
@@ -19,6 +19,7 @@ router = APIRouter(tags=["approvals"])
 
 class Approvals(View):
     approvals: list[Approval]
+    total: int = Field(description="How many wait, whatever the limit.")
 
 
 class Standing(View):
@@ -39,9 +40,12 @@ class TooLate(ErrorReply):
 
 
 @router.get("/approvals")
-async def list_approvals(access: OperatorDep) -> Approvals:
-    """Every call that waits for a decision, oldest first."""
-    return Approvals(approvals=await access.approvals())
+async def list_approvals(
+    access: OperatorDep, limit: Annotated[int | None, Query(ge=1)] = None
+) -> Approvals:
+    """The calls that wait for a decision, oldest first."""
+    approvals = await access.approvals(limit)
+    return Approvals(approvals=approvals, total=len(access.hub.approvals.pending()))
 
 
 @router.get("/approvals/{id}")

@@ -139,10 +139,10 @@ class Access:
         with checking_input():
             await complete(self.connection, token, result, fault)
 
-    async def approvals(self) -> list[Approval]:
+    async def approvals(self, limit: int | None = None) -> list[Approval]:
         self.require_operator()
         await self.hub.approvals.sync()
-        return [view_of(row, self.scope) for row in self.hub.approvals.pending()]
+        return [view_of(row, self.scope) for row in self.hub.approvals.pending()[:limit]]
 
     async def approval(self, id: str) -> Approval | Settled:
         self.require_operator()

@@ -78,6 +78,7 @@ class RunSummary(View):
     waiting_for: list[str] = Field(default_factory=list, description="For an operator.")
     error: RunError | None = None
     usage: Usage = Usage()
+    is_erased: bool = Field(default=False, description="With its conversation.")
 
 
 class Answer(View):
@@ -112,6 +113,7 @@ class Viewer:
             waiting_for=list(info.waiting_for) if self.is_operator else [],
             error=self.error(info.error_type, info.error_message) if info.error_type else None,
             usage=info.usage,
+            is_erased=run.is_erased,
         )
 
     def error(self, error_type: str, message: str | None = None) -> RunError:

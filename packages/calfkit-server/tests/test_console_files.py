@@ -1,0 +1,35 @@
+"""The console's files, as HTTP sees them. `tests-integration/console` has it in a browser."""
+
+import pytest
+
+
+async def test_page_may_not_be_framed_or_load_from_elsewhere(served):
+    reply = await served[""].get("/")
+    rules = dict(
+        rule.split(" ", 1) for rule in reply.headers["content-security-policy"].split("; ")
+    )
+    assert rules["default-src"] == rules["frame-ancestors"] == "'none'"
+    sources = {source for allowed in rules.values() for source in allowed.split()}
+    others = {source for source in sources if not source.startswith("'sha256-")}
+    assert others == {"'none'", "'self'", "'script'", "blob:"}
+
+
+async def test_file_that_the_browser_has_is_not_sent_again(served):
+    first = await served[""].get("/console/main.js")
+    assert first.headers["content-type"].startswith("text/javascript")
+    held = {"If-None-Match": first.headers["etag"]}
+    assert (await served[""].get("/console/main.js", headers=held)).status_code == 304
+    assert (await served[""].get("/console/shell/app.js", headers=held)).status_code == 200
+
+
+@pytest.mark.parametrize("name", ["%2e%2e/files.py", "%2e%2e%2f%2e%2e%2fapp.py", "%00", "shell"])
+async def test_nothing_but_the_consoles_files_is_served(served, name):
+    assert (await served[""].get(f"/console/{name}")).status_code == 404
+
+
+async def test_list_of_approvals_can_be_cut_short_and_still_counts_all(served):
+    runs = [await served.start("ada", "refund it") for _ in range(2)]
+    for run in runs:
+        await served.run_when("ada", run["id"], "waiting")
+    listed = (await served["olga"].get("/api/approvals?limit=1")).json()
+    assert (len(listed["approvals"]), listed["total"]) == (1, 2)
