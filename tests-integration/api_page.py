@@ -43,6 +43,7 @@ SECTIONS = [
     ("Model clients", "models", "model_clients"),
     ("Backends", "backends", "backend_agent models coding_agents"),
     ("Backend events", "backends", "events"),
+    ("Serving over HTTP", "server", "app callers"),
     ("Testing", "testing", "mesh model"),
 ]
 # Types that a user is handed, or whose shape a user supplies, but has no need to import.

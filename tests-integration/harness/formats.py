@@ -8,6 +8,7 @@ from calfkit_core.formats.rows import (
     Cancellation,
     Heartbeat,
     Lease,
+    Receipt,
     Spread,
     TokenKey,
 )
@@ -25,6 +26,7 @@ FORMATS = {
     "lease": Lease,
     "spread": Spread,
     "token-key": TokenKey,
+    "receipt": Receipt,
     "run": RunRow,
     "excerpt": Excerpt,
     "dead-letter": Cause,

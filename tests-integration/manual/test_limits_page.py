@@ -11,8 +11,10 @@ from calfkit_client.index import contents
 from calfkit_core import faults, limits
 from calfkit_core.formats import topics
 from calfkit_mcp import listing
+from calfkit_server import limits as server
+from calfkit_server.service import receipts
 from calfkit_turns import turn
-from calfkit_worker.engine import frame, index_rows
+from calfkit_worker.engine import frame
 from calfkit_worker.runtime import host
 from calfkit_worker.runtime.hosted_node import HostedNode
 from calfkit_worker.scheduling import buffer
@@ -63,6 +65,7 @@ def test_sizes():
         "A message that `ck trace` shows": [contents._LARGEST_SHOWN],
         "An answer or a trigger's prompt that is kept only for `ck trace`, if it is very large": [
             index_rows._EXCERPT_CHARS
+            limits.MAX_EXCERPT_CHARS
         ],
         "An MCP server's list of tools": [listing.MAX_PAGES],
         "One tool of an MCP server": [listing.MAX_TOOL_CHARS],
@@ -115,6 +118,19 @@ def test_limits_of_a_client():
             dispatch._MAX_UNHEARD_BYTES,
         ],
         "Time in which a lost start is sent again": [dispatch._SURELY_REMEMBERED],
+    }
+
+
+def test_limits_of_a_server():
+    assert stated("A server") == {
+        "A request's body": [server.MAX_BODY_BYTES, server.MAX_BODY_VALUES, limits.MAX_JSON_DEPTH],
+        "Open streams, and requests that wait for a run": [
+            server.MAX_OPEN_STREAMS,
+            server.MAX_STREAMS_PER_CALLER,
+        ],
+        "A run's or a conversation's id that a caller chooses": [server.MAX_ID_CHARS],
+        "Time in which such an id joins its first run": [receipts._KEPT_FOR],
+        "Wait for an answer from the broker": [server.BROKER_PATIENCE],
     }
 
 

@@ -151,3 +151,8 @@ async def test_a_server_that_starts_later_has_an_earlier_answer(client, served):
     run = await served.start("ada", "Hello.", wait=True)
     async with Server(client) as later:
         assert (await later.run_when("ada", run["id"], "completed"))["output"] == run["output"]
+
+
+async def test_a_login_has_the_same_ids_in_every_release(served):
+    run = await served.start("ada", "Hello.", id="r1")
+    assert run["correlation_id"] == "wrpxyneih4gkxn6r.r1"

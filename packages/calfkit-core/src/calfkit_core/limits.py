@@ -31,6 +31,7 @@ LATE_ANSWER_PATIENCE = 10.0
 """How long a conversation waits to learn what became of the calls of a turn that was cut off."""
 MAX_SPARE_THREADS = 3
 MAX_INDEXED_ERROR_CHARS = 200
+MAX_EXCERPT_CHARS = 32_000
 MAX_DESCRIPTION_CHARS = 512
 MAX_CORRELATION_ID_CHARS = 256
 MAX_TOPIC_CHARS = 249

@@ -23,7 +23,7 @@ def golden():
 
 @pytest.fixture
 def values(golden):
-    lines = golden("values.v1.jsonl") + golden("values.v2.jsonl")
+    lines = golden("values.v1.jsonl") + golden("values.v2.jsonl") + golden("server.v1.jsonl")
     return lambda name: [line["value"] for line in lines if line["schema"] == name]
 
 

@@ -273,7 +273,8 @@ class Inbox:
         return record.topic == self.topic and bool(self.broadcast.subscriptions)
 
     def _pass_on(self, record: Record) -> None:
-        feeds, is_watched = self._feeds_for(record), self._is_watched(record)
+        feeds = [f for f in self._feeds_for(record) if f.has_handle or not f.is_heard]
+        is_watched = self._is_watched(record)
         if not (feeds or is_watched) or not (arrival := Arrival.of(record)):
             return
         for feed in feeds:

@@ -87,7 +87,9 @@ async def find_runs(
     return await connection.index.find(wanted, count)
 
 
-async def failed_run(connection: Connection, correlation_id: str) -> RunHistory:
+async def failed_run(
+    connection: Connection, correlation_id: str, agent: str | None = None
+) -> RunHistory:
     """Return the start under this id that is to be resumed, or raise why there is none."""
     found = await connection.index.histories(correlation_id)
     for pause in _LOOKS_AGAIN:
@@ -95,6 +97,7 @@ async def failed_run(connection: Connection, correlation_id: str) -> RunHistory:
             break
         await asyncio.sleep(pause)
         found = await connection.index.histories(correlation_id)
+    found = [run for run in found if agent in (None, run.start.agent)]
     if not found:
         why = "The run index has nothing of it. Check the id and the namespace."
         raise RunNotResumableError(correlation_id, why)

@@ -10,7 +10,7 @@ from pydantic import Field, StrictBool
 from calfkit_client.runs.prompts import Prompt
 from calfkit_server.errors import refusal_of
 from calfkit_server.limits import MAX_ID_CHARS
-from calfkit_server.service.events import Event
+from calfkit_server.service.events import Ending, Event
 from calfkit_server.service.run import Run
 from calfkit_server.service.views import RunState
 from calfkit_server.web.guard import AccessDep
@@ -84,7 +84,8 @@ async def follow_run(
 ) -> Response:
     """The run's steps from its first, or from after `Last-Event-ID`, and then how it ended."""
     stay_open(request)
-    return EventStream(request, _framed((await access.run(id)).events(last_event_id)))
+    events = (await access.run(id)).events(last_event_id)
+    return EventStream(request, _framed(events, last_event_id))
 
 
 @router.post("/runs/{id:path}/cancel", status_code=202)
@@ -117,11 +118,14 @@ async def _answer(run: Run, waits: bool, request: Request, response: Response) -
     return run.ended(await unless_gone(request, run.result()))
 
 
-async def _framed(events: AsyncGenerator[Event, None]) -> AsyncGenerator[str, None]:
+async def _framed(
+    events: AsyncGenerator[Event, None], after: str | None
+) -> AsyncGenerator[str, None]:
     try:
         async with aclosing(events):
             async for event in events:
-                yield sse(event.model_dump_json(), event=event.type, id=event.id)
+                if not (isinstance(event, Ending) and event.id == after):
+                    yield sse(event.model_dump_json(), event=event.type, id=event.id)
     except Exception as error:
         if (refusal := refusal_of(error)) is None:
             raise

@@ -88,14 +88,14 @@ class Access:
         call = call.model_copy(update={"wants_state": None})
         start = starting.start_new if id is None else starting.start_once
         if trail := await start(self.hub, agent, call):
-            return Run(self.hub, self.viewer, trail, agent, turn_of)
+            return Run(self.hub, self.viewer, trail)
         return await self.run(run)
 
     async def run(self, id: str) -> Run:
         """Find one of the caller's runs. An operator's `id` may also be any correlation id."""
         for run in self._meanings(id):
-            if found := await self._find(run):
-                return found
+            if trail := await self._find(run):
+                return Run(self.hub, self.viewer, trail)
         raise not_found("run", id)
 
     async def ids_starting(self, prefix: str) -> list[tuple[str, float]]:
@@ -107,11 +107,11 @@ class Access:
         run = await self.run(id)
         if not self.caller.may_call(run.agent):
             raise not_found("agent", run.agent)
-        return await self.resume_found(await failed_run(self.connection, run.correlation_id))
+        only = run.agent if self.scope.owns(run.correlation_id) else None
+        return await self.resume_found(await failed_run(self.connection, run.correlation_id, only))
 
     async def resume_found(self, failed: RunHistory) -> Run:
-        trail = await starting.resume(self.hub, failed)
-        return Run(self.hub, self.viewer, trail, failed.start.agent, failed.start.conversation)
+        return Run(self.hub, self.viewer, await starting.resume(self.hub, failed))
 
     async def history(self, agent: str, id: str, *, in_mesh: bool = False) -> list[ChatMessage]:
         """With `in_mesh`, an operator names anyone's conversation as the mesh does."""
@@ -183,20 +183,17 @@ class Access:
         own = [self.scope.in_mesh(id)]
         return list(dict.fromkeys([*own, id] if self.caller.operator else own))
 
-    async def _find(self, run: str) -> Run | None:
-        receipts = await self.hub.receipts.of(run)
-        history = await self.hub.history(run)
-        latest = max((r for r in receipts if r.is_sent), key=lambda r: r.attempt or 0, default=None)
-        if history and (history.last.attempt or 0) >= ((latest and latest.attempt) or 0):
-            trail = Trail(run, history.start.at, history.last.attempt or 0, history=history)
-            return Run(
-                self.hub, self.viewer, trail, history.start.agent, history.start.conversation
-            )
-        if latest is None:
-            return None
-        since = history.start.at if history else receipts[0].at
-        trail = Trail(run, since, latest.attempt or 0, latest.start_id)
-        return Run(self.hub, self.viewer, trail, latest.agent, latest.conversation)
+    async def _find(self, run: str) -> Trail | None:
+        found, receipts = await self.hub.histories(run), await self.hub.receipts.of(run)
+        sent = [receipt for receipt in receipts if receipt.is_sent]
+        if self.scope.owns(run):
+            found = list(filter(self.hub.was_called, found))
+        if history := found[-1] if found else None:
+            sent = [receipt for receipt in sent if receipt.agent == history.start.agent]
+        latest = max(sent, key=lambda receipt: receipt.attempt or 0, default=None)
+        if latest and not (history and (history.last.attempt or 0) >= (latest.attempt or 0)):
+            return Trail.sent(run, latest, history.start.at if history else receipts[0].at)
+        return Trail.of(history) if history else None
 
     async def _conversation(self, agent: str, id: str, in_mesh: bool) -> Conversation[str]:
         if in_mesh:

@@ -35,11 +35,19 @@ class Hub:
     async def is_online(self, agent: str) -> bool:
         return agent in self.connection.directory.live("agent") or agent in await self.agents()
 
-    async def history(self, run: str) -> RunHistory | None:
-        """Return what the index has of a run. Of a chain, its last."""
+    async def histories(self, run: str) -> list[RunHistory]:
+        """Return what the index has of a run, and of each that its result has started."""
         await self.check_broker()
-        found = await self.connection.index.histories(run)
-        return found[-1] if found else None
+        return await self.connection.index.histories(run)
+
+    async def history(self, run: str, agent: str) -> RunHistory | None:
+        found = await self.histories(run)
+        return next((each for each in reversed(found) if each.start.agent == agent), None)
+
+    def was_called(self, run: RunHistory) -> bool:
+        """Whether a caller began it. The later runs of a chain have its id, but are not theirs."""
+        called = self.connection.namespace.derive_id("run", run.last.correlation_id)
+        return run.start.frame_id == called
 
 
 class Hubs:

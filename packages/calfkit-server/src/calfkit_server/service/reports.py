@@ -10,7 +10,9 @@ from calfkit_client.broker.pieces import whole
 from calfkit_client.inbox.feed import Arrival
 from calfkit_client.index.contents import Contents
 from calfkit_client.index.history import FrameHistory, RunHistory
+from calfkit_core.content.parts import ContentPart, text_of
 from calfkit_core.faults import ErrorReport, FaultTypes
+from calfkit_core.formats.rows import Receipt
 from calfkit_core.formats.run_events import StepEvent
 from calfkit_core.formats.run_rows import RunRow
 from calfkit_core.formats.wire import (
@@ -20,8 +22,10 @@ from calfkit_core.formats.wire import (
     ReplyMessage,
     WireMessage,
 )
+from calfkit_core.limits import MAX_EXCERPT_CHARS
 from calfkit_server.errors import OUTAGES
 from calfkit_server.service.hub import Hub
+from calfkit_server.service.views import ANSWER_GONE
 
 CLOCK_SKEW = 30.0
 _LOOK_EVERY = 1.0
@@ -45,6 +49,8 @@ class Trail:
 
     run: str
     since: float
+    agent: str
+    conversation: str | None
     attempt: int = 0
     """Replies to earlier attempts are not the end."""
     start_id: str | None = None
@@ -52,6 +58,17 @@ class Trail:
     """As it stood when the run was looked up, unless a start or a resume is newer."""
     position: tuple[int, int] | None = None
     """The spool's count of losses, and an offset before which the run has no record."""
+
+    @classmethod
+    def of(cls, history: RunHistory) -> "Trail":
+        start, last = history.start, history.last
+        where = last.correlation_id, start.at, start.agent, start.conversation
+        return cls(*where, last.attempt or 0, history=history)
+
+    @classmethod
+    def sent(cls, run: str, receipt: Receipt, since: float) -> "Trail":
+        attempt = receipt.attempt or 0
+        return cls(run, since, receipt.agent, receipt.conversation, attempt, receipt.start_id)
 
     @property
     def has_ended(self) -> bool:
@@ -75,16 +92,19 @@ async def reports(hub: Hub, trail: Trail) -> AsyncGenerator[Report, None]:
 
 
 async def reply_of(hub: Hub, history: RunHistory) -> ReplyMessage:
-    """Find the reply of a run that has ended. It has no parts if the broker has none."""
+    """Find the reply of a run that has ended. An answer that is gone is `ANSWER_GONE`."""
     last = history.last
-    if last.inbox == hub.connection.inbox.topic and not history.is_erased:
-        trail = Trail(last.correlation_id, last.timing.latest, last.attempt or 0, history=history)
-        if reply := await reply_so_far(hub, trail, trail.since - _REPLY_LAG):
-            return reply
+    is_here = last.inbox == hub.connection.inbox.topic and not history.is_erased
+    since = last.timing.latest - _REPLY_LAG
+    if is_here and (reply := await reply_so_far(hub, Trail.of(history), since)):
+        return reply
     async with aclosing(_contents(hub, history)) as contents:
         result = await contents.answer(history)
     if last.end and last.end.error_type and not isinstance(result, ErrorReport):
         result = ErrorReport(error_type=last.end.error_type, message=last.end.error_message or "")
+    elif result is None or (isinstance(result, list) and _is_cut_short(result)):
+        erased = history.is_erased
+        result = ErrorReport(error_type=FaultTypes.RUN_ERASED if erased else ANSWER_GONE)
     return ReplyMessage(
         correlation_id=last.correlation_id,
         emitter_node_id=last.node,
@@ -137,8 +157,7 @@ async def _from_inbox(
                 await bell.wait()
         except TimeoutError:
             return
-        if bell.first_offset is not None:
-            position = max(position, bell.first_offset)
+        position = max(position, bell.quiet_until)
 
 
 def _is_beyond_reach(message: WireMessage, trail: Trail, inbox: str) -> bool:
@@ -166,7 +185,7 @@ async def _from_index(hub: Hub, trail: Trail, *, with_steps: bool) -> AsyncGener
     while True:
         hub.spool.check_open()
         with suppress(*OUTAGES):
-            history = await hub.history(trail.run)
+            history = await hub.history(trail.run, trail.agent)
             rows = [row for frame in history.frames for row in _rows_of(frame)] if history else []
             if history and with_steps and len(rows) != rows_seen:
                 async with aclosing(_contents(hub, history)) as contents:
@@ -178,6 +197,11 @@ async def _from_index(hub: Hub, trail: Trail, *, with_steps: bool) -> AsyncGener
                 yield Report(await reply_of(hub, history), _ms(history.last.timing.latest), _LAST)
         yield Report(None)
         await asyncio.sleep(_LOOK_EVERY)
+
+
+def _is_cut_short(parts: list[ContentPart]) -> bool:
+    """Of a very large answer, only the start is kept outside the inbox."""
+    return len(text := text_of(parts)) == MAX_EXCERPT_CHARS and text.endswith("…")
 
 
 def _rows_of(frame: FrameHistory) -> list[RunRow]:

@@ -44,13 +44,11 @@ class _Place(NamedTuple):
 class Run:
     """`id` and `conversation` are as this caller knows them."""
 
-    def __init__(
-        self, hub: Hub, viewer: Viewer, trail: Trail, agent: str, conversation: str | None
-    ) -> None:
+    def __init__(self, hub: Hub, viewer: Viewer, trail: Trail) -> None:
         self.correlation_id = trail.run
         self.id = viewer.scope.shown(trail.run)
-        self.agent = agent
-        self.conversation = conversation and viewer.scope.shown(conversation)
+        self.agent = trail.agent
+        self.conversation = trail.conversation and viewer.scope.shown(trail.conversation)
         self._hub = hub
         self._viewer = viewer
         self._trail = trail
@@ -71,7 +69,7 @@ class Run:
         if isinstance(ending, Completed):
             facts |= {"output": ending.output, "text": ending.text, "files": ending.files}
             facts |= {"status": "completed", "error": None}
-        else:
+        elif not (self.has_ended and summary.status == "completed"):  # Else its answer is gone.
             facts |= {"status": ending.status, "error": ending.error}
         return RunState(**facts)
 

@@ -30,8 +30,8 @@ _PAGE_BYTES = 32 * 1024
 class Bell(asyncio.Event):
     """Is set when there is news of a run."""
 
-    first_offset: int | None = None
-    """That of its first record since the bell was made."""
+    quiet_until = 0
+    """The run has had no record before this offset, since the bell was made."""
 
 
 class Spool:
@@ -40,6 +40,7 @@ class Spool:
     def __init__(self, connection: Connection) -> None:
         self.end = 0
         self.losses = 0
+        self._heard_to = 0
         self._connection = connection
         self._partition = TopicPartition(connection.inbox.topic, 0)
         self._reader = RangeReader(connection.transport, BROKER_PATIENCE, QUICK_TO_MOVE)
@@ -90,9 +91,9 @@ class Spool:
     def bell(self, run: str) -> Bell:
         return self._bells.setdefault(run.encode(), Bell())
 
-    def ring(self, run: bytes, offset: int | None = None) -> None:
+    def ring(self, run: bytes) -> None:
         if (bell := self._bells.pop(run, None)) is not None:
-            bell.first_offset = offset
+            bell.quiet_until = self._heard_to
             bell.set()
 
     async def page(self, run: str, position: int) -> tuple[list[Record], int]:
@@ -116,11 +117,12 @@ class Spool:
             self._held_from.setdefault(record.offset // _BLOCK, record.offset)
             self._keep(record)
             self.end = max(self.end, record.offset + 1)
-            self.ring(record.key or b"", record.offset)
+            self.ring(record.key or b"")
+            self._heard_to = record.offset + 1
         self._moved.set()
 
     def on_loss(self) -> None:
-        self.end = 0
+        self.end = self._heard_to = 0
         self.losses += 1
         self._sizes.clear()
         self._held_from.clear()

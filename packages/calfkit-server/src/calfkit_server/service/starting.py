@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import suppress
+from dataclasses import replace
 
 from calfkit_client.index.history import RunHistory
 from calfkit_client.runs.catalog import next_attempt, send_resume
@@ -35,7 +36,7 @@ async def start_new(hub: Hub, agent: str, call: CallMessage) -> Trail:
             "The broker was lost while the run was sent, so it may or may not run. To be sure of "
             f"one run, send the request again with the id {call.correlation_id!r}.",
         ) from None
-    return Trail(call.correlation_id, receipt.at, start_id=call.start_id, position=position)
+    return replace(Trail.sent(call.correlation_id, receipt, receipt.at), position=position)
 
 
 async def start_once(hub: Hub, agent: str, call: CallMessage) -> Trail | None:
@@ -56,7 +57,7 @@ async def start_once(hub: Hub, agent: str, call: CallMessage) -> Trail | None:
     # To a worker, it is then the very start that an earlier request may have sent.
     await _send(hub, agent, call.model_copy(update={"start_id": first.start_id}), first)
     is_first = first.start_id == own.start_id
-    return Trail(run, first.at, start_id=first.start_id, position=position if is_first else None)
+    return replace(Trail.sent(run, first, first.at), position=position if is_first else None)
 
 
 async def resume(hub: Hub, failed: RunHistory) -> Trail:
@@ -72,7 +73,7 @@ async def resume(hub: Hub, failed: RunHistory) -> Trail:
         attempt=attempt,
     )
     await hub.receipts.write(run, receipt)
-    return Trail(run, failed.start.at, attempt, start_id)
+    return Trail.sent(run, receipt, failed.start.at)
 
 
 def _receipt_of(hub: Hub, agent: str, call: CallMessage) -> Receipt:

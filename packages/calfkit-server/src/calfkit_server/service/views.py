@@ -15,7 +15,10 @@ from calfkit_core.events import Usage
 from calfkit_core.faults import ErrorReport, FaultTypes, render_fault_for_model
 from calfkit_server.callers import Scope
 
+ANSWER_GONE = "calf.run.answer_gone"
+
 _PLAIN_WORDS = {
+    ANSWER_GONE: "The run has completed, but the broker no longer has its answer.",
     FaultTypes.RUN_CANCELLED: "The run was cancelled.",
     FaultTypes.RUN_DUPLICATE: "This id was used for another request. Give each run its own.",
     FaultTypes.RUN_ERASED: "The run's conversation has been erased.",
@@ -122,7 +125,8 @@ class Viewer:
         return RunError(type=error_type, message=(self.is_operator and message) or plain)
 
     def fault(self, report: ErrorReport) -> RunError:
-        error = self.error(report.error_type, render_fault_for_model(report))
+        has_words = report.message or report.exception
+        error = self.error(report.error_type, render_fault_for_model(report) if has_words else None)
         return error.model_copy(update={"report": report}) if self.is_operator else error
 
 

@@ -27,7 +27,7 @@ from calfkit_core.formats.wire import (
     RunStart,
     SignalMessage,
 )
-from calfkit_core.limits import MAX_INDEXED_ERROR_CHARS, MAX_STEPS_PER_FRAME
+from calfkit_core.limits import MAX_EXCERPT_CHARS, MAX_INDEXED_ERROR_CHARS, MAX_STEPS_PER_FRAME
 from calfkit_core.redaction import redact
 from calfkit_core.values import json_text
 from calfkit_worker.contract.actions import Answer
@@ -38,8 +38,6 @@ from calfkit_worker.engine.states import Input, Status
 
 BEFORE_ANY_STEP = -1
 AFTER_EVERY_STEP = 2 * MAX_STEPS_PER_FRAME
-
-_EXCERPT_CHARS = 32_000
 
 
 def stamp_of(frame: Frame, message: Input | None, timing: Timing, spent: Spend | None) -> Stamp:
@@ -150,9 +148,9 @@ def abridged(excerpt: Excerpt) -> Excerpt:
     """A large answer is not written twice for the sake of a trace."""
     changes: dict[str, Any] = {"held": None, "refusals": None}
     if excerpt.prompt is not None:
-        changes["prompt"] = _cut(json_text(excerpt.prompt), _EXCERPT_CHARS)
+        changes["prompt"] = _cut(json_text(excerpt.prompt), MAX_EXCERPT_CHARS)
     if excerpt.answer is not None:
-        changes["answer"] = [TextPart(_cut(text_of(excerpt.answer), _EXCERPT_CHARS))]
+        changes["answer"] = [TextPart(_cut(text_of(excerpt.answer), MAX_EXCERPT_CHARS))]
     if excerpt.fault:
         changes["fault"] = stripped(excerpt.fault)
     return excerpt.model_copy(update=changes)
