@@ -127,7 +127,16 @@ class Server:
         self._stack = AsyncExitStack()
         self._http = {}
 
+    @classmethod
+    def at(cls, url):
+        """Talk to a server that is running already."""
+        server = cls(None)
+        server.url = url
+        return server
+
     async def __aenter__(self):
+        if self.client is None:
+            return self
         pattern = pattern_of(self.client)
         own = Client(pattern.broker.fork(), namespace=pattern.namespace.name or "")
         self.app = create_app(await self._stack.enter_async_context(own), **self._options)

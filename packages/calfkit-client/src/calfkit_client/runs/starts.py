@@ -70,7 +70,7 @@ def start_of(
         deps=deps,
         state=state,
         wants_state=True,
-        digest=_digest(correlation_id, state, deps, conversation),
+        digest=digest_of(correlation_id, state, deps, conversation),
         inbox=connection.inbox.topic,
         progress=options.get("progress") or None,
         not_before=connection.transport.now() + delay if delay else None,
@@ -118,7 +118,7 @@ def _deps(connection: Connection, given: object) -> dict[str, Any]:
     return checked
 
 
-def _digest(
+def digest_of(
     correlation_id: str, state: State, deps: dict[str, Any], conversation: ConversationRef | None
 ) -> str:
     """The same for a retry, which has built its messages anew and so stamped them later."""

@@ -12,7 +12,7 @@ from calfkit_client.index.history import RunHistory
 from calfkit_client.runs.catalog import failed_run
 from calfkit_client.runs.gateway import Conversation
 from calfkit_client.runs.prompts import Prompt
-from calfkit_client.runs.starts import RunOptions, start_of
+from calfkit_client.runs.starts import RunOptions, digest_of, start_of
 from calfkit_core.content.history import HistoryItem
 from calfkit_core.events import Allow, Deny
 from calfkit_core.exceptions import ApprovalNotPendingError, ClientTimeoutError, NodeFaultError
@@ -85,7 +85,9 @@ class Access:
         with checking_input():
             ref = ConversationRef(id=turn_of) if turn_of else None
             call = start_of(self.connection, prompt, options, ref)
-        call = call.model_copy(update={"wants_state": None})
+        # A login's deps may change between a request and its retry, which is the same request.
+        digest = digest_of(run, call.state, {}, ref) if id and call.state else None
+        call = call.model_copy(update={"wants_state": None, "digest": digest})
         start = starting.start_new if id is None else starting.start_once
         if trail := await start(self.hub, agent, call):
             return Run(self.hub, self.viewer, trail)
