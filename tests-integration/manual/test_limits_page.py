@@ -64,7 +64,6 @@ def test_sizes():
         ],
         "A message that `ck trace` shows": [contents._LARGEST_SHOWN],
         "An answer or a trigger's prompt that is kept only for `ck trace`, if it is very large": [
-            index_rows._EXCERPT_CHARS
             limits.MAX_EXCERPT_CHARS
         ],
         "An MCP server's list of tools": [listing.MAX_PAGES],
