@@ -15,7 +15,7 @@ from calfkit_server.service.run import Run
 from calfkit_server.service.views import RunState
 from calfkit_server.web.guard import AccessDep
 from calfkit_server.web.replies import error_of
-from calfkit_server.web.requests import Body, file_part
+from calfkit_server.web.requests import Attachment, Body, file_part
 from calfkit_server.web.streams import EventStream, sse, stay_open, unless_gone
 
 router = APIRouter(tags=["runs"])
@@ -24,11 +24,6 @@ _Id = Annotated[str, Field(min_length=1, max_length=MAX_ID_CHARS)]
 _ENDED: dict[int | str, dict[str, Any]] = {
     200: {"model": RunState, "description": "With `wait`, the run has ended, well or not."}
 }
-
-
-class Attachment(Body):
-    media_type: str
-    data: str = Field(description="In base64.")
 
 
 class Waitable(Body):

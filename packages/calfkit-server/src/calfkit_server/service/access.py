@@ -18,6 +18,7 @@ from calfkit_core.events import Allow, Deny
 from calfkit_core.exceptions import ApprovalNotPendingError, ClientTimeoutError, NodeFaultError
 from calfkit_core.formats.topics import agent_input
 from calfkit_core.formats.wire import ConversationRef, Decision
+from calfkit_core.ids import new_id
 from calfkit_server.callers import Caller, Scope
 from calfkit_server.errors import Refusal, checking_input, not_found
 from calfkit_server.limits import BROKER_PATIENCE, MAX_ID_CHARS
@@ -65,15 +66,20 @@ class Access:
         prompt: Prompt,
         *,
         id: str | None = None,
+        id_prefix: str | None = None,
         conversation: str | None = None,
         history: Iterable[HistoryItem] | None = None,
         instructions: str | None = None,
         progress: bool = False,
     ) -> Run:
-        """Return once the broker has the run. The same request with the same `id` joins it."""
+        """Return once the broker has the run. The same request with the same `id` joins it.
+
+        With no `id`, a new one is made, which `ids_starting` finds by its `id_prefix`.
+        """
         if not self.caller.may_call(agent):
             raise not_found("agent", agent)
-        run = self.scope.new_id() if id is None else self._own("id", id)
+        fresh = self._own("id", id_prefix + new_id()) if id_prefix else self.scope.new_id()
+        run = fresh if id is None else self._own("id", id)
         turn_of = None if conversation is None else self._own("conversation", conversation)
         options = RunOptions(
             correlation_id=run,

@@ -76,6 +76,9 @@ class Failed(_Event):
     type: Literal["failed"] = "failed"
     status: Literal["failed", "cancelled"]
     error: RunError
+    text: str | None = Field(
+        default=None, description="What came, if the agent's own model refused or was cut off."
+    )
     usage: Usage = Usage()
 
 

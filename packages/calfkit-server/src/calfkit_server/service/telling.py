@@ -19,6 +19,8 @@ from calfkit_core.values import json_text
 from calfkit_server.service import events
 from calfkit_server.service.views import Viewer, answer_of
 
+_CUT_SHORT = FaultTypes.MODEL_OUTPUT_CUT_OFF, FaultTypes.MODEL_REFUSED
+
 
 class Teller:
     """Give it a run's steps from the first. The same steps give the same events on any server."""
@@ -87,6 +89,11 @@ def ending_of(reply: ReplyMessage, viewer: Viewer) -> events.Ending:
         answer = dict(answer_of(reply.parts))
         return events.Completed(**answer, agent=reply.emitter_node_id, usage=usage)
     is_cancelled = report.error_type == FaultTypes.RUN_CANCELLED
+    # What a consulted peer had written is a tool's result.
+    is_half_an_answer = report.error_type in _CUT_SHORT and len(report.frame_chain) <= 1
     return events.Failed(
-        status="cancelled" if is_cancelled else "failed", error=viewer.fault(report), usage=usage
+        status="cancelled" if is_cancelled else "failed",
+        error=viewer.fault(report),
+        text=str(report.details.get("text") or "") if is_half_an_answer else None,
+        usage=usage,
     )

@@ -1,6 +1,6 @@
 """What the bodies of requests have in common."""
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from calfkit_core.content.parts import FilePart
 from calfkit_server.errors import Refusal
@@ -10,6 +10,11 @@ class Body(BaseModel):
     """A field that is not known is refused, so that nobody thinks it was honoured."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class Attachment(Body):
+    media_type: str
+    data: str = Field(description="In base64.")
 
 
 def file_part(media_type: str, data: str) -> FilePart:
