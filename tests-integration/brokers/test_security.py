@@ -162,7 +162,10 @@ async def test_least_grants_serve_runs_and_a_missing_one_is_named(secure_broker,
         assert (await clerk.execute("Add.", timeout=60)).output == "3"
     async with Worker(desk, [agent]), Worker(tools, [tool]):
         assert (await clerk.execute("Add.", timeout=60)).output == "3"
-    assert caplog.text == ""
+        assert caplog.text == ""
+        assert (await clerk.execute("Add.", correlation_id="sum", timeout=60)).output == "3"
+    [warning] = caplog.messages
+    assert "Read and Write 'calf.conversations'" in warning
 
 
 async def test_the_run_index_is_optional_and_shows_a_reader_no_text(secure_broker, log_in, caplog):

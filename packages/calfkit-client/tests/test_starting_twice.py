@@ -33,6 +33,7 @@ from harness.control import (
     output_of,
     produce,
 )
+from harness.virtual_time import Link
 
 
 def agent(script, name="desk", **options):
@@ -252,3 +253,38 @@ async def test_each_replay_of_a_run_makes_its_calls_with_the_same_idempotency_ke
             await replay_last(client)
         await eventually(lambda: len(keys) == 6)
     assert len(set(keys)) == len({key for _, key in keys}) == 3
+
+
+@pytest.mark.parametrize("has_ended", [True, False])
+async def test_retry_joins_its_first_start_after_the_agent_has_gained_partitions(has_ended):
+    hold, runs = Hold(), [f"order-{n}" for n in range(12)]
+    desk = agent(lambda request: hold("Paid."))
+    async with MemoryMesh(desk) as client:
+        first = [await client.agent("desk").start("Pay.", correlation_id=run) for run in runs]
+        await hold.reached(12)
+        if has_ended:
+            hold.release()
+            await asyncio.gather(*map(output_of, first))
+        for topic in [topic for topic in broker_of(client).specs if "desk" in topic]:
+            broker_of(client).add_partitions(topic, 9)
+        async with neighbour(client) as other:
+            again = [await other.agent("desk").start("Pay.", correlation_id=run) for run in runs]
+            hold.release()
+            assert [await output_of(handle) for handle in again] == ["Paid."] * 12
+    assert len(desk.requests) == 12
+
+
+async def test_start_with_no_chosen_id_needs_no_table():
+    async with MemoryMesh(agent(["Paid."])) as client:
+        await client.agent("desk").execute("Pay.")
+        assert "calf.conversations" not in broker_of(client).specs
+
+
+async def test_caller_that_may_not_record_the_count_is_warned_once_and_served(caplog):
+    async with MemoryMesh(agent(["Paid.", "Paid."])) as client:
+        link = Link(broker_of(client))
+        link.forbidden.add("calf.conversations")
+        async with link.client() as caller:
+            for run in "a", "b", "a":
+                assert (await caller.agent("desk").execute("Pay.", correlation_id=run)).output
+    assert caplog.text.count("Read and Write 'calf.conversations'") == 1

@@ -154,6 +154,8 @@ class Dispatcher:
         headers = [(CONVERSATION_HEADER, feed.conversation.encode())] if feed.conversation else []
         if feed.conversation:
             number = await self._spreads.partition(topic, feed.conversation, info.partitions)
+        elif number is None and feed.may_be_retry:
+            number = await self._spreads.of_run(topic, feed.correlation_id, info.partitions)
         elif number is None or number >= info.partitions:
             number = partition_of(key, info.partitions)
         offset = await send_value(

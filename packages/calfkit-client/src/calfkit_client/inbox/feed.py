@@ -78,6 +78,11 @@ class Feed:
         return self.on_fail is None
 
     @property
+    def may_be_retry(self) -> bool:
+        """Whether its caller chose the id. One that was made for it is that of its start too."""
+        return self.own_start_id != self.correlation_id
+
+    @property
     def is_empty(self) -> bool:
         return not self._places
 

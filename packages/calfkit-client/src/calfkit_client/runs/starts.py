@@ -51,7 +51,8 @@ def start_of(
         known = ", ".join(RunOptions.__annotations__)
         raise TypeError(f"Unknown argument {min(unknown)!r}. A run takes {known}.")
     given_id = options.get("correlation_id")
-    correlation_id = new_id() if given_id is None else check_correlation_id(given_id)
+    start_id = new_id()
+    correlation_id = start_id if given_id is None else check_correlation_id(given_id)
     if connection.transport.sends_pieces:
         check_size(prompt)
     state, deps = _state(prompt, options), _deps(connection, options.get("deps"))
@@ -64,7 +65,7 @@ def start_of(
         conversation=conversation,
         correlation_id=correlation_id,
         frame_id=connection.namespace.derive_id("run", correlation_id),
-        start_id=new_id(),
+        start_id=start_id,
         reply_to=Address(topic=connection.inbox.topic),
         emitter_node_kind="client",
         deps=deps,

@@ -68,7 +68,7 @@ class Cancellation(Versioned):
 class Spread(Versioned):
     """How many partitions hold an agent's conversations. Keyed by `<input topic>/<any id>`.
 
-    The first in the log stands.
+    The first in the log stands. `<input topic>#runs/<any id>` is for runs with a chosen id.
     """
 
     partitions: int = Field(ge=1)
