@@ -176,6 +176,9 @@ class CallMessage(Envelope):
 
     attempt: int | None = Field(default=None, description="Counts resumes. Version 2.")
     resumes: bool | None = Field(default=None, description="It has no body, and opens no frame.")
+    first_sent: Timestamp | None = Field(
+        default=None, description="It may be a repeat, of one that was sent no sooner than this."
+    )
     also_to: Topic | None = Field(default=None, description="Where it answered before a resume.")
 
     inbox: Topic | None = Field(default=None, description="Where the run's step events go.")

@@ -78,6 +78,16 @@ def not_repeated() -> ErrorReport:
     )
 
 
+def forgotten() -> ErrorReport:
+    return ErrorReport(
+        error_type=FaultTypes.DELIVERY_INTERRUPTED,
+        message=(
+            "The node's journal was deleted, so nothing says whether this call has run. It is not "
+            "safe to repeat, and may or may not have taken effect. Check that before you retry."
+        ),
+    )
+
+
 def not_resumable() -> ErrorReport:
     days = limits.FAILED_FRAME_MEMORY / (24 * 3600)
     message = f"There is nothing to resume. A failed step is kept for {days:g} days."

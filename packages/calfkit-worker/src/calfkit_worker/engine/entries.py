@@ -232,6 +232,14 @@ class Ticks(Frozen):
     firing: Timestamp | None = Field(default=None, description="The tick whose run goes on.")
 
 
+class Forgotten(Frozen):
+    """A journal took the place of one that was deleted. This is how its input then stood."""
+
+    at: Timestamp
+    end: int
+    topic_id: str | None = None
+
+
 class Progress(Versioned):
     """A partition's positions. The one with the highest `serial` stands."""
 
@@ -240,6 +248,7 @@ class Progress(Versioned):
     input: Position
     returns: Position
     ticks: Ticks | None = None
+    forgotten: Forgotten | None = None
     has_lost_input: bool | None = Field(default=None, description="Handoffs may be among it.")
 
 

@@ -223,6 +223,7 @@ def _handoff(node: Node, frame: Frame, entry: Entry) -> CallMessage:
         "body": None,
         "approved": None,
         "not_before": None,
+        "first_sent": None,
         "state": frame.state(),
         "budget": node.budget_for(call.budget),
         "share": shares.handed_on(node, call),

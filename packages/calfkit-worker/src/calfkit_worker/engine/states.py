@@ -145,6 +145,8 @@ class Situation:
     """An earlier attempt at this input began, and the call is not safe to repeat."""
     has_run: bool
     """The same, for an attempt before a resume that did not end in a plain failure."""
+    is_forgotten: bool
+    """The same, for one of which only a deleted journal could have told."""
     crashes: int
     has_no_room: bool
 
@@ -171,6 +173,8 @@ def reason_to_refuse(situation: Situation) -> ErrorReport | None:
         return endings.interrupted()
     if situation.has_run:
         return endings.not_repeated()
+    if situation.is_forgotten:
+        return endings.forgotten()
     if situation.crashes >= MAX_ATTEMPTS:
         return endings.abandoned()
     if situation.has_no_room:

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 
+from calfkit_client.broker.transport import Record
 from calfkit_core.faults import ErrorReport, FaultTypes
 from calfkit_core.formats import wire
 from calfkit_core.formats.wire import CallMessage, DuplicateMessage, Envelope
@@ -12,6 +13,9 @@ from calfkit_worker.runtime.hosted_node import HostedNode
 from calfkit_worker.runtime.intake import Delivery
 from calfkit_worker.services.outbox import REFUSED
 from calfkit_worker.store.journal import Journal
+from calfkit_worker.store.marks import WINDOWS
+
+_CLOCK_SKEW = 30.0
 
 
 async def admit(hosted: HostedNode, journal: Journal, delivery: Delivery) -> Frame | None:
@@ -34,6 +38,7 @@ async def admit(hosted: HostedNode, journal: Journal, delivery: Delivery) -> Fra
         report = endings.stamped(endings.not_resumable(), node.name, node.topics.input, message)
         answer = wire.reply_to(message, report=report, emitter_node_id=node.name)
     elif first is None:
+        delivery.is_forgotten = _may_be_forgotten(journal, delivery.record, message)
         return Frame(message)
     elif isinstance(first, Closed) and node.is_leaf and not is_repeat:
         delivery.has_run = not first.undone
@@ -46,6 +51,16 @@ async def admit(hosted: HostedNode, journal: Journal, delivery: Delivery) -> Fra
         with suppress(*REFUSED):
             await outbox.send(message.reply_to, answer)
     return frame
+
+
+def _may_be_forgotten(journal: Journal, record: Record, call: CallMessage) -> bool:
+    if (lost := journal.forgotten) is None:
+        return False
+    if record.offset < lost.end and journal.offsets["input"].topic_id == lost.topic_id:
+        return True
+    is_repeat = call.first_sent is not None and call.first_sent < lost.at + _CLOCK_SKEW
+    would_be_known = record.timestamp / 1000 < lost.at + WINDOWS.not_repeat_safe
+    return would_be_known and bool(is_repeat or call.attempt)
 
 
 async def _refuse(hosted: HostedNode, delivery: Delivery, problem: ErrorReport) -> None:

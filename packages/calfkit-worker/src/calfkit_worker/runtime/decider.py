@@ -32,6 +32,7 @@ class Decider:
         clock: StepClock,
     ) -> None:
         self.may_have_acted = permit.earlier.starts > 0 or delivery.has_run or frame.has_run
+        self.may_have_acted |= delivery.is_forgotten
         self.is_cut_short = False
         self._parts = parts
         self._hosted = parts.hosted
@@ -101,6 +102,7 @@ class Decider:
             is_cancelled=is_cancelled or frame.cancelled_at is not None,
             may_have_run=self._permit.earlier.starts > 0 and not node.is_repeat_safe(frame.call),
             has_run=self._delivery.has_run and not node.is_repeat_safe(frame.call),
+            is_forgotten=self._delivery.is_forgotten and not node.is_repeat_safe(frame.call),
             crashes=self._permit.earlier.crashes,
             has_no_room=needs_room and self._hosted.open_frames.is_full,
         )

@@ -41,6 +41,7 @@ class NodeHost:
         self._membership: Membership | None = None
         self._owners: dict[int, asyncio.Task[None]] = {}
         self._partitions: dict[int, OwnedPartition] = {}
+        self._ever_served: set[int] = set()
         self._committed: dict[TopicPartition, int] = {}
         self._started: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._stopping = False
@@ -164,10 +165,8 @@ class NodeHost:
             await poll(partial(self._is_still_ours, number, membership), every=_RECLAIM_PAUSE)
 
     async def _serve(self, number: int, membership: Membership) -> None:
-        async def first_offset(topic: TopicPartition) -> int:
-            return await membership.committed(topic) or 0
-
         def on_serving() -> None:
+            self._ever_served.add(number)
             labels = {"calfkit.node": self.hosted.node.name}
             telemetry.restores.add(1, labels)
             telemetry.restore_duration.record(time.perf_counter() - began, labels)
@@ -179,9 +178,9 @@ class NodeHost:
             raise MissingTopicsError(lacking, f"Partition {number} is needed.")
         partition = self._partitions[number] = OwnedPartition(self.hosted, number, self._reader)
         claimed = {topic: self._keeper.identity(topic) for topic in self._topics.names}
-        await partition.serve(
-            first_offset, on_serving, partial(self._on_failure, partition, claimed)
-        )
+        on_failure = partial(self._on_failure, partition, claimed)
+        was_served = number in self._ever_served
+        await partition.serve(membership.committed, was_served, on_serving, on_failure)
 
     async def _on_failure(self, partition: OwnedPartition, claimed: dict[str, object]) -> None:
         """End the runs of a journal that was deleted. If their input went too, callers resend."""

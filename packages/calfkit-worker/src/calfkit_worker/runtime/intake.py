@@ -37,6 +37,8 @@ class Delivery:
     problem: ErrorReport | None = None
     has_run: bool = False
     """The call is made again for a resume, and may have taken effect before."""
+    is_forgotten: bool = False
+    """The call may have run under a journal that has been deleted."""
 
     @property
     def source(self) -> Source:

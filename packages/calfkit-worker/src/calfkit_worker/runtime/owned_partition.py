@@ -12,7 +12,7 @@ from calfkit_core.formats.run_rows import EXCERPT_HEADER
 from calfkit_core.formats.wire import CallMessage
 from calfkit_core.logs import current_run
 from calfkit_worker import telemetry
-from calfkit_worker.engine.entries import SOURCE_TOPICS, Position, SourceTopic
+from calfkit_worker.engine.entries import SOURCE_TOPICS, Forgotten, Position, SourceTopic
 from calfkit_worker.engine.states import Wait
 from calfkit_worker.runtime.admission import admit
 from calfkit_worker.runtime.attempt import Attempt
@@ -128,7 +128,8 @@ class OwnedPartition:
 
     async def serve(
         self,
-        first_offset: Callable[[TopicPartition], Awaitable[int]],
+        committed: Callable[[TopicPartition], Awaitable[int | None]],
+        was_served_here: bool,
         on_serving: Callable[[], None],
         on_failure: Callable[[], Awaitable[None]],
     ) -> None:
@@ -137,7 +138,7 @@ class OwnedPartition:
         `on_failure` comes once nothing runs any more, while the frames can still be read.
         """
         try:
-            await self._restore(first_offset)
+            await self._restore(committed, was_served_here)
             self._open()
             on_serving()
             raise await self._failure
@@ -190,10 +191,27 @@ class OwnedPartition:
         else:
             self._lost_handoffs.search_soon()
 
-    async def _restore(self, first_offset: Callable[[TopicPartition], Awaitable[int]]) -> None:
+    async def _restore(
+        self, committed: Callable[[TopicPartition], Awaitable[int | None]], was_served_here: bool
+    ) -> None:
         services, names = self._hosted.services, [each.topic for each in self.topics.values()]
         found = await services.retry(lambda: services.transport.describe(names))
-        await self.journal.restore(self._hosted.group, lambda t: first_offset(self.topics[t]))
+
+        async def first_offset(topic: SourceTopic) -> int:
+            return await committed(self.topics[topic]) or 0
+
+        async def find_forgotten() -> Forgotten | None:
+            # Only an owner that had a journal commits on the return topic.
+            if not was_served_here and await committed(self.topics["returns"]) is None:
+                return None
+            calls, transport = self.topics["input"], services.transport
+            stored = await services.retry(lambda: transport.offsets(calls))
+            info = found.get(calls.topic)
+            return Forgotten(
+                at=transport.now(), end=stored.stop, topic_id=info.id if info else None
+            )
+
+        await self.journal.restore(self._hosted.group, first_offset, find_forgotten)
         for topic, offsets in self.journal.offsets.items():
             if info := found.get(self.topics[topic].topic):
                 offsets.topic_id = offsets.topic_id or info.id

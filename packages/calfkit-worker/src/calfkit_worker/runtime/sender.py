@@ -44,6 +44,8 @@ class Sender:
         node = self._node
         self._events.send_events()
         outputs = outputs_of(node, self._partition, frame, entry)
+        if not first_time:
+            outputs.calls = _repeated(outputs.calls, entry.stamp.timing.began if entry.stamp else 0)
         if entry.sent:
             self._lost_calls.note(frame.call.correlation_id, (to.topic for to, _ in outputs.calls))
         if entry.end and entry.end.handoff:  # Its row says that the broker has had the call.
@@ -78,7 +80,8 @@ class Sender:
                     kept = message.resume_at and message.resume_at.frame_id and message.resume_at
                     again = {call_id: terms.model_copy(update={"resumes": kept or terms.resumes})}
         if again:
-            await self._send_calls(calls_of(self._node, self._partition, frame, again, None))
+            calls = calls_of(self._node, self._partition, frame, again, None)
+            await self._send_calls(_repeated(calls, 0))
 
     async def _tell(self, caller: Address, notice: SignalMessage) -> None:
         with suppress(*REFUSED):  # The reply will meet the same refusal, and report it.
@@ -137,3 +140,10 @@ class Sender:
             record = await self._outbox.whole(cause.record)
             await self._outbox.dead_letter(self._node.name, report, record, cause.replay_to)
         return cause is not None
+
+
+def _repeated(
+    calls: Sequence[tuple[Address, CallMessage]], since: float
+) -> list[tuple[Address, CallMessage]]:
+    """A callee that has lost its journal since then could not know them for repeats."""
+    return [(to, call.model_copy(update={"first_sent": since})) for to, call in calls]

@@ -19,6 +19,7 @@ from calfkit_worker.engine.entries import (
     Closed,
     Entry,
     EntryHead,
+    Forgotten,
     Position,
     Progress,
     SourceTopic,
@@ -74,6 +75,7 @@ class Journal:
         """Written with the offsets, so each tick replaces the last."""
         self.is_new = False
         """The log had nothing of any earlier owner."""
+        self.forgotten: Forgotten | None = None
         self.has_lost_input = False
         """Set until the handoffs that may have gone with it have been looked for."""
         self._log = log
@@ -88,9 +90,17 @@ class Journal:
         self._is_closed = False
 
     async def restore(
-        self, group: str, first_offset: Callable[[SourceTopic], Awaitable[int]]
+        self,
+        group: str,
+        first_offset: Callable[[SourceTopic], Awaitable[int]],
+        find_forgotten: Callable[[], Awaitable[Forgotten | None]] | None = None,
     ) -> None:
+        """The two functions are asked only if the log has nothing of an earlier owner."""
         progress = await self._read_log(group)
+        if progress:
+            self.forgotten = progress.forgotten
+        elif find_forgotten:
+            self.forgotten = await find_forgotten()
         self.is_new = progress is None
         self.ticks = progress.ticks if progress else None
         # A new journal cannot tell what its input lost before it began.
@@ -285,6 +295,7 @@ class Journal:
             input=positions["input"],
             returns=positions["returns"],
             ticks=self.ticks,
+            forgotten=self.forgotten,
             has_lost_input=self.has_lost_input or None,
         )
         self._log.supersede(self._progress_keys)
