@@ -260,7 +260,7 @@ class Ledger:
         handoff = kind == "call" and "body" not in message
         promised = handoff_of(message["emitter_node_id"], message) if handoff else identity
         self.check(promised in self.journals.outputs, "write ahead", identity)
-        content = {name: each for name, each in message.items() if name != "trace"}
+        content = {k: each for k, each in message.items() if k not in ("trace", "first_sent")}
         first = self._contents.setdefault(identity, content)
         self.check(first == content, "no fork", f"two versions of {identity}")
         for turn in turns_in(value):
@@ -311,6 +311,7 @@ class Ledger:
             topics.AGENTS,
             topics.CAPABILITIES,
             topics.BOOKMARKS,
+            topics.CONVERSATIONS,
             topics.TOKEN_KEYS,
         ):
             self._on_message(partition.topic, json.loads(value))
