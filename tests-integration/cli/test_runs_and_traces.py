@@ -1,5 +1,6 @@
 import asyncio
 import re
+import runpy
 
 import pytest
 
@@ -88,6 +89,64 @@ async def test_trace_shows_a_call_that_waits_for_a_person_and_then_its_denial(de
         await client.approvals.resolve(approval.id, Deny("Too much."))
         await handle.result(timeout=60)
     assert re.search(r"refund\(amount=40\) denied in .*: Too much", desk.run("trace", run).stdout)
+
+
+DEPOT = """
+    import asyncio
+    import os
+
+    from calfkit import Agent, agent_tool
+    from calfkit.testing import ScriptedModel, tool_call
+
+    async def unless_doomed(place, answer):
+        if os.environ.get("DOOMED"):
+            print(f"Stuck in {place}.", flush=True)
+            await asyncio.Event().wait()
+        return answer
+
+    @agent_tool
+    async def ship(by: str) -> str:
+        return await unless_doomed("the tool", "gone") if by == "rail" else "gone"
+
+    async def respond(request):
+        by = request.messages[0].content
+        if request.messages[-1].role != "tool":
+            return tool_call("ship", by=by)
+        return await unless_doomed("the model", "Sent.") if by == "road" else "Sent."
+
+    nodes = [Agent("depot", model_client=ScriptedModel(respond), tools=[ship]), ship]
+"""
+
+
+async def test_trace_is_whole_after_its_worker_was_killed(desk, own_mesh, processes):
+    client, there = own_mesh
+    program = desk.write("depot.py", DEPOT)
+    doomed = desk.spawn(
+        processes, "run", "depot:nodes", "--max-workers", "2", *there, env={"DOOMED": "1"}
+    )
+    await doomed.wait_for("Serving")
+    road = await client.agent("depot").start("road", correlation_id="road")
+    await doomed.wait_for("Stuck in the model.")
+    rail = await client.agent("depot").start("rail", correlation_id="rail")
+    await doomed.wait_for("Stuck in the tool.")
+    doomed.kill()
+    async with Worker(client, runpy.run_path(str(program))["nodes"], max_workers=2):
+        results = [await handle.result(timeout=60) for handle in (road, rail)]
+
+    for result, repeated in zip(results, ["model turn 2", "ship"], strict=True):
+        run, usage = result.correlation_id, result.usage
+        drawn = desk.run("trace", run, *there).stdout
+        heading, prompt, _, *steps, output = drawn.splitlines()
+        assert shape_of(drawn) == [
+            "└─ depot",
+            "   ├─ model turn 1",
+            "   ├─ ship",
+            "   └─ model turn 2",
+        ]
+        assert "completed" in heading and f"2 model turns, {usage.input_tokens} tokens" in heading
+        assert (prompt, output) == (f"Prompt: {run}", "Output: Sent.")
+        assert re.search(rf'ship\(by="{run}"\) returned in .*: gone', steps[1])
+        assert any(repeated in step and "attempt 2" in step for step in steps)
 
 
 async def test_triggered_runs_are_listed_resumed_in_bulk_and_traced(desk, own_mesh):
