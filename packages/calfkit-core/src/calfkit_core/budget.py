@@ -100,6 +100,10 @@ def spent_since(before: Spend, after: Spend) -> Spend | None:
         round(cost, 12) if cost > 0 else None,
     )
     added = Spend(turns=after.turns - before.turns, usage=usage)
+    if usage.cost_usd and after.has_unpriced_turns and not before.has_unpriced_turns:
+        return Spend(
+            turns=added.turns, usage=replace(usage, cost_usd=None), priced_part_usd=usage.cost_usd
+        )
     return added if added.turns or _tokens(added) or usage.cost_usd else None
 
 

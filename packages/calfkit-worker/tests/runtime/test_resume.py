@@ -17,12 +17,22 @@ from calfkit import (
     agent_tool,
 )
 from calfkit.models import Call, ReturnCall, State
-from calfkit.testing import ScriptedModel, tool_call
+from calfkit.testing import MemoryMesh, ScriptedModel, tool_call
 from calfkit_core.formats import wire
 from calfkit_core.limits import FAILED_FRAME_MEMORY
+from calfkit_worker.services.outbox import Outbox
 from harness import eventually
 from harness.authoring import node, topic_of
-from harness.control import Hold, consult, fault_of, hand_off, output_of, pending, produce
+from harness.control import (
+    Hold,
+    consult,
+    fault_of,
+    hand_off,
+    output_of,
+    pending,
+    produce,
+    records_in,
+)
 
 
 class Shop:
@@ -154,6 +164,36 @@ async def test_a_run_that_passed_its_deadline_while_a_peer_was_down_goes_on(clie
         async with Worker(client, [peer]):
             assert await output_of(handle) == "a b c"
     assert shop.runs_of() == dict.fromkeys("abc", 1)
+
+
+async def test_an_answer_that_came_after_its_caller_had_failed_is_counted(shop, monkeypatch):
+    hold = Hold()
+    middle = shop.agent("middle", consult("last"), peers=[Messaging("last")])
+    last = Agent("last", model_client=ScriptedModel([hold.then("Done.")]))
+    desk = shop.agent("desk", consult("middle"), peers=[Messaging("middle")])
+    call = Outbox.call
+
+    async def with_no_deadline_for_last(outbox, node, address, message):
+        changes = {"deadline": None} if node == "middle" else {}
+        return await call(outbox, node, address, message.model_copy(update=changes))
+
+    monkeypatch.setattr(Outbox, "call", with_no_deadline_for_last)
+    mesh = MemoryMesh(desk, middle, last)
+    async with mesh as client:
+        handle = await client.agent("desk").start("Go.", correlation_id="run", deadline=600)
+        await hold.reached()
+        await mesh.advance(601, patience=0.05)
+        await fault_of(handle)
+        hold.release()
+
+        async def has_noted_it():
+            entries = await records_in(client, "calf.journal.middle")
+            return any(b"Done." in (entry.value or b"") for entry in entries)
+
+        await eventually(has_noted_it)
+        await output_of(await resume(client))
+        answer = (await records_in(client, client.inbox_topic))[-1]
+    assert wire.decode(answer.value).spent.turns == len(shop.turns) + 1 == 5
 
 
 async def test_a_call_that_may_have_paid_is_not_run_again(client, shop):

@@ -66,6 +66,8 @@ class Frame:
     extras: Extras = _NO_EXTRAS
     memo: dict[str, Any] = field(default_factory=dict)
     spent: Spend = _NO_SPEND
+    reported: Spend = _NO_SPEND
+    """What it had spent when it ended. Answers that come later add to `spent`."""
 
     batch: dict[str, Request] = field(default_factory=dict)
     batch_step: int = 0
@@ -123,6 +125,7 @@ class Frame:
         self.extras = entry.extras or self.extras
         self.memo = self.memo if entry.memo is None else entry.memo
         self.spent = entry.spent or self.spent
+        self.reported = self.spent if entry.end else self.reported
         if entry.edited:
             self.batch = self.batch | entry.edited
         if entry.batch is not None:

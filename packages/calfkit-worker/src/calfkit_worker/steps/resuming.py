@@ -4,7 +4,7 @@ A resume repeats the frame's call with a higher attempt. The frame then repeats 
 failed or went unanswered, under the same ids, or else runs its body again.
 """
 
-from calfkit_core.budget import Spend
+from calfkit_core.budget import Spend, spent_since
 from calfkit_core.formats.wire import Address, CallMessage, ReplyMessage, SignalMessage
 from calfkit_worker.contract.node import Node
 from calfkit_worker.engine import shares, turns
@@ -47,7 +47,8 @@ def _resumed(node: Node, frame: Frame, source: Source, message: CallMessage, now
     if frame.call.turn_of and not turns.has_acted(node, frame):
         draft.queued = True  # It left no mark on its conversation, so it can go to the back.
     if not frame.call.is_root:
-        draft.spent = Spend()  # Its caller has counted the rest, and gives a share of what is left.
+        # Its caller has counted the rest, and gives a share of what is left.
+        draft.spent = spent_since(frame.reported, frame.spent) or Spend()
     again = _to_repeat(frame)
     peers = [call_id for call_id in again if not frame.batch[call_id].tool]
     for call_id, resumes in again.items():
