@@ -7,6 +7,7 @@ import pytest
 
 from harness.kafka import KafkaBroker, SecureKafkaBroker
 from harness.processes import Processes
+from harness.provider import Provider
 from harness.tansu import TansuBroker
 from harness.transports import Transports
 
@@ -82,3 +83,14 @@ async def opened():
     """Opens Kafka transports, readers and group members, and closes them when the test ends."""
     async with Transports() as transports:
         yield transports
+
+
+@pytest.fixture
+async def transport(opened, broker):
+    return await opened.connect(broker.address)
+
+
+@pytest.fixture
+def provider():
+    with Provider() as provider:
+        yield provider

@@ -31,18 +31,12 @@ from calfkit.events import Allow, Deny, Message, ToolCallSpec, Usage
 from calfkit.testing import MemoryMesh
 from harness import eventually, unique
 from harness.acp_agent import acp_command, has_ended
-from harness.provider import API_KEY, BAD_KEY, TOO_LONG, Failure, Gate, Provider, Reply, call
+from harness.provider import API_KEY, BAD_KEY, TOO_LONG, Failure, Gate, Reply, call
 
 EXAMPLE = Path(__file__).parents[2] / "docs" / "examples" / "coding_agent.py"
 COUNTED = ["respond", {"usage": {"inputTokens": 70, "outputTokens": 30, "totalTokens": 100}}]
 
 pytestmark = pytest.mark.slow_on_tansu
-
-
-@pytest.fixture
-def provider():
-    with Provider() as provider:
-        yield provider
 
 
 @pytest.fixture

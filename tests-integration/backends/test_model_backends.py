@@ -14,19 +14,12 @@ from harness.provider import (
     TOO_LONG,
     Call,
     Failure,
-    Provider,
     Reply,
     call,
 )
 
 ADD = ToolSpec("add", "Add up.", {"type": "object", "properties": {"a": {"type": "integer"}}})
 HELLO = [Message("user", "Hello")]
-
-
-@pytest.fixture
-def provider():
-    with Provider() as provider:
-        yield provider
 
 
 @pytest.fixture(params=APIS)

@@ -17,11 +17,6 @@ class Price(Versioned):
 
 
 @pytest.fixture
-async def transport(opened, broker):
-    return await opened.connect(broker.address)
-
-
-@pytest.fixture
 async def operator(opened, broker):
     return await opened.connect(broker.address)
 

@@ -25,11 +25,6 @@ class Price(Versioned):
 
 
 @pytest.fixture
-async def transport(opened, broker):
-    return await opened.connect(broker.address)
-
-
-@pytest.fixture
 async def log(transport):
     return TopicPartition(await new_topic(transport), 0)
 

@@ -21,11 +21,6 @@ async def shop(broker, processes):
         yield opened
 
 
-@pytest.fixture
-async def transport(opened, broker):
-    return await opened.connect(broker.address)
-
-
 @pytest.mark.parametrize("policy", ["delete", "compact,delete"])
 async def test_journal_that_is_not_compacted_is_refused(shop, transport, policy):
     journal = f"calf.journal.{shop.agent}"

@@ -3,13 +3,6 @@ import pytest
 from calfkit import BackendAgent, NodeFaultError, StatelessAgent, agent_tool
 from calfkit.backends import ModelBackend
 from calfkit.testing import MemoryMesh
-from harness.provider import Provider
-
-
-@pytest.fixture
-def provider():
-    with Provider() as provider:
-        yield provider
 
 
 class Host:

@@ -1,9 +1,15 @@
 import gc
+from contextlib import asynccontextmanager
 
 import pytest
 
-from calfkit import StatelessAgent, agent_tool
+from calfkit import Client, ProvisioningConfig, StatelessAgent, Worker, agent_tool
 from calfkit.testing import MemoryMesh, ScriptedModel
+from calfkit_client.client import connection_of
+from calfkit_worker.runtime import host
+from calfkit_worker.testing.broker import MemoryBroker
+from calfkit_worker.testing.transport import MemoryTransport
+from harness.control import Hold
 
 
 @pytest.fixture
@@ -57,3 +63,72 @@ def own_heap():
     gc.freeze()
     yield
     gc.unfreeze()
+
+
+@pytest.fixture
+def hold():
+    return Hold()
+
+
+@pytest.fixture
+def paid():
+    """The amounts that `refund` was run with."""
+    return []
+
+
+@pytest.fixture
+def ran():
+    """What a test's tool was run with."""
+    return []
+
+
+@pytest.fixture
+def broker():
+    return MemoryBroker()
+
+
+@pytest.fixture
+def partitions():
+    """How many each topic of `client` gets."""
+    return 1
+
+
+@pytest.fixture
+async def client(broker, partitions):
+    provisioning = ProvisioningConfig(enabled=True, num_partitions=partitions)
+    async with Client(MemoryTransport(broker), provisioning=provisioning) as client:
+        yield client
+
+
+@pytest.fixture
+def doomed(broker, client, monkeypatch):
+    """Serves nodes until the block ends, and leaves the journals as a SIGKILL would."""
+
+    @asynccontextmanager
+    async def doomed(nodes, **options):
+        with monkeypatch.context() as patch:
+            patch.setattr(host, "DRAIN_SECONDS", 0)
+            async with Worker(client, nodes, **options):
+                yield
+                ends = {p: log.end for p, log in broker.logs.items() if ".journal." in p.topic}
+        for partition, end in ends.items():
+            log = broker.logs[partition]
+            log.records[:], log.end = [r for r in log.records if r.offset < end], end
+
+    return doomed
+
+
+@pytest.fixture
+def broker_of():
+    return lambda client: connection_of(client).broker.broker
+
+
+@pytest.fixture
+def skip(broker_of):
+    """Moves a mesh's clock on. Timers that are set already do not notice, so stop workers first."""
+
+    def skip(client, seconds):
+        before = broker_of(client).now
+        broker_of(client).now = lambda: before() + seconds
+
+    return skip

@@ -2,19 +2,6 @@ import pytest
 
 from calfkit import StatelessAgent, agent_tool
 from calfkit.testing import ScriptedModel
-from calfkit_client.client import connection_of
-from harness.control import Hold
-
-
-@pytest.fixture
-def hold():
-    return Hold()
-
-
-@pytest.fixture
-def paid():
-    """The amounts that `refund` was run with."""
-    return []
 
 
 @pytest.fixture
@@ -47,15 +34,3 @@ def agent():
         return made
 
     return make
-
-
-@pytest.fixture
-def skip():
-    """Moves a mesh's clock on. Timers that are set already do not notice, so stop workers first."""
-
-    def skip(client, seconds):
-        broker = connection_of(client).transport.broker
-        before = broker.now
-        broker.now = lambda: before() + seconds
-
-    return skip

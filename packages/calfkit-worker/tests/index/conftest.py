@@ -2,14 +2,8 @@ import pytest
 
 from calfkit import agent_tool
 from calfkit.testing import tool_call
-from calfkit_client.client import connection_of
 from harness import eventually
-from harness.control import Hold, results_in
-
-
-@pytest.fixture
-def hold():
-    return Hold()
+from harness.control import results_in
 
 
 @pytest.fixture
@@ -49,19 +43,3 @@ def until():
         return await eventually(matches)
 
     return until
-
-
-@pytest.fixture
-def broker_of():
-    return lambda client: connection_of(client).broker.broker
-
-
-@pytest.fixture
-def skip(broker_of):
-    """Moves a mesh's clock on."""
-
-    def skip(client, seconds):
-        before = broker_of(client).now
-        broker_of(client).now = lambda: before() + seconds
-
-    return skip

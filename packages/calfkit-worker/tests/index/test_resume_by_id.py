@@ -15,11 +15,6 @@ def outage():
 
 
 @pytest.fixture
-def ran():
-    return []
-
-
-@pytest.fixture
 def shop(scripted, outage, ran):
     """Makes an agent that pays, ships and then answers 42, and its tools."""
 

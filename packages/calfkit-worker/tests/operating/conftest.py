@@ -5,7 +5,7 @@ from calfkit.testing import ScriptedModel, tool_call
 from calfkit_client.broker.transport import TopicPartition
 from calfkit_client.control.deadletters import read_dead_letters
 from calfkit_worker.testing.broker import MemoryBroker
-from harness.control import Hold, results_in
+from harness.control import results_in
 from harness.virtual_time import Link, virtual_now
 
 
@@ -23,11 +23,6 @@ def link(broker):
 def connect(broker):
     """Gives a client with a link of its own."""
     return lambda **options: Link(broker).client(**options)
-
-
-@pytest.fixture
-def hold():
-    return Hold()
 
 
 @pytest.fixture

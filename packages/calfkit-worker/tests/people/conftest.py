@@ -6,11 +6,6 @@ from harness.control import results_in
 
 
 @pytest.fixture
-def paid():
-    return []
-
-
-@pytest.fixture
 def refund(paid):
     @agent_tool
     async def refund(order: str, euros: int, notify: bool = True) -> str:

@@ -1,25 +1,7 @@
-from contextlib import asynccontextmanager
-
 import pytest
 
-from calfkit import Agent, Client, ProvisioningConfig, Worker, agent_tool
+from calfkit import Agent, agent_tool
 from calfkit.testing import ScriptedModel, tool_call
-from calfkit_worker.contract.node import node_of
-from calfkit_worker.runtime import host
-from calfkit_worker.testing.broker import MemoryBroker
-from calfkit_worker.testing.transport import MemoryTransport
-
-
-@pytest.fixture
-def broker():
-    return MemoryBroker()
-
-
-@pytest.fixture
-async def client(broker):
-    provisioning = ProvisioningConfig(enabled=True, num_partitions=1)
-    async with Client(MemoryTransport(broker), provisioning=provisioning) as client:
-        yield client
 
 
 @pytest.fixture
@@ -58,22 +40,3 @@ def desk(keys):
         return [Agent("desk", model_client=model, tools=[pay], **options), pay]
 
     return desk
-
-
-@pytest.fixture
-def doomed(broker, client, monkeypatch):
-    """Serves nodes until the block ends, and leaves their journals as a SIGKILL would."""
-
-    @asynccontextmanager
-    async def doomed(nodes, **options):
-        journals = {node_of(node).topics.journal for node in nodes}
-        with monkeypatch.context() as patch:
-            patch.setattr(host, "DRAIN_SECONDS", 0)
-            async with Worker(client, nodes, **options):
-                yield
-                ends = {p: log.end for p, log in broker.logs.items() if p.topic in journals}
-        for partition, end in ends.items():
-            log = broker.logs[partition]
-            log.records[:], log.end = [r for r in log.records if r.offset < end], end
-
-    return doomed

@@ -2,12 +2,6 @@ import pytest
 
 from calfkit import agent_tool
 from calfkit_worker.runtime.hosted_node import HostedNode
-from harness.control import Hold
-
-
-@pytest.fixture
-def hold():
-    return Hold()
 
 
 @pytest.fixture
