@@ -1,5 +1,6 @@
 """The README and the manual: their programs run, their commands exist and their links hold."""
 
+import json
 import re
 import shlex
 import subprocess
@@ -116,9 +117,15 @@ def test_commands_exist(page):
                     assert (ROOT / word.partition(":")[0]).exists()
 
 
+@pytest.mark.parametrize("page", pages_with("json"))
+def test_json_parses(page):
+    for block in blocks(page, "json"):
+        json.loads(block)
+
+
 def test_every_block_is_code_that_is_checked_or_else_a_picture():
     languages = {found[1] for page in PAGES for found in FENCE.finditer(page.read_text())}
-    assert languages <= {"python", "sh", "text", "mermaid", "dockerfile", "yaml"}
+    assert languages <= {"python", "sh", "text", "json", "mermaid", "dockerfile", "yaml"}
     for language in "dockerfile", "yaml":  # cli/test_probes.py runs these.
         assert [page.stem for page in PAGES for _ in blocks(page, language)] == ["deployment"]
 

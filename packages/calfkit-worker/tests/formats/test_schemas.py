@@ -34,7 +34,7 @@ def schema_of(name):
 def test_the_published_schema_is_current(name):
     published = json.loads((FOLDER / f"{name}.v1.json").read_text())
     Draft202012Validator.check_schema(published)
-    assert published == schema_of(name), "See the end of docs/formats.md."
+    assert published == schema_of(name), "See 'Writing the manual' in docs/contributing.md."
 
 
 if __name__ == "__main__":
