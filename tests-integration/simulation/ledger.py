@@ -63,8 +63,8 @@ class PlannedCall:
     sent_after_cancel: bool = False
     answered_at: float | None = None
     """When the first reply landed, if that was a success."""
-    was_heard: bool = False
-    """A success landed before the call's deadline, and before any fault."""
+    heard_in: int | None = None
+    """The attempt in which a success landed before the call's deadline, and before any fault."""
     results: list[str] = field(default_factory=list)
     """One for each time that it began to run."""
     wakes: dict[str, float] = field(default_factory=dict)
@@ -153,7 +153,7 @@ class Ledger:
         self.check(not late, "no late start", name)
         known = self.journals.has_told(host, (call.frame, call.attempt))
         self.check(not known, "repeat only what was in flight", f"{name} had finished")
-        self.check(not (call.attempt and call.was_heard), "resume only what failed", name)
+        self.check(call.heard_in in (None, call.attempt), "resume only what failed", name)
         call.fates_met.append(call.fate)
         call.results.append(f"{name} run {len(call.results)}")
         return call.results[-1]
@@ -352,7 +352,8 @@ class Ledger:
         self.seen["reply to an earlier attempt"] += bool(call and attempt < call.attempt)
         if call and is_first and "report" not in reply and attempt == call.attempt:
             call.answered_at = self._now()
-            call.was_heard = self._now() < (call.deadline or inf) - 1e-6
+            if self._now() < (call.deadline or inf) - 1e-6:
+                call.heard_in = attempt
             self.seen["reply after its timeout"] += (call.deadline or inf) < self._now()
             self.seen["reply after a cancel"] += bool(self.runs[call.run].cancel_landed)
 

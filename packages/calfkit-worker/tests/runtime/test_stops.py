@@ -118,6 +118,45 @@ async def test_calls_that_wait_in_the_journal_keep_their_order_through_a_kill(
     assert len(set(keys)) == len(keys) == 5
 
 
+async def test_a_call_cut_off_behind_an_unsent_fault_does_not_run_again(
+    broker, client, doomed, monkeypatch
+):
+    monkeypatch.setattr(buffer, "BUFFER_BYTES", 1)
+    hold, keys, may_reply, reply = Hold(), [], asyncio.Event(), Outbox.reply
+
+    @agent_tool(repeat_safe=False)
+    async def pay(ctx) -> str:
+        keys.append(ctx.idempotency_key)
+        return await hold("paid")
+
+    async def reply_late(*args, **options):
+        await may_reply.wait()
+        return await reply(*args, **options)
+
+    def written(text):
+        return sum(
+            text in (r.value or b"") for r in broker.logs["calf.journal.tool.pay", 0].records
+        )
+
+    agent = using(pay, calls=2)
+    agent.on_callee_error(lambda ctx, report: report.error_type)
+    async with Worker(client, [agent]):
+        handle = await client.agent("desk").start("Go.")
+        await eventually(lambda: broker.logs["tool.pay.input", 0].end == 2)
+        async with doomed([pay], max_workers=4):
+            await hold.reached()
+            await eventually(lambda: written(b'"queued"'))
+        monkeypatch.setattr(Outbox, "reply", reply_late)
+        async with doomed([pay], max_workers=4):
+            await hold.reached(2)
+        hold.release()
+        async with Worker(client, [pay], max_workers=4):
+            await eventually(lambda: written(FaultTypes.DELIVERY_INTERRUPTED.encode()) == 2)
+            may_reply.set()
+            assert await output_of(handle) == " ".join([FaultTypes.DELIVERY_INTERRUPTED] * 2)
+    assert len(keys) == 2
+
+
 async def test_the_log_names_a_tool_that_blocks_the_event_loop(client, monkeypatch, caplog):
     monkeypatch.setattr(quarantine, "_BLOCKED_AFTER", 0.1)
 

@@ -48,7 +48,9 @@ class Decider:
         if self._node.is_leaf and frame.steps and isinstance(message, CallMessage):
             return None  # A signal began its last try, and alone knows if a crash cut that off.
         stop = reason_to_stop(situation)
-        if not self._is_moved_by(message) and (stop is None or frame.cancelled_at):
+        # Only this input knows that it began, and the key's last holder may not have let go again.
+        was_cut_off = frame.is_queued and situation.may_have_run
+        if not (self._is_moved_by(message) or was_cut_off) and (stop is None or frame.cancelled_at):
             return None
         if not stop and frame.sleep and frame.sleep.then:  # No code runs, so nothing is refused.
             return (step := self.new_step()), step.finish(frame.sleep.then)
