@@ -22,6 +22,15 @@ class Row(NamedTuple):
 
 
 CHAT = "/api/agents/{name}/conversations/{id}"
+CARD = "/.well-known/agent-card.json"
+A2A_MESSAGE = {"messageId": "m", "role": "user", "parts": [{"kind": "text", "text": "x"}]}
+A2A_SEND = {"jsonrpc": "2.0", "id": 1, "method": "message/send", "params": {"message": A2A_MESSAGE}}
+AGUI_RUN = {
+    "threadId": "t",
+    "runId": "r",
+    "messages": [{"id": "m", "role": "user", "content": "x"}],
+}
+AGUI_ANSWER = {"interruptId": "made-up", "status": "cancelled"}
 ROWS = [
     Row("GET /openapi.json", 200, 200, 200, nobody=200),
     Row("GET /", 200, 200, 200, nobody=200),
@@ -51,6 +60,11 @@ ROWS = [
     Row(f"DELETE {CHAT}", 404, 204, 204, "/api/agents/labeller/conversations/c"),
     Row(f"DELETE {CHAT}", 403, 403, 204, "/api/agents/desk/conversations/c?in_mesh=1"),
     Row("POST /api/completions", 404, 404, 404, body={"token": "made-up"}),
+    Row("GET /a2a/{name}/.well-known/agent-card.json", 404, 200, 200, f"/a2a/labeller{CARD}"),
+    Row("POST /a2a/{name}", 404, 200, 200, "/a2a/labeller", A2A_SEND),
+    Row("POST /a2a/{name}/", 404, 200, 200, "/a2a/labeller/", A2A_SEND),
+    Row("POST /agui/{name}", 404, 200, 200, "/agui/labeller", AGUI_RUN),
+    Row("POST /agui/{name}", 403, 403, 200, "/agui/desk", AGUI_RUN | {"resume": [AGUI_ANSWER]}),
 ]
 
 

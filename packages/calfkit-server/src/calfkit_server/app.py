@@ -10,6 +10,8 @@ from calfkit_client.client import Client
 from calfkit_core.version import __version__
 from calfkit_server import console
 from calfkit_server.api import agents, approvals, completions, conversations, runs
+from calfkit_server.protocols.a2a import routes as a2a
+from calfkit_server.protocols.agui import routes as agui
 from calfkit_server.service.hub import Hubs
 from calfkit_server.web.guard import Authenticate, Guard
 from calfkit_server.web.replies import REFUSALS, answer_in_our_form
@@ -56,6 +58,8 @@ def create_app(
 
 def _add_routes(app: FastAPI) -> None:
     login = [Depends(HTTPBearer(auto_error=False))]  # It only describes what the guard checks.
+    app.include_router(a2a.router)
+    app.include_router(agui.router)
     # A run's id may have slashes, so the route that takes all the rest of a path goes last.
     for part in agents, approvals, completions, conversations, runs:
         app.include_router(part.router, prefix="/api", responses=REFUSALS, dependencies=login)

@@ -70,6 +70,14 @@ def refusal_of(error: BaseException) -> Refusal | None:
     return Refusal(503, "broker_unavailable", message, {"Retry-After": "2"})
 
 
+def refusal_for(error: Exception) -> Refusal:
+    """For where every error must be told. A fault of the server's own goes only to the log."""
+    if refusal := refusal_of(error):
+        return refusal
+    logger.error("A request failed.", exc_info=error)
+    return Refusal(500, "internal", "The server failed. Its log says why.")
+
+
 @contextmanager
 def checking_input() -> Iterator[None]:
     """Within this, the library's errors about a value are the caller's to fix."""

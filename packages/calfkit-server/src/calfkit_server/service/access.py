@@ -9,6 +9,8 @@ from calfkit_client.control.approvals import Approvals
 from calfkit_client.control.completions import complete
 from calfkit_client.control.directory import AgentInfo
 from calfkit_client.index.history import RunHistory
+from calfkit_client.index.run_info import RunStatus
+from calfkit_client.index.search import RunFilter
 from calfkit_client.runs.catalog import failed_run
 from calfkit_client.runs.gateway import Conversation
 from calfkit_client.runs.prompts import Prompt
@@ -21,7 +23,7 @@ from calfkit_core.formats.wire import ConversationRef, Decision
 from calfkit_core.ids import new_id
 from calfkit_server.callers import Caller, Scope
 from calfkit_server.errors import Refusal, checking_input, not_found
-from calfkit_server.limits import BROKER_PATIENCE, MAX_ID_CHARS
+from calfkit_server.limits import BROKER_PATIENCE, MAX_ID_CHARS, MAX_LISTED_RUNS
 from calfkit_server.service import starting
 from calfkit_server.service.approvals import AlreadySettled, Settled, view_of
 from calfkit_server.service.hub import Hub
@@ -101,10 +103,33 @@ class Access:
 
     async def run(self, id: str) -> Run:
         """Find one of the caller's runs. An operator's `id` may also be any correlation id."""
+        if found := await self.find(id):
+            return found
+        raise not_found("run", id)
+
+    async def find(self, id: str) -> Run | None:
         for run in self._meanings(id):
             if trail := await self._find(run):
                 return Run(self.hub, self.viewer, trail)
-        raise not_found("run", id)
+        return None
+
+    async def own_runs(
+        self,
+        agent: str,
+        conversation: str | None = None,
+        *,
+        status: RunStatus | None = None,
+        limit: int = MAX_LISTED_RUNS,
+    ) -> list[Run]:
+        """Give the newest that this caller started and a worker has begun, for `Run.standing`."""
+        turn_of = None if conversation is None else self._own("conversation", conversation)
+        with checking_input():
+            wanted = RunFilter(
+                agent=agent, conversation=turn_of, status=status, id_prefix=self.scope.prefix
+            )
+        await self.hub.approvals.sync()
+        found = filter(self.hub.was_called, await self.connection.index.find(wanted, limit))
+        return [Run(self.hub, self.viewer, Trail.of(history)) for history in found]
 
     async def ids_starting(self, prefix: str) -> list[tuple[str, float]]:
         """Give the caller's own ids that begin so, and when each was taken, the newest first."""

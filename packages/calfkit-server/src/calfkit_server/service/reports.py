@@ -186,7 +186,7 @@ async def _from_index(hub: Hub, trail: Trail, *, with_steps: bool) -> AsyncGener
         hub.spool.check_open()
         with suppress(*OUTAGES):
             history = await hub.history(trail.run, trail.agent)
-            rows = [row for frame in history.frames for row in _rows_of(frame)] if history else []
+            rows = [row for frame in history.frames for row in rows_of(frame)] if history else []
             if history and with_steps and len(rows) != rows_seen:
                 async with aclosing(_contents(hub, history)) as contents:
                     steps = await contents.events(rows)
@@ -204,9 +204,9 @@ def _is_cut_short(parts: list[ContentPart]) -> bool:
     return len(text := text_of(parts)) == MAX_EXCERPT_CHARS and text.endswith("…")
 
 
-def _rows_of(frame: FrameHistory) -> list[RunRow]:
+def rows_of(frame: FrameHistory) -> list[RunRow]:
     callees = (callee for call in frame.calls.values() for callee in call.frames)
-    return [*frame.rows, *(row for callee in callees for row in _rows_of(callee))]
+    return [*frame.rows, *(row for callee in callees for row in rows_of(callee))]
 
 
 def _contents(hub: Hub, history: RunHistory) -> Contents:

@@ -20,6 +20,7 @@ from calfkit_server.service.reports import (
     reply_of,
     reply_so_far,
     reports,
+    rows_of,
 )
 from calfkit_server.service.telling import Teller, ending_of
 from calfkit_server.service.views import Approval, RunState, RunSummary, Viewer
@@ -83,9 +84,20 @@ class Run:
         if reply:
             return self.ended(ending_of(reply, self._viewer))
         await hub.approvals.sync()
+        return self.standing()
+
+    def standing(self) -> RunState:
+        """Give the state with no answer, and with the approvals that have been heard of."""
         if (approvals := self._approvals()) is None:
             return self.accepted()
         return self.accepted().model_copy(update={"status": "waiting", "approvals": approvals})
+
+    def has_asked_only(self, approval: Approval) -> bool:
+        """Whether it is sure to have had no other. The index has none of a coding agent's."""
+        if self._trail.history is None or not approval.is_editable:
+            return False
+        rows = (row for frame in self._trail.history.frames for row in rows_of(frame))
+        return {id for row in rows for id in (row.parked or {}).values()} <= {approval.id}
 
     async def result(self) -> Ending:
         """Wait for the run to end, for however long it takes."""

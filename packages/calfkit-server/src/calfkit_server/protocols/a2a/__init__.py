@@ -1,0 +1,1 @@
+"""A2A, which other frameworks' agents speak. Only `routes` may be imported without its SDK."""

@@ -1,0 +1,48 @@
+"""A page of a caller's tasks."""
+
+from a2a.types import ListTasksRequest, ListTasksResponse
+from a2a.utils.constants import DEFAULT_LIST_TASKS_PAGE_SIZE
+from a2a.utils.errors import InvalidParamsError
+from a2a.utils.task import (
+    ListTasksCursor,
+    decode_list_tasks_cursor,
+    encode_list_tasks_cursor,
+    validate_page_size,
+)
+
+from calfkit_server.protocols.a2a.tasks import changed_at, task_of, task_state
+from calfkit_server.service.access import Access
+from calfkit_server.service.views import RunState
+
+
+async def page_of(access: Access, agent: str, asked: ListTasksRequest) -> ListTasksResponse:
+    """The index has runs by their start, and A2A wants them by their last change."""
+    size = asked.page_size if asked.HasField("page_size") else DEFAULT_LIST_TASKS_PAGE_SIZE
+    validate_page_size(size)
+    after = decode_list_tasks_cursor(asked.page_token) if asked.page_token else None
+    if asked.page_token and after is None:
+        raise InvalidParamsError("This is no pageToken. Use one that a page gave.")
+    runs = await access.own_runs(agent, asked.context_id or None)
+    states = {run: state for run in runs if _matches(state := run.standing(), asked)}
+    places = {run: _place_of(state) for run, state in states.items()}
+    rest = [run for run in states if not after or places[run].sort_key() < after.sort_key()]
+    page = sorted(rest, key=lambda run: places[run].sort_key(), reverse=True)[:size]
+    return ListTasksResponse(
+        tasks=[task_of(await r.state() if asked.include_artifacts else states[r]) for r in page],
+        next_page_token=encode_list_tasks_cursor(places[page[-1]]) if len(rest) > size else "",
+        page_size=size,
+        total_size=len(states),
+    )
+
+
+def _matches(state: RunState, asked: ListTasksRequest) -> bool:
+    is_recent = _nanoseconds(state) >= asked.status_timestamp_after.ToNanoseconds()
+    return is_recent and (not asked.status or asked.status == task_state(state))
+
+
+def _place_of(state: RunState) -> ListTasksCursor:
+    return ListTasksCursor(_nanoseconds(state), state.correlation_id)
+
+
+def _nanoseconds(state: RunState) -> int:
+    return round(changed_at(state).timestamp() * 1_000_000) * 1000

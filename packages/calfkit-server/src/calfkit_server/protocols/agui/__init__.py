@@ -1,0 +1,1 @@
+"""AG-UI, which chat interfaces speak."""
