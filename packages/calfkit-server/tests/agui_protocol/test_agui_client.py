@@ -3,6 +3,8 @@
 import asyncio
 import base64
 import json
+import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -12,7 +14,7 @@ from calfkit import Agent, Interactive, Messaging, agent_tool
 from calfkit.models import FilePart
 from calfkit.testing import MemoryMesh, ScriptedModel, tool_call
 from harness import eventually, unique
-from harness.npm import node_modules
+from harness.npm import ROOT, node_modules
 from harness.served import Server
 
 PNG = base64.b64encode(b"\x89PNG\r\n\x1a\n" + bytes(range(256))).decode()
@@ -199,3 +201,14 @@ async def test_files_go_both_ways(node):
         kept = (await server["ada"].get("/api/agents/desk/conversations/thread")).json()
     assert kept["messages"][0]["files"] == ["image/png"]
     assert [e["value"]["data"] for e in chat.events if e.get("name") == "calfkit.file"] == [PNG]
+
+
+async def test_the_manuals_program_runs(node, served, shop):
+    page = (ROOT / "docs/server-agui.md").read_text()
+    program = "".join(re.findall(r"^```js\n(.*?)^```$", page, re.MULTILINE | re.DOTALL))
+    command = ["node", "--input-type=module", "--eval"]
+    command.append(program.replace("http://127.0.0.1:8000", served.url))
+    env = os.environ | {"CALFKIT_SERVER_TOKEN": "olga"}
+    printed = await asyncio.to_thread(subprocess.check_output, command, cwd=ROOT, env=env)
+    assert printed.splitlines() == [b"It is done."] * 2
+    assert shop.calls == [("track", {}), ("refund", 40)]

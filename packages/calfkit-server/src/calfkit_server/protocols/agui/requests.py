@@ -1,5 +1,6 @@
 """Reads what an AG-UI client asks for, and refuses what a run could not honour."""
 
+from collections.abc import Sequence
 from itertools import takewhile
 
 from ag_ui import core
@@ -33,7 +34,7 @@ def check_resume_alone(asked: core.RunAgentInput) -> None:
         raise Refusal(422, "unsupported", message)
 
 
-def split(asked: core.RunAgentInput) -> tuple[list[core.Message], list[core.UserMessage]]:
+def split(asked: core.RunAgentInput) -> tuple[Sequence[core.Message], list[core.UserMessage]]:
     """Give what has been said in the thread, and then what the user has said since."""
     said = [each for each in asked.messages if each.role in ("user", "assistant", "tool")]
     latest = takewhile(lambda each: each.role == "user", reversed(said))
