@@ -125,9 +125,11 @@ def test_json_parses(page):
 
 def test_every_block_is_code_that_is_checked_or_else_a_picture():
     languages = {found[1] for page in PAGES for found in FENCE.finditer(page.read_text())}
-    assert languages <= {"python", "sh", "text", "json", "mermaid", "dockerfile", "yaml"}
+    assert languages <= {"python", "sh", "text", "json", "js", "mermaid", "dockerfile", "yaml"}
     for language in "dockerfile", "yaml":  # cli/test_probes.py runs these.
         assert [page.stem for page in PAGES for _ in blocks(page, language)] == ["deployment"]
+    # The server's test_agui_client.py runs these.
+    assert {page.stem for page in PAGES if blocks(page, "js")} == {"server-agui"}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
