@@ -8,7 +8,6 @@ from typing import Any
 
 _DISTRIBUTIONS = {
     "a2a": "calfkit[a2a]",
-    "a2a": "calfkit[a2a]",
     "acp": "calfkit[acp]",
     "calfkit_client": "calfkit-client",
     "calfkit_mcp": "calfkit-mcp",
