@@ -2,6 +2,8 @@
 
 import sqlite3
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 _PAGE_CACHE_KIB = 1024
 
@@ -18,6 +20,17 @@ def open_scratch() -> sqlite3.Connection:
     scratch.executescript(f"PRAGMA journal_mode = OFF; PRAGMA cache_size = -{_PAGE_CACHE_KIB}")
     scratch.execute("PRAGMA secure_delete = ON")
     return scratch
+
+
+@contextmanager
+def at_once(scratch: sqlite3.Connection) -> Iterator[None]:
+    """Spare each of many writes a commit of its own. With no journal, nothing is ever undone."""
+    scratch.execute("SAVEPOINT at_once")
+    try:
+        yield
+    finally:
+        if scratch.in_transaction:  # A full disk ends it.
+            scratch.execute("RELEASE at_once")
 
 
 def scrub(scratch: sqlite3.Connection) -> None:

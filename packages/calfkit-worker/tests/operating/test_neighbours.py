@@ -35,6 +35,18 @@ async def test_worker_holds_no_request_of_anothers_agent_and_leaves_its_decision
 
 
 @in_virtual_time
+async def test_worker_holds_no_decoded_request_of_its_own_agent(own_heap, connect, agent, refund):
+    other = agent("other", tools=[refund], permission=Interactive())
+    async with Worker(connect(), [other, refund]):
+        async with connect() as caller:
+            await caller.agent("other").send("Refund")
+            await pending(caller)
+        del caller
+        await asyncio.sleep(300)
+        assert requests_in_memory() == 0
+
+
+@in_virtual_time
 async def test_step_events_that_cannot_be_sent_do_not_pile_up(link, connect, monkeypatch):
     send, waiting = link.send, []
 

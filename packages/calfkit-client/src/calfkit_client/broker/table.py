@@ -36,7 +36,8 @@ class Table(Generic[RowT]):
         self.rows: dict[str, RowT] = {}
         self.listeners: list[Callable[[str, RowT | None], None]] = []
         self.wipe_listeners: list[Callable[[dict[str, RowT]], None]] = []
-        self._keys: dict[str, None] = {}
+        self.keys: dict[str, None] = {}
+        """Of every row, even one that cannot be read or that a listener has taken out of `rows`."""
         self._transport = transport
         self._row_type = row_type
         self._tuning = tuning or KTableReaderTuning()
@@ -82,14 +83,14 @@ class Table(Generic[RowT]):
 
     def _receive(self, key: str, value: bytes | None) -> None:
         if value is None:
-            self._keys.pop(key, None)
+            self.keys.pop(key, None)
         else:
-            self._keys[key] = None
+            self.keys[key] = None
         self._apply(key, value)
 
     def _wipe(self) -> None:
         lost = dict(self.rows)
-        for key in list(self._keys):
+        for key in list(self.keys):
             self._receive(key, None)
         for listener in list(self.wipe_listeners):
             listener(lost)

@@ -60,7 +60,7 @@ class ApprovalTable(Table[ApprovalRow | DecisionRow]):
 
         def watch(seen: str, row: ApprovalRow | DecisionRow | None) -> None:
             if seen == key and row is not None:
-                won.append(approval_id in self.rows and self.decision_keys[approval_id][0] == key)
+                won.append(approval_id in self.keys and self.decision_keys[approval_id][0] == key)
 
         self.listeners.append(watch)
         try:

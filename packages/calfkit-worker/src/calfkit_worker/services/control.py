@@ -37,7 +37,8 @@ class RunControl:
         self._refreshing = asyncio.Lock()
         self._problems = problems
         self._names = ""
-        self._others_requests: set[str] = set()
+        self.requests: dict[tuple[str, int | None], set[str]] = {}
+        """The ids that are listed for this worker's nodes, by return topic and partition."""
         self._tasks = Tasks(self._report)
 
     async def open(self, nodes: Collection[Node]) -> None:
@@ -46,7 +47,7 @@ class RunControl:
         if any(node.converses for node in nodes):
             tables.append(self.approvals)
         own = {node.topics.returns for node in nodes}
-        self.approvals.listeners.append(partial(self._keep_only_own, own))
+        self.approvals.listeners.append(partial(self._keep_only_id, own))
         reads = [table.sync() for table in tables]
         if any(node.may_defer for node in nodes):
             tables.append(self._token_keys)
@@ -112,13 +113,15 @@ class RunControl:
         except REFUSED as error:
             self._why_no_key = str(error)
 
-    def _keep_only_own(self, own: set[str], key: str, row: object) -> None:
-        """Of a request that another worker's node waits for, keep the id and not the arguments."""
-        if isinstance(row, ApprovalRow) and row.waiter.topic not in own:
+    def _keep_only_id(self, own: set[str], key: str, row: object) -> None:
+        """A worker needs no more of a request, since the frame that waits has the rest."""
+        if isinstance(row, ApprovalRow):
             del self.approvals.rows[key]
-            self._others_requests.add(key)
-        else:
-            self._others_requests.discard(key)
+            if row.waiter.topic in own:
+                self.requests.setdefault((row.waiter.topic, row.waiter.partition), set()).add(key)
+        elif row is None:
+            for ids in self.requests.values():
+                ids.discard(key)
 
     def _report(self, error: BaseException) -> None:
         sentence = f"The worker of {self._names} cannot write to a table. {cause_of(error)}"
@@ -146,7 +149,6 @@ class RunControl:
             for run, row in list(self.cancellations.rows.items()):
                 if row.at + CANCEL_MEMORY < self._transport.now():
                     self.forget_cancel(run)
-            unasked = self.approvals.decision_keys.keys() - self.approvals.rows
-            earlier, orphans = orphans, unasked - self._others_requests
+            earlier, orphans = orphans, self.approvals.decision_keys.keys() - self.approvals.keys
             for approval_id in sorted(earlier & orphans):
                 self._tasks.start(self._forget_decisions(approval_id))

@@ -77,12 +77,10 @@ class FencedLog:
 
         def see(record: Record) -> None:
             key = record.key or b""
-            if record.value is None:
-                found.remove(key)
-            elif key != claim[0][0]:
+            if key != claim[0][0]:
                 if self._expected:
                     _yield_to_claim(record)
-                found.add(key, record.value)
+                found.put(key, record.value)
 
         # Until a claim directly follows what was read, compaction may have moved a value past it.
         while (offset := (await self._write(claim))[0]) != self._expected:
@@ -94,7 +92,7 @@ class FencedLog:
 
     def _take_over(self, found: Chunks) -> Iterator[tuple[Keys, bytes]]:
         counts = _rule_of_newest_seal(found, self._epoch)
-        last = {name.epoch: (name.append, name.place) for name in found.names() if counts(name)}
+        last = {name.epoch: (name.append, name.place) for name in found.last_names(counts)}
         self._taken_over = last
         self.add(Seal(last=last).encode())
         return found.drain(counts, self.supersede)
@@ -199,8 +197,7 @@ def _yield_to_claim(record: Record) -> None:
 
 def _rule_of_newest_seal(found: Chunks, epoch: int) -> Callable[[Name], bool]:
     """Count what the newest owner before this epoch took over or wrote, less the seals."""
-    seals = (name for name in found.names() if name.is_seal and name.epoch < epoch)
-    newest = max(seals, default=None)
+    newest = max((name for name in found.seals() if name.epoch < epoch), default=None)
     if newest is None:
         return lambda name: False
     last = decode(*found.value(newest), Seal).last

@@ -25,12 +25,22 @@ _SCHEMA = """
 CREATE TABLE entries (frame, step, keys, value);
 CREATE UNIQUE INDEX entries_by_frame ON entries (frame, step);
 CREATE TABLE frames (id PRIMARY KEY, run, unsent, due, retry) WITHOUT ROWID;
-CREATE INDEX frames_by_retry ON frames (retry) WHERE retry IS NOT NULL;
-CREATE INDEX frames_by_run ON frames (run);
-CREATE INDEX frames_by_due ON frames (due) WHERE due IS NOT NULL;
 CREATE TABLE waits (frame, kind, name, since, PRIMARY KEY (frame, kind, name)) WITHOUT ROWID;
-CREATE INDEX waits_by_kind ON waits (kind, name, since);
 """
+_INDEXES = (
+    "frames_by_retry ON frames (retry) WHERE retry IS NOT NULL",
+    "frames_by_run ON frames (run)",
+    "frames_by_due ON frames (due) WHERE due IS NOT NULL",
+    "waits_by_kind ON waits (kind, name, since)",
+)
+"""They are built after a restore, which is much quicker than keeping them up through it."""
+_ADD_FRAME = "INSERT INTO frames (run, unsent, due, retry, id) VALUES (?, ?, ?, ?, ?)"
+_ADD_WAIT = "INSERT INTO waits VALUES (?, ?, ?, ?)"
+_ADD_ENTRY = (
+    "INSERT INTO entries VALUES (?, ?, ?, {}) ON CONFLICT (frame, step) "
+    "DO UPDATE SET keys = keys || ' ' || excluded.keys, value = excluded.value"
+)
+_ADD_SMALL_ENTRY, _ADD_LARGE_ENTRY = _ADD_ENTRY.format("?"), _ADD_ENTRY.format("zeroblob(?)")
 
 
 class OpenFrames:
@@ -72,14 +82,11 @@ class OpenFrames:
         return replay(self._node, (value or self._value_in(row) for row, value in rows))
 
     def add_entry(self, frame_id: str, step: int, keys: Keys, value: bytes) -> None:
-        is_large = len(value) > _BOUND_BYTES
-        self._db.execute(
-            f"INSERT INTO entries VALUES (?, ?, ?, {'zeroblob(?)' if is_large else '?'}) "
-            "ON CONFLICT (frame, step) "
-            "DO UPDATE SET keys = keys || ' ' || excluded.keys, value = excluded.value",
-            [frame_id, step, b" ".join(keys).decode(), len(value) if is_large else value],
-        )
-        if is_large:
+        held_in = b" ".join(keys).decode()
+        if len(value) <= _BOUND_BYTES:
+            self._db.execute(_ADD_SMALL_ENTRY, (frame_id, step, held_in, value))
+        else:
+            self._db.execute(_ADD_LARGE_ENTRY, (frame_id, step, held_in, len(value)))
             query = "SELECT rowid FROM entries WHERE frame = ? AND step = ?"
             with self._db.blobopen(
                 "entries", "value", *self._column(query, frame_id, step)
@@ -93,18 +100,25 @@ class OpenFrames:
 
     def put(self, frame: Frame, grown_by: int = 0) -> None:
         """Index a frame that has changed."""
-        frame_id, run = frame.call.frame_id, frame.call.correlation_id
-        timers = timers_of(frame)
-        due = min((timer.at for timer in timers if not timer.is_retry), default=None)
-        retry = min((timer.at for timer in timers if timer.is_retry), default=None)
-        row = run, bool(frame.unsent), due, retry, frame_id
         update = "UPDATE frames SET run = ?, unsent = ?, due = ?, retry = ? WHERE id = ?"
-        if not self._db.execute(update, row).rowcount:
-            insert = "INSERT INTO frames (run, unsent, due, retry, id) VALUES (?, ?, ?, ?, ?)"
-            self._db.execute(insert, row)
-            self._count += 1
-        self._set_waits(frame_id, frame.waits())
+        if self._db.execute(update, _row_of(frame)).rowcount:
+            self._set_waits(frame.call.frame_id, frame.waits())
+        else:
+            self.add(frame)
         self._keep_decoded(frame, grown_by)
+
+    def add(self, frame: Frame) -> None:
+        """Index a frame for the first time."""
+        waits, frame_id, now = frame.waits(), frame.call.frame_id, self._now()
+        self._db.execute(_ADD_FRAME, _row_of(frame))
+        self._db.executemany(_ADD_WAIT, [(frame_id, str(kind), name, now) for kind, name in waits])
+        self._count += 1
+        for kind in {kind for kind, _ in waits}:
+            self.waiting[kind] += 1
+
+    def build_indexes(self) -> None:
+        for index in _INDEXES:
+            self._db.execute(f"CREATE INDEX {index}")
 
     def mark_sent(self, frame: Frame) -> None:
         frame.unsent = None
@@ -141,6 +155,10 @@ class OpenFrames:
         )
         return self._db.execute(query, [kind, name, before, not_before]).fetchall()
 
+    def all_awaited(self, kind: Wait) -> set[str]:
+        """Like `awaited`, but quicker where each name has few frames."""
+        return {row[0] for row in self._db.execute("SELECT name FROM waits WHERE kind = ?", [kind])}
+
     def kept_runs(self) -> list[str]:
         query = "SELECT DISTINCT run FROM waits JOIN frames ON id = frame WHERE kind = ?"
         return self._column(query, Wait.RESUME)
@@ -176,9 +194,7 @@ class OpenFrames:
             delete = "DELETE FROM waits WHERE frame = ? AND kind = ? AND name = ?"
             self._db.execute(delete, [frame_id, *wait])
         for wait in waits - before:
-            self._db.execute(
-                "INSERT INTO waits VALUES (?, ?, ?, ?)", [frame_id, *wait, self._now()]
-            )
+            self._db.execute(_ADD_WAIT, [frame_id, *wait, self._now()])
         self.waiting.subtract({kind for kind, _ in before})
         self.waiting.update({kind for kind, _ in waits})
 
@@ -202,3 +218,13 @@ class OpenFrames:
 
     def _column(self, query: str, *parameters: object) -> list[Any]:
         return [row[0] for row in self._db.execute(query, parameters)]
+
+
+def _row_of(frame: Frame) -> tuple[str, int, float | None, float | None, str]:
+    due = retry = None
+    for timer in timers_of(frame):
+        if timer.is_retry:
+            retry = timer.at
+        elif due is None or timer.at < due:
+            due = timer.at
+    return frame.call.correlation_id, int(bool(frame.unsent)), due, retry, frame.call.frame_id

@@ -1,7 +1,7 @@
 """The frames and offsets of one partition: in its log, and in a local copy that can be searched."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from typing import Annotated, TypeAlias
@@ -11,7 +11,7 @@ from pydantic import Field
 from calfkit_core.exceptions import TopicConfigError
 from calfkit_core.ids import new_id
 from calfkit_core.limits import MAX_MESSAGE_DEPTH
-from calfkit_core.scratch import open_scratch, scrub
+from calfkit_core.scratch import at_once, open_scratch, scrub
 from calfkit_worker.contract.node import Node
 from calfkit_worker.engine import turns
 from calfkit_worker.engine.entries import (
@@ -40,6 +40,8 @@ _GARBAGE_DELAY = 1.0
 _PROGRESS_DELAY = 0.25
 _ROLL_DELAY = 15 * 60.0
 """Kafka compacts no open segment, and closes one only as it is written to."""
+_BETWEEN_PAUSES = 200
+"""Heartbeats must go on through a long restore."""
 _MAX_ENTRY_DEPTH = MAX_MESSAGE_DEPTH + 10
 """An entry wraps what a message held, and the messages that it calls for wrap that again."""
 
@@ -96,7 +98,9 @@ class Journal:
         find_forgotten: Callable[[], Awaitable[Forgotten | None]] | None = None,
     ) -> None:
         """The two functions are asked only if the log has nothing of an earlier owner."""
-        progress = await self._read_log(group)
+        values = await self._log.claim(group, self._scratch)
+        with at_once(self._scratch):
+            progress = await self._take_in(values)
         if progress:
             self.forgotten = progress.forgotten
         elif find_forgotten:
@@ -108,17 +112,14 @@ class Journal:
         for topic in SOURCE_TOPICS:
             position = getattr(progress, topic, None) or Position(next=await first_offset(topic))
             self.offsets[topic] = OffsetTracker(position)
-        for count, (frame_id, is_whole) in enumerate(self.frames.with_entries(), 1):
-            if is_whole and not self._has_closed(frame_id):
-                self._reopen(frame_id)
-            else:
-                self._log.supersede(self.frames.remove(frame_id))  # What is left of a closed one.
-            await _breathe(count)
+        with at_once(self._scratch):
+            await self._reopen_all()
+        self.frames.build_indexes()
         await self._append()
 
-    async def _read_log(self, group: str) -> Progress | None:
+    async def _take_in(self, values: Iterable[tuple[Keys, bytes]]) -> Progress | None:
         progress = None
-        for count, (keys, value) in enumerate(await self._log.claim(group, self._scratch), 1):
+        for count, (keys, value) in enumerate(values, 1):
             match _head_of(keys, value):
                 case EntryHead() as entry:
                     self.frames.add_entry(entry.frame_id, entry.step, keys, value)
@@ -132,8 +133,18 @@ class Journal:
                     self._progress_keys += keys
                     if found.serial > self._serial:
                         progress, self._serial = found, found.serial
-            await _breathe(count)
+            if count % _BETWEEN_PAUSES == 0:
+                await asyncio.sleep(0)
         return progress
+
+    async def _reopen_all(self) -> None:
+        for count, (frame_id, is_whole) in enumerate(self.frames.with_entries(), 1):
+            if is_whole and not self._has_closed(frame_id):
+                self._reopen(frame_id)
+            else:
+                self._log.supersede(self.frames.remove(frame_id))  # What is left of a closed one.
+            if count % _BETWEEN_PAUSES == 0:
+                await asyncio.sleep(0)
 
     def _has_closed(self, frame_id: str) -> bool:
         """A leaf's call opens a frame again for each resume, under the same id."""
@@ -150,7 +161,7 @@ class Journal:
         comes_again = not self.offsets[topic].is_finished(offset)
         if not (comes_again or (frame.has_ended and not frame.kept_until)):
             frame.unsent = None
-        self.frames.put(frame)
+        self.frames.add(frame)
         if frame.unsent and not comes_again:
             self.frames.set_due(frame_id, "due", self._now())
         # The next record of a key waits until the ending of the last is out, even if it is a fault.
@@ -314,8 +325,3 @@ def _head_of(keys: Keys, value: bytes) -> _AnyHead:
         except ValueError:
             raise refusal from None
     return head
-
-
-async def _breathe(count: int) -> None:
-    if count % 200 == 0:
-        await asyncio.sleep(0)  # Heartbeats must go on through a long restore.

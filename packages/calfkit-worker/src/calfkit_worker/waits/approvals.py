@@ -9,9 +9,11 @@ from calfkit_core.formats.rows import ApprovalRow, DecisionRow
 from calfkit_worker.engine.outputs import approval_row
 from calfkit_worker.engine.states import Wait
 from calfkit_worker.services.control import RunControl
+from calfkit_worker.tasks import all_of
 from calfkit_worker.waits.waker import Waker
 
 _TOO_LATE = Deny("Nobody approved it in time.")
+_LISTED_AT_ONCE = 200
 
 
 class Approvals:
@@ -21,12 +23,13 @@ class Approvals:
         self._control = control
         self._table = control.approvals
         self._retry = retry
-        self._asking: dict[str, asyncio.Event] = {}
+        self._place = waker.node.topics.returns, waker.partition
+        self._asking: dict[str, tuple[ApprovalRow, asyncio.Event]] = {}
 
     async def ask(self, row: ApprovalRow, on_listed: Callable[[], None]) -> Allow | Deny:
         """List a request and wait for its decision, for a step that cannot be parked."""
-        approval_id = row.request.id
-        decided = self._asking[approval_id] = asyncio.Event()
+        approval_id, decided = row.request.id, asyncio.Event()
+        self._asking[approval_id] = row, decided
         try:
             await self._control.put(self._table, approval_id, row)
             on_listed()
@@ -50,19 +53,26 @@ class Approvals:
 
     def on_row(self, key: str, row: ApprovalRow | DecisionRow | None) -> None:
         if isinstance(row, ApprovalRow):
-            self._withdraw_if_unwanted(row)
+            if (row.waiter.topic, row.waiter.partition) == self._place:
+                self._withdraw_if_unwanted(key)
         elif isinstance(row, DecisionRow) and row.approval_id in self._asking:
-            self._asking[row.approval_id].set()
+            self._asking[row.approval_id][1].set()
         elif isinstance(row, DecisionRow):
             self._pass_on_decision(row.approval_id)
 
     def sweep(self) -> None:
-        for row in self._table.requests():
-            self._withdraw_if_unwanted(row)
-        for approval_id in self._frames.awaited(Wait.PERSON):
+        awaited = self._frames.all_awaited(Wait.PERSON)
+        listed = self._control.requests.get(self._place, set())
+        for approval_id in sorted(listed - awaited):
+            self._withdraw_if_unwanted(approval_id)
+        for approval_id in sorted(awaited & self._table.decision_keys.keys()):
             self._pass_on_decision(approval_id)
-            if approval_id not in self._table.rows:
-                self._list_again(approval_id)
+        if unlisted := awaited - listed:
+            self._waker.tasks.start(self._list_again(sorted(unlisted)))
+
+    def on_wipe(self, lost: object) -> None:
+        self._waker.tasks.start(self._list_again(list(self._asking)))
+        self.sweep()
 
     async def _deny_as_late(self, approval_id: str) -> None:
         # As a decision like any other, so that everyone agrees whether a person was first.
@@ -75,22 +85,26 @@ class Approvals:
                     run, frame_id, v=decision.version, approval_id=approval_id, decision=decision
                 )
 
-    def _list_again(self, approval_id: str) -> None:
-        waker = self._waker
+    async def _list_again(self, approval_ids: list[str]) -> None:
+        for start in range(0, len(approval_ids), _LISTED_AT_ONCE):
+            await all_of([self._list(i) for i in approval_ids[start : start + _LISTED_AT_ONCE]])
+
+    async def _list(self, approval_id: str) -> None:
+        if row := self._request(approval_id):
+            await self._control.put(self._table, approval_id, row)
+
+    def _request(self, approval_id: str) -> ApprovalRow | None:
+        if approval_id in self._asking:
+            return self._asking[approval_id][0]
         for _, frame_id in self._frames.waiting_for(Wait.PERSON, approval_id):
             if (frame := self._frames.get(frame_id)) and not frame.unsent:
                 call_id = frame.approvals()[approval_id]
-                row = approval_row(waker.node, waker.partition, frame, call_id)
-                waker.tasks.start(self._control.put(self._table, approval_id, row))
+                return approval_row(self._waker.node, self._waker.partition, frame, call_id)
+        return None
 
-    def _withdraw_if_unwanted(self, row: ApprovalRow) -> None:
-        waker, approval_id = self._waker, row.request.id
-        if (
-            (row.waiter.topic, row.waiter.partition) == (waker.node.topics.returns, waker.partition)
-            and approval_id not in self._asking
-            and not self._frames.waiting_for(Wait.PERSON, approval_id)
-        ):
-            waker.tasks.start(self._withdraw(approval_id))
+    def _withdraw_if_unwanted(self, approval_id: str) -> None:
+        if not (approval_id in self._asking or self._frames.waiting_for(Wait.PERSON, approval_id)):
+            self._waker.tasks.start(self._withdraw(approval_id))
 
     async def _withdraw(self, approval_id: str) -> None:
         await self._waker.journal.flush()  # A stale owner would take its successor's for unwanted.

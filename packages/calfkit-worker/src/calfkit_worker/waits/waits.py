@@ -48,6 +48,7 @@ class Waits:
         waker = self._waker
         self._tables.cancellations.listeners.append(self.cancels.on_row)
         self._tables.approvals.listeners.append(self.approvals.on_row)
+        self._tables.approvals.wipe_listeners.append(self.approvals.on_wipe)
         # Their inputs are to come again, but retention may have removed them.
         waker.journal.frames.set_unsent_due(waker.now() + control.SWEEP_INTERVAL)
         waker.tasks.start(self.timers.run())
@@ -61,6 +62,7 @@ class Waits:
     def close(self) -> None:
         self._tables.cancellations.listeners.remove(self.cancels.on_row)
         self._tables.approvals.listeners.remove(self.approvals.on_row)
+        self._tables.approvals.wipe_listeners.remove(self.approvals.on_wipe)
 
     def after_input(self, frame: Frame, written_at: float) -> None:
         """Act on what an input has made of a frame."""
