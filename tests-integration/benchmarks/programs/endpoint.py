@@ -1,7 +1,8 @@
 """An OpenAI endpoint that costs almost nothing, so that it leaves the cores to what is measured.
 
 The prompt is its script: `rounds=1` tool calls come before the answer, each turn takes `delay=0`
-seconds, and a streamed answer is `tokens=1` clock readings, `gap=0` seconds apart.
+seconds, and a streamed answer is `tokens=1` clock readings, `gap=0` seconds apart. With `flaky=1`,
+each request is refused the first time.
 """
 
 import asyncio
@@ -12,8 +13,9 @@ import time
 from contextlib import suppress
 
 HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: %b\r\n%b\r\n\r\n"
+BUSY = b"HTTP/1.1 503 Busy\r\ncontent-length: 0\r\n\r\n"
 USAGE = {"prompt_tokens": 10, "completion_tokens": 5, "total_tokens": 15}
-waiting = most_waiting = 0
+refused = set()
 
 
 def setting(body, name, default):
@@ -54,13 +56,11 @@ async def stream(body, writer):
     writer.write(b"0\r\n\r\n")
 
 
-async def wait(seconds):
-    global waiting, most_waiting
-    waiting += 1
-    if waiting > most_waiting:
-        print("in flight", most_waiting := waiting)
-    await asyncio.sleep(seconds)
-    waiting -= 1
+def is_refused(body):
+    if not setting(body, b"flaky", 0):
+        return False
+    refused.symmetric_difference_update([body])
+    return body in refused
 
 
 async def serve(reader, writer):
@@ -69,8 +69,12 @@ async def serve(reader, writer):
             head = await reader.readuntil(b"\r\n\r\n")
             body = await reader.readexactly(int(re.search(rb"(?i)content-length: (\d+)", head)[1]))
             if delay := setting(body, b"delay", 0):
-                await wait(delay)
-            if b'"stream":true' in body:
+                print("Asked at", time.monotonic())
+                await asyncio.sleep(delay)
+            if is_refused(body):
+                print("Refused.")
+                writer.write(BUSY)
+            elif b'"stream":true' in body:
                 await stream(body, writer)
             else:
                 data = answer(body)

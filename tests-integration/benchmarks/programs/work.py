@@ -1,5 +1,8 @@
 """The model and the tool that every contender uses."""
 
+import asyncio
+import time
+
 from pydantic_ai.messages import ModelResponse, TextPart, ToolCallPart
 from pydantic_ai.models import Model
 from pydantic_ai.models.openai import OpenAIChatModel
@@ -25,7 +28,7 @@ async def fetch_tomorrow(size: int) -> Sleep:
 
 
 class FreeModel(Model):
-    """Follows the endpoint's `rounds=` and `size=` without building a request."""
+    """Follows the endpoint's `rounds=`, `size=` and `delay=` without building a request."""
 
     model_name = "free"
     system = "free"
@@ -35,6 +38,9 @@ class FreeModel(Model):
 
     async def request(self, messages, model_settings, model_request_parameters):
         script = dict(word.split("=") for word in messages[0].parts[-1].content.split())
+        if delay := float(script.get("delay", 0)):
+            print("Asked at", time.monotonic())
+            await asyncio.sleep(delay)
         if len(messages) // 2 >= int(script.get("rounds", 1)):
             return ModelResponse([TextPart("Done.")])
         tool = model_request_parameters.function_tools[0].name

@@ -1,0 +1,25 @@
+"""The server, with one login. Its argument is a JSON object."""
+
+import asyncio
+import json
+import sys
+
+import uvicorn
+
+from calfkit import Client
+from calfkit.server import Caller, create_app
+
+
+async def authenticate(request):
+    return Caller("bench")
+
+
+async def main(address, namespace, port):
+    async with Client.connect(address, namespace=namespace) as client:
+        app = create_app(client, authenticate=authenticate)
+        config = uvicorn.Config(app, "127.0.0.1", port, access_log=False, timeout_keep_alive=120)
+        await uvicorn.Server(config).serve()
+
+
+if __name__ == "__main__":
+    asyncio.run(main(**json.loads(sys.argv[1])))
