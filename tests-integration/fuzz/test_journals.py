@@ -54,7 +54,8 @@ async def restore(values):
 
 @pytest.mark.parametrize("seed", range(10))
 async def test_an_owner_makes_sense_of_any_journal(golden, seed):
-    chance, seen, whole = random.Random(seed), Counter(), live_values(golden("mid-run"))
+    whole = live_values(golden(f"mid-run.v{1 + seed % 2}"))
+    chance, seen = random.Random(seed), Counter()
     for _ in range(500):
         values = {name: json.dumps(value).encode() for name, value in whole.items()}
         name = chance.choice(list(whole))
