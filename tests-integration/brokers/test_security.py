@@ -32,11 +32,12 @@ from calfkit_client.timeline.words import read_traces
 from calfkit_core.formats.topics import RUN_INDEX
 from harness import eventually, unique
 from harness.control import fault_of, output_of, pending
+from harness.served import Server
 from harness.transports import new_topic, values
 
 pytestmark = pytest.mark.xdist_group("kafka")
 
-PAGE = Path(__file__).parents[2] / "docs" / "deployment.md"
+PAGES = [Path(__file__).parents[2] / "docs" / name for name in ("deployment.md", "server.md")]
 USERS = "caller", "agent", "tool"
 
 
@@ -53,9 +54,10 @@ def make_nodes():
 
 
 def least_grants(agent, tool):
-    """What `docs/deployment.md` says that each user needs, once the topics exist."""
+    """What the manual says that each user needs, once the topics exist."""
     grants = defaultdict(list)
-    rows = re.findall(r"^\| (Agent|Tool|Caller) \| (.+) \| (.+) \|$", PAGE.read_text(), re.M)
+    text = "".join(page.read_text() for page in PAGES)
+    rows = re.findall(r"^\| (Agent|Tool|Caller|Server) \| (.+) \| (.+) \|$", text, re.M)
     for user, operations, resources in rows:
         kind = "group" if resources.startswith("The group") else "topic"
         names = re.findall("`(.+?)`", resources.replace("billing", agent).replace("refund", tool))
@@ -194,6 +196,23 @@ async def test_the_run_index_is_optional_and_shows_a_reader_no_text(secure_broke
         [trace] = await eventually(partial(traced, client))
         _, call, _ = trace.agents[0].steps
         assert (call.outcome, trace.prompt, call.text, trace.output) == ("success", *texts)
+
+
+@pytest.mark.slow
+async def test_a_server_serves_with_its_grants_and_workers_with_theirs(
+    secure_broker, log_in, caplog
+):
+    agent, tool = make_nodes()
+    await provision_topics(secure_broker.admin_address, topics_for_nodes([agent, tool]))
+    grants, users = least_grants(agent.name, tool.name), ("agent", "tool", "server")
+    await asyncio.gather(*(secure_broker.allow(f"web-{user}", grants[user]) for user in users))
+    desk, tools, server = (log_in(f"web-{user}") for user in users)
+    async with Worker(desk, [agent]), Worker(tools, [tool]), Server(server) as served:
+        caplog.clear()
+        await served.start("ada", "Add.", agent=agent.name, id="r1")
+        assert [event async for event in served.events("ada", "r1")][-1]["output"] == "3"
+        assert (await served.run_when("ada", "r1", "completed"))["output"] == "3"
+        assert caplog.text == ""
 
 
 def make_shop(space, keys):

@@ -227,6 +227,7 @@ class SecureKafkaBroker(KafkaBroker):
 
     username = "calf"
     guests = ("guest", "agent", "tool", "caller", "staging", "production", "old-agent", "auditor")
+    guests += ("web-agent", "web-tool", "web-server")
     password = "correct-horse"
 
     def __init__(self, folder, settings=None):
