@@ -10,6 +10,7 @@ from calfkit_client.client import Client
 from calfkit_core.version import __version__
 from calfkit_server import console
 from calfkit_server.api import agents, approvals, completions, conversations, runs
+from calfkit_server.operating import routes as operating
 from calfkit_server.protocols.a2a import routes as a2a
 from calfkit_server.protocols.agui import routes as agui
 from calfkit_server.service.hub import Hubs
@@ -61,5 +62,5 @@ def _add_routes(app: FastAPI) -> None:
     app.include_router(a2a.router)
     app.include_router(agui.router)
     # A run's id may have slashes, so the route that takes all the rest of a path goes last.
-    for part in agents, approvals, completions, conversations, runs:
+    for part in agents, approvals, completions, conversations, operating, runs:
         app.include_router(part.router, prefix="/api", responses=REFUSALS, dependencies=login)

@@ -32,9 +32,9 @@ async def test_runs_are_found_by_conversation_and_by_the_start_of_their_id(desk)
     async with MemoryMesh(desk()) as client:
         for run, chat in ("a%1", "one"), ("ab", "one"), ("a%é", "two"), ("A%3", "two"):
             await client.agent("desk").conversation(chat).execute("Hello", correlation_id=run)
-        assert await pages(client, 9, id_prefix="a%") == [["a%é", "a%1"]]
-        assert await pages(client, 9, conversation="two") == [["A%3", "a%é"]]
-        assert await pages(client, 9, conversation="one", id_prefix="ab") == [["ab"]]
+        assert await pages(client, 9, id_prefixes=("a%",)) == [["a%é", "a%1"]]
+        assert await pages(client, 9, conversations=("two",)) == [["A%3", "a%é"]]
+        assert await pages(client, 9, conversations=("one",), id_prefixes=("ab", "A")) == [["ab"]]
 
 
 @pytest.mark.parametrize("cursor", ["", "é", "W10", "not one", "WyJOYU4iLCJhIiwiYSIsImEiXQ"])

@@ -10,7 +10,7 @@ from pydantic_core import to_json
 
 from calfkit_client.index.history import RunHistory
 from calfkit_client.index.run_info import RunStatus
-from calfkit_core.limits import check_conversation_id, check_correlation_id, check_node_name
+from calfkit_core.limits import check_node_name
 
 OPEN = "open"
 """The status in the cache of a run that is running or waiting. Only all its rows tell which."""
@@ -29,8 +29,9 @@ class RunFilter:
     status: RunStatus | None = None
     since: float = 0
     until: float = inf
-    conversation: str | None = None
-    id_prefix: str | None = None
+    conversations: tuple[str, ...] = ()
+    """Any of these, if there are some. So too for `id_prefixes`."""
+    id_prefixes: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if self.agent is not None:
@@ -38,10 +39,10 @@ class RunFilter:
         if self.status is not None and self.status not in get_args(RunStatus):
             known = ", ".join(get_args(RunStatus))
             raise ValueError(f"{self.status!r:.80} is no status. Use {known}.")
-        if self.conversation is not None:
-            check_conversation_id(self.conversation)
-        if self.id_prefix:
-            check_correlation_id(self.id_prefix)
+        for conversation in self.conversations:
+            _check_printable(conversation, "conversation id")
+        for prefix in self.id_prefixes:
+            _check_printable(prefix, "start of an id")
 
     @property
     def wants_open(self) -> bool:
@@ -67,25 +68,34 @@ class Query:
             **vars(wanted),
             **dict(zip(("at", "run", "of", "frame"), self.after or (), strict=False)),
             "status": OPEN if wanted.wants_open else wanted.status,
-            "last_id": (wanted.id_prefix or "") + _LAST_CHARACTER,
+            **{f"chat{n}": chat for n, chat in enumerate(wanted.conversations)},
+            **{f"first{n}": prefix for n, prefix in enumerate(wanted.id_prefixes)},
+            **{f"last{n}": prefix + _LAST_CHARACTER for n, prefix in enumerate(wanted.id_prefixes)},
         }
 
     @property
     def source(self) -> str:
         """The SQL for the runs that match, but for telling running ones from waiting ones."""
         wanted = self.wanted
+        chats = ", ".join(f":chat{n}" for n in range(len(wanted.conversations)))
+        # The plus keeps SQLite from the index of ids, whose matches it would have to sort.
+        ids = [f"+id BETWEEN :first{n} AND :last{n}" for n in range(len(wanted.id_prefixes))]
         terms = {
             "started >= :since AND started < :until": True,
             "(started, id, agent, frame) < (:at, :run, :of, :frame)": self.after,
             "status = :status": wanted.status,
             "status != 'completed'": not wanted.wants_completed,  # For `other_runs`.
             "agent = :agent": wanted.agent,
-            "conversation = :conversation": wanted.conversation,
-            # The plus keeps SQLite from the index of ids, whose matches it would have to sort.
-            "+id BETWEEN :id_prefix AND :last_id": wanted.id_prefix,
+            f"conversation IN ({chats})": chats,
+            f"({' OR '.join(ids)})": ids,
         }
         where = " AND ".join(term for term, is_used in terms.items() if is_used)
         return f"FROM runs WHERE {where} ORDER BY started DESC, id DESC, agent DESC, frame DESC"
+
+
+def _check_printable(text: str, what: str) -> None:
+    if not text.isprintable():
+        raise ValueError(f"{text!r:.80} is no {what}: it has a character that is not printable.")
 
 
 def cursor_after(run: RunHistory) -> str:

@@ -82,7 +82,7 @@ async def find_runs(
     since: datetime | timedelta | float | None,
     limit: int | None,
 ) -> list[RunHistory]:
-    wanted = RunFilter(agent=agent, status=status, since=_unix_time(connection, since))
+    wanted = RunFilter(agent=agent, status=status, since=unix_time(connection, since))
     count = _NO_LIMIT if limit is None else min(check_count("limit", limit), _NO_LIMIT)
     return await connection.index.find(wanted, count)
 
@@ -106,6 +106,11 @@ async def failed_run(
     if resumable := [run for run, reason in zip(found, reasons, strict=True) if reason is None]:
         return max(resumable, key=lambda run: run.last.end is not None)
     raise RunNotResumableError(correlation_id, reasons[-1] or "")
+
+
+def can_resume(run: RunHistory, now: float) -> bool:
+    """Whether it has failed, and has a step to go on from."""
+    return run.last.end is not None and why_not_resumable(run, now) is None
 
 
 def why_not_resumable(run: RunHistory, now: float) -> str | None:
@@ -155,7 +160,7 @@ async def send_resume(connection: Connection, run: RunHistory) -> Feed:
     return feed
 
 
-def _unix_time(connection: Connection, since: datetime | timedelta | float | None) -> float:
+def unix_time(connection: Connection, since: datetime | timedelta | float | None) -> float:
     match since:
         case None:
             return 0

@@ -8,7 +8,7 @@ from calfkit_client.connection import Connection
 from calfkit_client.index.contents import Contents
 from calfkit_client.index.history import ApprovalHistory, CallHistory, FrameHistory, RunHistory
 from calfkit_client.index.run_info import info_of
-from calfkit_client.runs.catalog import why_not_resumable
+from calfkit_client.runs.catalog import can_resume
 from calfkit_client.timeline.indexed import outline_of
 from calfkit_client.timeline.tree import Branch, Trace, descend
 from calfkit_core.content.parts import text_of
@@ -88,7 +88,7 @@ async def _trace_of(run: RunHistory, contents: Contents, now: float) -> Trace:
         fault=fault,
         prompt=prompt,
         waiting_for=info.waiting_for,
-        can_resume=info.status == "failed" and not why_not_resumable(run, now),
+        can_resume=can_resume(run, now),
     )
 
 

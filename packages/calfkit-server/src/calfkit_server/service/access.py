@@ -108,7 +108,7 @@ class Access:
         raise not_found("run", id)
 
     async def find(self, id: str) -> Run | None:
-        for run in self._meanings(id):
+        for run in self.meanings(id):
             if trail := await self._find(run):
                 return Run(self.hub, self.viewer, trail)
         return None
@@ -122,14 +122,19 @@ class Access:
         limit: int = MAX_LISTED_RUNS,
     ) -> list[Run]:
         """Give the newest that this caller started and a worker has begun, for `Run.standing`."""
-        turn_of = None if conversation is None else self._own("conversation", conversation)
+        chats = () if conversation is None else (self._own("conversation", conversation),)
         with checking_input():
             wanted = RunFilter(
-                agent=agent, conversation=turn_of, status=status, id_prefix=self.scope.prefix
+                agent=agent, conversations=chats, status=status, id_prefixes=(self.scope.prefix,)
             )
         await self.hub.approvals.sync()
         found = filter(self.hub.was_called, await self.connection.index.find(wanted, limit))
         return [Run(self.hub, self.viewer, Trail.of(history)) for history in found]
+
+    def meanings(self, id: str) -> list[str]:
+        """Give what a run's or a conversation's id may be in the mesh, the caller's own first."""
+        own = [self.scope.in_mesh(id)]
+        return list(dict.fromkeys([*own, id] if self.caller.operator else own))
 
     async def ids_starting(self, prefix: str) -> list[tuple[str, float]]:
         """Give the caller's own ids that begin so, and when each was taken, the newest first."""
@@ -211,10 +216,6 @@ class Access:
             rule = f"Use 1 to {MAX_ID_CHARS} printable characters."
             raise Refusal(422, "invalid", f"{given!r:.80} is not a valid {what}. {rule}")
         return self.scope.in_mesh(given)
-
-    def _meanings(self, id: str) -> list[str]:
-        own = [self.scope.in_mesh(id)]
-        return list(dict.fromkeys([*own, id] if self.caller.operator else own))
 
     async def _find(self, run: str) -> Trail | None:
         found, receipts = await self.hub.histories(run), await self.hub.receipts.of(run)

@@ -1,0 +1,1 @@
+"""What an operator sees of the whole mesh, and the list of runs."""
