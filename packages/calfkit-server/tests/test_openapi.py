@@ -33,7 +33,7 @@ def try_operation(operation, known, examples):
     def try_case(case, data):
         # A made-up name finds nothing, so most cases are given a real one.
         for name, value in (case.path_parameters or {}).items():
-            case.path_parameters[name] = data.draw(st.sampled_from([*known[name], value]))
+            case.path_parameters[name] = data.draw(st.sampled_from([*known.get(name, []), value]))
         login = data.draw(st.sampled_from(["olga", "ada"]))
         case.call_and_validate(headers={"Authorization": f"Bearer {login}"}, checks=CHECKS)
 

@@ -25,7 +25,7 @@ async def test_a_caller_lists_only_their_own_runs_and_an_operator_all(served, cl
     await finish(served, "bob", "Hello", id="order-1", conversation="chat")
     await finish(served, "olga", "Hello", id="order-2", conversation="chat")
     await client.agent("desk").conversation("chat").execute("Hello", correlation_id="order-3")
-    await eventually(lambda: client.runs.list(since=timedelta(hours=1), status="completed"))
+    await served.run_when("olga", "order-3", "completed")
     ada, bob = Scope("ada").prefix, Scope("bob").prefix
     everyones = ["order-3", "order-2", f"{bob}.order-1", f"{ada}.order-1", made]
     for login, filters, expected in [
@@ -39,6 +39,8 @@ async def test_a_caller_lists_only_their_own_runs_and_an_operator_all(served, cl
         ("ada", {"status": "failed"}, ["order-1"]),
         ("ada", {"agent": "labeller"}, []),
         ("olga", {}, everyones),
+        ("olga", {"mine": True}, ["order-2"]),
+        ("olga", {"mine": True, "id": bob}, []),
         ("olga", {"id": "order"}, everyones[:2]),
         ("olga", {"conversation": "chat"}, everyones[:2]),
         ("olga", {"conversation": f"{bob}.chat"}, everyones[2:3]),
@@ -117,13 +119,17 @@ async def test_a_bulk_resume_does_the_confirmed_failures_once_and_no_others(serv
     async def resume(runs):
         return (await served["olga"].post("/api/resumable", json={"runs": runs})).json()
 
+    async def why_given_up():
+        return (await get(served, "runs/given-up/timeline"))["runs"][0]["why_not_resumable"]
+
     async def has_failed_again():
         return [r for r in (await get(served, "resumable"))["runs"] if r["attempt"] == 1]
 
     for run in "one", "two":
         await finish(served, "olga", "collect it", "failed", id=run)
-    await served.client.agent("desk").send("Hello", correlation_id="late", deadline=1e-3)
-    await served.run_when("olga", "late", "failed")
+    await finish(served, "olga", "collect it", "failed", id="given-up")
+    await served["olga"].post("/api/runs/given-up/cancel")
+    assert await eventually(why_given_up) == "It was cancelled after it failed."
     found = await get(served, "resumable")
     assert (found["count"], found["not_resumable"]) == (2, 1)
     one, two = found["runs"]
@@ -141,13 +147,3 @@ async def test_a_bulk_resume_does_the_confirmed_failures_once_and_no_others(serv
     await served.run_when("olga", "two", "completed")
     assert (await resume([two]))["resumed"] == []
     assert shop.calls.count(("collect", True)) == 1
-
-
-async def test_a_failed_run_that_was_cancelled_is_not_offered_for_a_resume(served, get):
-    run = await finish(served, "ada", "collect it", "failed")
-    await served["ada"].post(f"/api/runs/{run}/cancel")
-
-    async def none_is_offered():
-        return (await get(served, "resumable"))["count"] == 0
-
-    await eventually(none_is_offered)

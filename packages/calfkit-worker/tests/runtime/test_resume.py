@@ -1,5 +1,6 @@
 import asyncio
 from collections import defaultdict
+from unittest.mock import patch
 
 import pytest
 
@@ -13,11 +14,14 @@ from calfkit import (
     Messaging,
     NodeFaultError,
     Retry,
+    RunNotResumableError,
     Worker,
     agent_tool,
 )
 from calfkit.models import Call, ReturnCall, State
 from calfkit.testing import MemoryMesh, ScriptedModel, tool_call
+from calfkit_client.client import connection_of
+from calfkit_client.runs.catalog import failed_run
 from calfkit_core.formats import wire
 from calfkit_core.limits import FAILED_FRAME_MEMORY
 from calfkit_worker.services.outbox import Outbox
@@ -317,9 +321,15 @@ async def test_a_cancel_gives_a_failed_run_up(client, shop, live):
     shop.broken = {"b"}
     async with Worker(client, refund_desk(shop)):
         await failed(client)
+        connection = connection_of(client)
+        before = await failed_run(connection, "run")
         await client.cancel("run")
         await eventually(lambda: b'"entry"' not in b"".join(live("calf.journal.desk").values()))
-        assert (await fault_of(await resume(client))).error_type == FaultTypes.RUN_NOT_RESUMABLE
+        with pytest.raises(RunNotResumableError, match="cancelled after it failed"):
+            await resume(client)
+        with patch("calfkit_client.runs.catalog.failed_run", return_value=before):
+            too_late = await resume(client)
+        assert (await fault_of(too_late)).error_type == FaultTypes.RUN_NOT_RESUMABLE
 
 
 async def test_a_record_that_was_given_up_unread_is_resumed_with_its_prompt(

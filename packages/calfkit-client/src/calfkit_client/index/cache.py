@@ -223,11 +223,11 @@ class RowCache:
             return []
         # An id may be used again, so it goes by when each start's own steps were taken.
         erased = self.erased_at(rows[0].correlation_id)
-        overtaken = self.erased_at(rows[0].correlation_id, only_steps=True)
+        given_up = self.erased_at(rows[0].correlation_id, only_steps=True)
         found = histories_of(_wordless(r) if r.timing.began <= erased else r for r in rows)
         for run in found:
             began = run.frames[0].rows[0].timing.began
-            run.is_erased, run.is_overtaken = began <= erased, began <= overtaken
+            run.is_erased, run.is_given_up = began <= erased, began <= given_up
         return found
 
     def _warn(self) -> None:

@@ -62,8 +62,8 @@ class RunHistory:
     frames: list[FrameHistory]
     """The first agent's, and one more for each handoff."""
     is_erased: bool = False
-    is_overtaken: bool = False
-    """It failed, and its conversation has gone on since."""
+    is_given_up: bool = False
+    """It failed, and has since been cancelled, or its conversation has gone on."""
 
     @property
     def last(self) -> RunRow:

@@ -121,8 +121,10 @@ def why_not_resumable(run: RunHistory, now: float) -> str | None:
         return "It has completed." if end.status == "completed" else "It was cancelled."
     if run.is_erased:
         return "Its conversation has been erased."
-    if run.is_overtaken:
-        return "Its conversation has gone on since. Send a new turn."
+    if run.is_given_up and run.start.conversation:
+        return "Its conversation has gone on since, or it was cancelled. Send a new turn."
+    if run.is_given_up:
+        return "It was cancelled after it failed."
     if end.kept_until is None:
         return (
             f"It ended with {end.error_type}, which leaves no step to go on from. Start it again, "

@@ -11,7 +11,6 @@ from calfkit_client.index.search import RunFilter
 from calfkit_client.runs.catalog import unix_time
 from calfkit_core.limits import MAX_CORRELATION_ID_CHARS
 from calfkit_server.errors import checking_input
-from calfkit_server.service.listing import in_mesh
 from calfkit_server.web.guard import AccessDep
 
 
@@ -27,7 +26,7 @@ async def _filter_of(
     ] = None,
 ) -> RunFilter:
     with checking_input():
-        wanted = RunFilter(
+        return RunFilter(
             agent=agent or None,
             status=status,
             since=unix_time(access.connection, since),
@@ -35,7 +34,6 @@ async def _filter_of(
             conversations=(conversation,) if conversation else (),
             id_prefixes=(id,) if id else (),
         )
-    return in_mesh(access, wanted)
 
 
 FilterDep: TypeAlias = Annotated[RunFilter, Depends(_filter_of)]

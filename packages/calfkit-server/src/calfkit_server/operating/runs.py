@@ -57,19 +57,19 @@ async def list_runs(
     wanted: FilterDep,
     limit: Annotated[int, Query(ge=1, le=limits.MAX_RUNS_PER_PAGE)] = 50,
     cursor: Annotated[str | None, Query(description="A page's `next`.")] = None,
+    mine: Annotated[bool, Query(description="Only your own, though an operator.")] = False,
 ) -> listing.RunPage:
     """Your own runs. An operator gets every run of the mesh, however it began."""
-    return await listing.list_runs(access, wanted, limit, cursor or None)
+    return await listing.list_runs(access, wanted, limit, cursor or None, mine=mine)
 
 
 @router.get("/resumable")
 async def find_resumable(access: OperatorDep, wanted: FilterDep) -> Resumable:
     """The failed runs that can be resumed, whatever `status` says. Post them back to do it."""
-    await access.hub.check_broker()
-    index, now = access.connection.index, access.connection.transport.now()
+    wanted, now = replace(wanted, status="failed"), access.connection.transport.now()
     runs: list[Failure] = []
     failed, count, cursor = 0, 0, None
-    while page := await index.find(replace(wanted, status="failed"), 2000, cursor):
+    while page := await listing.find_runs(access, wanted, 2000, cursor):
         found = [r for r in page if can_resume(r, now) and access.caller.may_call(r.start.agent)]
         runs += map(_failure_of, found[: limits.MAX_RESUMABLE_LISTED - len(runs)])
         failed, count, cursor = failed + len(page), count + len(found), cursor_after(page[-1])

@@ -17,6 +17,7 @@ from calfkit_client.index.search import OPEN
 from calfkit_core.formats.wire import LAST_MOMENT
 from calfkit_server.errors import Refusal
 from calfkit_server.operating.filters import FilterDep
+from calfkit_server.service.listing import in_mesh
 from calfkit_server.service.views import View
 from calfkit_server.web.guard import OperatorDep
 
@@ -91,7 +92,9 @@ async def get_stats(
             tally.total_tokens += tokens
             tally.unpriced += is_unpriced
 
-    await access.connection.index.count(replace(wanted, since=since, until=until), add)
+    await access.connection.index.count(
+        replace(in_mesh(access, wanted), since=since, until=until), add
+    )
     return Stats(
         since=datetime.fromtimestamp(since, UTC),
         until=datetime.fromtimestamp(until, UTC),

@@ -101,9 +101,8 @@ async def get_span_content(access: OperatorDep, id: str, span: str) -> SpanConte
 
 
 async def _starts_of(access: Access, id: str) -> list[RunHistory]:
-    await access.hub.check_broker()
     for meant in access.meanings(id):
-        if found := await access.connection.index.histories(meant):
+        if found := await access.hub.histories(meant):
             return found
     raise not_found("run", id)
 

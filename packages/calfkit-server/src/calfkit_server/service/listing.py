@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from pydantic import Field
 
+from calfkit_client.index.history import RunHistory
 from calfkit_client.index.search import RunFilter, cursor_after, place_in
 from calfkit_client.runs.catalog import can_resume
 from calfkit_server.errors import checking_input
@@ -21,14 +22,9 @@ class RunPage(View):
 
 
 async def list_runs(
-    access: Access, wanted: RunFilter, limit: int, cursor: str | None = None
+    access: Access, wanted: RunFilter, limit: int, cursor: str | None = None, *, mine: bool = False
 ) -> RunPage:
-    """`wanted` is what `in_mesh` gave."""
-    if cursor is not None:
-        with checking_input():
-            place_in(cursor)
-    await access.hub.check_broker()
-    found = await access.connection.index.find(wanted, limit + 1, cursor)
+    found = await find_runs(access, wanted, limit + 1, cursor, mine=mine)
     now = access.connection.transport.now()
     runs = [
         ListedRun(**dict(access.viewer.summary(run)), can_resume=can_resume(run, now))
@@ -37,13 +33,37 @@ async def list_runs(
     return RunPage(runs=runs, next=cursor_after(found[limit - 1]) if len(found) > limit else None)
 
 
-def in_mesh(access: Access, wanted: RunFilter) -> RunFilter:
-    """Turn a filter whose ids are as the caller knows them into one that keeps to their runs."""
-    made = f"{access.scope.prefix}-"
-    prefixes = [meant for given in wanted.id_prefixes for meant in access.meanings(given)]
+async def find_runs(
+    access: Access, wanted: RunFilter, limit: int, cursor: str | None = None, *, mine: bool = False
+) -> list[RunHistory]:
+    """The filter's ids are as the caller knows them. With `mine`, an operator gets their own."""
+    if cursor is not None:
+        with checking_input():
+            place_in(cursor)
+    mine = mine or not access.caller.operator
+    wanted = in_mesh(access, wanted, mine=mine)
+    await access.hub.check_broker()
+    found: list[RunHistory] = []
+    while len(found) < limit:
+        page = await access.connection.index.find(wanted, limit, cursor)
+        found += filter(access.hub.was_called, page) if mine else page
+        if len(page) < limit:
+            break
+        cursor = cursor_after(page[-1])
+    return found[:limit]
+
+
+def in_mesh(access: Access, wanted: RunFilter, *, mine: bool = False) -> RunFilter:
+    """Give a filter the ids that the mesh knows."""
+
+    def meant(ids: tuple[str, ...]) -> list[str]:
+        found = [each for given in ids for each in access.meanings(given)]
+        return list(filter(access.scope.owns, found)) if mine else found
+
+    made, prefixes = f"{access.scope.prefix}-", meant(wanted.id_prefixes)
     if any(map(made.startswith, wanted.id_prefixes)):
         prefixes.append(made)
-    if not (prefixes or access.caller.operator):
+    if mine and not prefixes:
         prefixes = [made, access.scope.in_mesh("")]
-    conversations = [meant for given in wanted.conversations for meant in access.meanings(given)]
-    return replace(wanted, id_prefixes=tuple(prefixes), conversations=tuple(conversations))
+    chats = meant(wanted.conversations)
+    return replace(wanted, id_prefixes=tuple(prefixes), conversations=tuple(chats))

@@ -47,6 +47,8 @@ class Attempt:
                 await self._apply(message, *decided)
                 message = None
             if resuming.is_over(frame, message, self._now()):
+                if frame.call.is_root and (frame.kept_until or 0) > self._now():
+                    await self._hosted.services.indexer.give_up(frame.call.correlation_id)
                 self._journal.retire(frame, may_have_acted=self._decider.may_have_acted)
             await self._permit.finish()
 

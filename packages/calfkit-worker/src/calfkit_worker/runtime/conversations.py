@@ -94,9 +94,7 @@ class ConversationKeeper:
         """Tell the run index of a failed turn that this one has overtaken."""
         acted = self._store.last_to_act(frame.call.turn_of or "", 2)
         if acted[:1] == [frame.call.frame_id] and (failed := self._kept(acted[1:])):
-            run = failed.call.correlation_id
-            note = ErasureMessage(v=2, correlation_id=run, at=self._now(), only_steps=True)
-            await self._services.indexer.erase(note)
+            await self._services.indexer.give_up(failed.call.correlation_id)
 
     async def cancel_delayed(self, conversation: str, place: int) -> None:
         """A turn that was sent before an erase must not bring its prompt back after it."""

@@ -78,6 +78,10 @@ class Indexer:
     def erase(self, note: ErasureMessage) -> _Work:
         return self._write(RUNS, note)
 
+    def give_up(self, run: str) -> _Work:
+        """Tell of a failed run that can no longer be resumed."""
+        return self.erase(ErasureMessage(v=2, correlation_id=run, at=self._now(), only_steps=True))
+
     @contextmanager
     def if_slow(self, make_row: Callable[[], RunRow]) -> Iterator[None]:
         """Tell of a step that is under way. Of a quick one, its entry's row tells soon enough."""
