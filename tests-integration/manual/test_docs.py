@@ -77,7 +77,7 @@ def links(page):
 @pytest.mark.parametrize("page", pages_with("python"))
 async def test_python_runs(page, processes, tmp_path):
     with TansuBroker(tmp_path) as broker, Provider(lambda request: "Hello.") as provider:
-        env = provider.env | {"CALFKIT_MESH_URL": broker.address}
+        env = provider.env | {"CALFKIT_MESH_URL": broker.address, "OLLAMA_BASE_URL": provider.url}
         command = sys.executable, "-c", RUNNER, page, *blocks(page, "python")
         assert await processes.spawn(*command, env=env).wait() == 0
 
