@@ -3,12 +3,16 @@
 import json
 import math
 from collections.abc import Mapping
+from contextvars import ContextVar
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 from pydantic_core import from_json, to_json
 
 from calfkit_core.limits import MAX_JSON_DEPTH, MAX_MESSAGE_DEPTH
+
+is_users_value: ContextVar[bool] = ContextVar("is_users_value", default=False)
+"""Whether `json_value` is at work. Pydantic's `context` would reach the user's serializers too."""
 
 
 class Frozen(BaseModel):
@@ -46,10 +50,13 @@ class Versioned(Frozen):
 
 def json_value(value: Any, what: str = "The value") -> Any:
     """Return a copy of `value` made of JSON types, or raise a `ValueError` that names `what`."""
+    token = is_users_value.set(True)
     try:
         copy = from_json(to_json(value, inf_nan_mode="strings"))
     except (ValueError, TypeError) as error:
         raise ValueError(f"{what} cannot be written as JSON: {error}") from None
+    finally:
+        is_users_value.reset(token)
     _check_depth(copy, MAX_JSON_DEPTH, what)
     return copy
 

@@ -166,7 +166,9 @@ async def test_consumer_that_needs_a_hidden_value_fails_aloud(scripted, shape, w
     assert seen == []
 
 
-@pytest.mark.parametrize("plain", [None, lambda ctx: ctx.output])
+@pytest.mark.parametrize(
+    "plain", [None, lambda ctx: ctx.output, lambda ctx: {"parts": ctx.output_parts}]
+)
 async def test_triggered_run_publishes_nothing_hidden(scripted, plain):
     options = {"subscribe_topics": "asks", "publish_topic": "answers", "publish_as": plain}
     clerk = scripted(
@@ -205,6 +207,19 @@ async def test_answer_that_is_passed_on_is_whole_only_for_the_caller(scripted, h
         assert not any(HIDDEN.encode() in record.value for record in inbox)
     else:
         assert (result.output.pin.get_secret_value(), result.output.note) == (HIDDEN, HIDDEN)
+
+
+async def test_parts_within_another_output_hide_as_much_as_their_json(scripted):
+    class Gather(NodeDef):
+        async def run(self, ctx):
+            result = ctx.callee_result
+            return {"got": result.parts} if result else Call("agent.clerk.private.input", ctx.state)
+
+    gather = Gather(node_id="gather", subscribe_topics=[], publish_topic="answers")
+    async with MemoryMesh(gather, scripted("clerk", [ANSWER], final_output_type=Account)) as client:
+        await client.agent("gather").execute("Go.")
+        await eventually(lambda: records_in(client, "answers"))
+        assert await leaks(client) == ["agent.gather.private.return"]
 
 
 async def test_reply_that_cannot_be_delivered_is_a_dead_letter_with_nothing_hidden(

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, TypeAlias
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 
 from calfkit_core.content.snapshot import Snapshot, digest
-from calfkit_core.values import Frozen, json_text, json_value
+from calfkit_core.values import Frozen, is_users_value, json_text, json_value
 
 _INVALID_CALL = "calf.invalid_call"
 _RETRY = "calf.retry"
@@ -22,7 +22,8 @@ class _Value(_Part):
     snapshot: str | None = Field(
         default=None,
         repr=False,
-        exclude_if=lambda snapshot: snapshot is None,
+        # A part within some other value is plain data, which anyone may come to read.
+        exclude_if=lambda snapshot: snapshot is None or is_users_value.get(),
         description="The typed value that this is the JSON of.",
     )
 
@@ -134,7 +135,8 @@ def _copy(part: Any, what: str) -> Any:
     if type(part) is FilePart and isinstance(part.data, bytes):  # Bytes need no copy, and are many.
         bare = _copy(part.model_copy(update={"data": None}), what)
         return bare.model_copy(update={"data": part.data})
-    return type(part).model_validate(json_value(part, what))
+    kept = {"snapshot": part.snapshot} if isinstance(part, TextPart) else {}
+    return type(part).model_validate(json_value(part, what) | kept)
 
 
 def value_of(parts: Sequence[ContentPart]) -> Any:
