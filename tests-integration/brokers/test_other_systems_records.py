@@ -1,6 +1,7 @@
 """Records that Calfkit would not write: compressed, transactional and damaged ones."""
 
 import pytest
+from aiokafka.client import AIOKafkaClient
 
 from calfkit import Client, Worker
 from calfkit_client.broker.transport import KTableReaderTuning, TopicPartition, read_range
@@ -67,6 +68,28 @@ async def test_batch_that_cannot_be_decoded_costs_no_other_record(
     assert f"offsets 1 to 3 in partition 0 of '{log.topic}'" in caplog.text
     with pytest.raises(TopicConfigError, match="cannot be decoded at offset 1"):
         await read_range(transport, log, range(5), print)
+
+
+async def test_batch_that_is_harmed_on_its_way_is_fetched_again(
+    opened, transport, kafka_broker, log, monkeypatch
+):
+    await produce(kafka_broker, log.topic, b"whole")
+    send, harmed = AIOKafkaClient.send, []
+
+    async def harm_once(client, node, request, **options):
+        response = await send(client, node, request, **options)
+        if type(request).__name__ == "FetchRequest" and not harmed:
+            [(topic, [(*fields, data)])] = response.topics
+            if topic == log.topic and data:
+                harmed.append(data.replace(b"whole", b"holed"))
+                response.topics = [(topic, [(*fields, *harmed)])]
+        return response
+
+    monkeypatch.setattr(AIOKafkaClient, "send", harm_once)
+    _, news = opened.follow(transport, log)
+    await eventually(lambda: news)
+    assert harmed
+    assert news == [b"whole"]
 
 
 @pytest.mark.parametrize("is_open", [False, True])

@@ -2,8 +2,8 @@
 
 import asyncio
 
-import aiokafka
 import pytest
+from aiokafka.protocol.fetch import FetchRequest
 
 from calfkit_client.broker.transport import KTableReaderTuning, TopicPartition
 from harness import eventually, unique
@@ -57,13 +57,13 @@ async def test_delivery_goes_on_after_30_000_batches(opened, transport):
 
 
 async def test_idle_reader_fetches_rarely_and_quickens_again(opened, transport, monkeypatch):
-    waits, consumer = [], aiokafka.AIOKafkaConsumer
+    waits, build = [], FetchRequest.build
 
-    def recording_consumer(**options):
-        waits.append(options["fetch_max_wait_ms"])
-        return consumer(**options)
+    def recording_build(request, version):
+        waits.append((built := build(request, version)).max_wait_time)
+        return built
 
-    monkeypatch.setattr(aiokafka, "AIOKafkaConsumer", recording_consumer)
+    monkeypatch.setattr(FetchRequest, "build", recording_build)
     log = TopicPartition(await new_topic(transport), 0)
     _, seen = opened.read(transport, log)
     await eventually(lambda: waits and waits[-1] >= 400)

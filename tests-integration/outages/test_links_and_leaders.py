@@ -4,6 +4,7 @@ import asyncio
 from contextlib import suppress
 
 import pytest
+from aiokafka.client import AIOKafkaClient
 
 from calfkit import ProvisioningConfig
 from calfkit.exceptions import MeshUnavailableError
@@ -32,8 +33,14 @@ ROLES = {
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    with KafkaCluster(tmp_path_factory.mktemp("cluster"), routes=1) as started:
-        yield started
+    selector = {
+        "replica.selector.class": "org.apache.kafka.common.replica.RackAwareReplicaSelector"
+    }
+    racked = KafkaCluster(tmp_path_factory.mktemp("cluster"), selector, routes=1)
+    for broker in racked.brokers:
+        broker.settings["broker.rack"] = f"rack-{broker.settings['node.id']}"
+    with racked:
+        yield racked
 
 
 @pytest.fixture
@@ -69,6 +76,34 @@ async def test_each_kind_of_connection_is_replaced_when_it_goes_silent(route, op
     # aiokafka by itself would wait for its coordinator for over a minute.
     await eventually(lambda: member.membership.commit({log: 1}), 55)
     await eventually(lambda: not transport.troubles(), 60)
+
+
+async def test_reader_in_a_rack_reads_from_its_replica_until_that_is_cut_off(
+    cluster, route, opened, monkeypatch
+):
+    writer = await opened.connect(cluster.address)
+    log = TopicPartition(await new_topic(writer), 0)
+    leader = await cluster.leader_of(log.topic)
+    near = next(n for n, broker in enumerate(cluster.brokers, 1) if broker is not leader)
+    send, sources = AIOKafkaClient.send, []
+
+    async def noting_sources(client, node, request, **options):
+        response = await send(client, node, request, **options)
+        if type(request).__name__ == "FetchRequest" and response.topics[0][1][0][-1]:
+            sources.append(node)
+        return response
+
+    monkeypatch.setattr(AIOKafkaClient, "send", noting_sources)
+    await eventually(cluster.is_in_sync)
+    await writer.send(log.topic, b"key", b"near")
+    reader = await opened.connect(route.address, client_rack=f"rack-{near}", **QUICK)
+    _, seen = opened.read(reader, log)
+    await eventually(lambda: seen)
+    assert sources == [near]
+
+    with route.proxies[near - 1].cut():
+        await writer.send(log.topic, b"key", b"far")
+        await eventually(lambda: values(seen) == [b"near", b"far"], 60)
 
 
 async def test_worker_and_caller_serve_again_after_all_their_connections_go_silent(

@@ -22,7 +22,7 @@ _ROUTINE = {
     "OffsetCommit failed for group %s due to group error (%s), will rejoin",
     # This one comes back to the caller as an error, with advice.
     'Unable connect to "%s:%s": %s',
-    # A reader says this whenever it changes its fetch wait.
+    # A table says this whenever it is opened.
     "Updating subscribed topics to: %s",
     # Readers and tables report these themselves, with advice.
     "Not authorized to read from topic %s.",

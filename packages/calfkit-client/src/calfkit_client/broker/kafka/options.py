@@ -1,4 +1,4 @@
-"""Checks a user's connection options, and deals them out to aiokafka's three clients."""
+"""Checks a user's connection options, and deals them out to aiokafka's clients."""
 
 import copy
 import difflib
@@ -10,12 +10,14 @@ from typing import Any
 
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer
 from aiokafka.admin import AIOKafkaAdminClient
+from aiokafka.client import AIOKafkaClient
 
 from calfkit_client.broker.kafka.profile import PROFILES, BrokerProfile
 from calfkit_core.limits import DEFAULT_MAX_MESSAGE_BYTES
 from calfkit_core.optional import require
 
 _DEFAULT_FETCH_BYTES = 50 * 1024 * 1024
+_NEVER_MS = 10**12
 # Azure Event Hubs needs requests to wait 20 s, and forgets a connection that idles for 4 minutes.
 _TIMEOUTS = {
     "request_timeout_ms": 20_000,
@@ -122,6 +124,12 @@ class KafkaOptions:
             **self.consumer_only,
             **self.fetch_sizes(),
         }
+
+    def fetcher(self) -> dict[str, Any]:
+        known = _parameters(AIOKafkaClient)
+        taken = {name: value for name, value in self.consumer().items() if name in known}
+        # It would ask for every topic, yet needs only an address, and is replaced if that fails.
+        return taken | {"metadata_max_age_ms": _NEVER_MS}
 
     def fetch_sizes(self) -> dict[str, Any]:
         return {

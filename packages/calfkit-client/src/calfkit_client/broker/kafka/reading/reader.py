@@ -2,20 +2,17 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-import aiokafka
 from aiokafka import errors
 
-from calfkit_client.broker.kafka.closing import close_later, close_quickly
 from calfkit_client.broker.kafka.cluster import FIRST, LAST, Cluster
 from calfkit_client.broker.kafka.errors import translated
-from calfkit_client.broker.kafka.line import NO_ANSWER
+from calfkit_client.broker.kafka.line import NO_ANSWER, RETRY_PAUSE
 from calfkit_client.broker.kafka.noise import hushed
 from calfkit_client.broker.kafka.profile import BrokerProfile
-from calfkit_client.broker.kafka.reading.salvage import find_damage
+from calfkit_client.broker.kafka.reading.fetcher import Fetched, Fetcher
 from calfkit_client.broker.kafka.tansu.fetch_wait import FetchWait
 from calfkit_client.broker.kafka.tansu.gaps import Gaps
 from calfkit_client.broker.place import Place
@@ -24,7 +21,6 @@ from calfkit_client.broker.transport import (
     KTableReaderTuning,
     OnJump,
     OnRecords,
-    Record,
     TopicPartition,
 )
 from calfkit_core.exceptions import CalfkitError
@@ -34,23 +30,27 @@ logger = get_logger("kafka")
 
 _REVIEW_INTERVAL = 0.5
 _BARRED_FOR = 5.0
+_AFTER_A_REFUSAL = 0.05
+_REPLICA_KEPT_FOR = 180.0
+"""After this the leader is asked again, since only it knows if a replica has fallen behind."""
 
 
 @dataclass
 class _Followed(Place):
+    broker: int | None = None
+    """Whom to fetch it from, if it can be read now."""
+    replica: int | None = None
+    replica_until: float = 0
     is_looked_up: bool = False
     is_paused: bool = False
     barred_until: float = 0
-    waiting_since: float = field(default_factory=time.time)
+    damaged_at: int | None = None
+    waiting_since: float = field(default_factory=time.monotonic)
     gaps: Gaps = field(default_factory=Gaps)
 
 
 class KafkaReader:
-    """Keeps its own places, so that it can replace its consumer at any moment.
-
-    The consumer is given only the partitions that can be read now. For any other it would ask for
-    metadata without a pause, or raise an error in place of its neighbours' records.
-    """
+    """Has one fetch at a time with each broker. A change shows in the fetch after that one."""
 
     def __init__(
         self,
@@ -60,44 +60,42 @@ class KafkaReader:
         on_records: OnRecords,
         on_jump: OnJump | None,
     ) -> None:
-        options = cluster.link.options.consumer()
-        chosen = tuning.fetch_max_wait_ms or options.get("fetch_max_wait_ms")
-        self._settings = options | {"auto_offset_reset": "none", "enable_auto_commit": False}
+        chosen = tuning.fetch_max_wait_ms or cluster.link.options.consumer().get(
+            "fetch_max_wait_ms"
+        )
         self._wait = FetchWait(chosen or profile.fetch_wait_ms, profile.idle_fetch_wait_ms)
-        self._poll_ms = tuning.poll_timeout_ms or 500
         self._shows_gaps = profile.shows_gaps
         self._cluster = cluster
         self._on_records = on_records
         self._on_jump = on_jump
         self._places: dict[TopicPartition, _Followed] = {}
-        self._assigned: dict[TopicPartition, _Followed] = {}
-        """What the consumer reads. A place that is no longer in `_places` is out of date."""
-        self._consumer: aiokafka.AIOKafkaConsumer | None = None
-        self._changed = asyncio.Event()
+        self._refused: set[str] = set()
+        """Topics that a broker would not serve, so that they may have moved or gone."""
+        self._fetchers: dict[int, Fetcher] = {}
+        self._rackless_until = 0.0
+        """A leader would go on naming a replica that only this process cannot reach."""
+        self._needs_review = asyncio.Event()
+        self._may_fetch = asyncio.Event()
         cluster.watched[self] = lambda: {partition.topic for partition in self._places}
         with hushed():
-            self._tasks = [asyncio.create_task(work) for work in (self._run(), self._keep_up())]
+            self._tasks = [asyncio.create_task(self._keep_up())]
 
     def follow(self, partition: TopicPartition, offset: int, topic_id: str | None = None) -> None:
         self._places[partition] = _Followed(offset, topic_id)
-        self._changed.set()
+        self._needs_review.set()
 
     def drop(self, partition: TopicPartition) -> None:
         self._cluster.troubles.clear((self, partition))
-        if self._places.pop(partition, None):
-            self._changed.set()
+        self._places.pop(partition, None)
 
     def pause(self, partition: TopicPartition) -> None:
         if place := self._places.get(partition):
             place.is_paused = True
-            if self._consumer and partition in self._assigned:
-                self._consumer.pause(aiokafka.TopicPartition(*partition))
 
     def resume(self, partition: TopicPartition) -> None:
         if (place := self._places.get(partition)) and place.is_paused:
-            place.is_paused, place.waiting_since = False, time.time()
-            if self._consumer and partition in self._assigned:
-                self._consumer.resume(aiokafka.TopicPartition(*partition))
+            place.is_paused = False
+            self._may_fetch.set()
 
     async def close(self) -> None:
         self._cluster.watched.pop(self, None)
@@ -114,29 +112,31 @@ class KafkaReader:
         for partition, place in list(self._places.items()):
             if place.is_looked_up and not place.is_paused and self._is_current(partition, place):
                 self._compare(partition, place)
-        readable = {p: place for p, place in self._places.items() if self._can_read(p, place)}
-        is_same = readable.keys() == self._assigned.keys()
-        if not is_same or any(place is not readable[p] for p, place in self._assigned.items()):
-            self._assign(readable)
+            self._notice_silence(partition, place)
+            place.broker = self._broker_of(partition, place)
+        self._may_fetch.set()
 
     async def _keep_up(self) -> None:
         while True:
             with suppress(TimeoutError):
                 async with asyncio.timeout(_REVIEW_INTERVAL):
-                    await self._changed.wait()
-                if self._assigned:
-                    # Changes come in bursts, and each assignment waits behind the fetch in flight.
-                    await asyncio.sleep(0.02)
-            self._changed.clear()
-            if new := {p: place for p, place in self._places.items() if not place.is_looked_up}:
+                    await self._needs_review.wait()
+            self._needs_review.clear()
+            new = {p: place for p, place in self._places.items() if not place.is_looked_up}
+            topics, self._refused = self._refused | {p.topic for p in new}, set()
+            if topics:
                 with suppress(CalfkitError), translated(self._cluster.link.options):
-                    await self._cluster.describe({p.topic for p in new}, expected=True)
+                    await self._cluster.describe(topics, expected=True)
                     for place in new.values():
                         place.is_looked_up = True
             try:
                 self.review()
             except Exception:
                 logger.exception("A reader could not pass on that a topic has changed.")
+            for broker in {place.broker for place in self._places.values()}:
+                if broker is not None and broker not in self._fetchers:
+                    self._fetchers[broker] = Fetcher(self._cluster.link, broker)
+                    self._tasks.append(asyncio.create_task(self._read_from(broker)))
 
     def _compare(self, partition: TopicPartition, place: _Followed) -> None:
         layout = self._cluster.layouts.get(partition.topic)
@@ -150,152 +150,140 @@ class KafkaReader:
                 text = f"No broker leads {_named(partition)}. Check that they are up."
                 self._cluster.troubles.note((self, partition), text)
 
-    def _can_read(self, partition: TopicPartition, place: _Followed) -> bool:
-        layout = self._cluster.layouts.get(partition.topic)
-        if not (layout and place.is_looked_up) or place.barred_until > time.monotonic():
-            return False
-        return place.is_in(layout.info.id) and partition.partition in layout.leaders
+    def _notice_silence(self, partition: TopicPartition, place: _Followed) -> None:
+        now = time.monotonic()
+        if place.broker is None or place.is_paused:
+            place.waiting_since = now
+        elif now - place.waiting_since > self._cluster.link.timeout + self._wait.ms / 1000:
+            place.waiting_since, text = now, f"The leader of {_named(partition)} does not answer."
+            self._cluster.troubles.note((self, partition), text, is_silence=True)
+
+    def _broker_of(self, partition: TopicPartition, place: _Followed) -> int | None:
+        layout, now = self._cluster.layouts.get(partition.topic), time.monotonic()
+        if not (layout and place.is_looked_up and place.is_in(layout.info.id)):
+            return None
+        if place.barred_until > now:
+            return None
+        if place.replica in self._cluster.brokers and place.replica_until > now:
+            return place.replica
+        return layout.leaders.get(partition.partition)
 
     def _is_current(self, partition: TopicPartition, place: _Followed) -> bool:
         return self._places.get(partition) is place
 
-    def _assign(self, places: dict[TopicPartition, _Followed]) -> None:
-        for partition in places.keys() - self._assigned.keys():
-            places[partition].waiting_since = time.time()
-        self._assigned = places
-        if self._consumer:
-            self._consumer.assign([aiokafka.TopicPartition(*p) for p in places])
-            for partition, place in places.items():
-                self._seek(partition)
-                if place.is_paused:
-                    self._consumer.pause(aiokafka.TopicPartition(*partition))
-
-    def _seek(self, partition: TopicPartition) -> None:
-        if self._consumer and (place := self._assigned.get(partition)):
-            self._consumer.seek(aiokafka.TopicPartition(*partition), place.offset)
-
-    async def _run(self) -> None:
-        link, warned = self._cluster.link, False
-        while True:
-            wait, hangups = self._wait.ms, link.hangups
-            settings = link.aimed(self._settings | {"fetch_max_wait_ms": wait})
-            consumer = aiokafka.AIOKafkaConsumer(**settings)
-            try:
-                async with link.deadline():
-                    await consumer.start()
-                self._consumer, places, self._assigned = consumer, self._assigned, {}
-                self._assign(places)
-                self._wait.note_behind([], wait)
-                checked_at = 0.0
-                while (wait, hangups) == (self._wait.ms, link.hangups):
-                    await self._poll(consumer, wait)
-                    if time.monotonic() - checked_at > _REVIEW_INTERVAL / 2:
-                        checked_at = time.monotonic()
-                        await self._pass_markers(consumer)
-                        warned &= not self._is_answered(consumer, wait)
-            except asyncio.CancelledError:
-                self._consumer = None
-                await close_quickly(consumer.stop())
-                raise
-            except Exception as error:
-                topics = sorted({partition.topic for partition in self._places})
-                log = logger.debug if warned or not topics else logger.warning
-                log("Cannot read %s, and will keep trying: %r", topics, error)
-                warned, pause = True, 0.5 if isinstance(error, NO_ANSWER) else 1
-            else:
-                pause = 0
-            self._consumer = None
-            close_later(consumer.stop())
-            await asyncio.sleep(pause)
-
-    async def _poll(self, consumer: aiokafka.AIOKafkaConsumer, wait: int) -> None:
-        timeout = min(self._poll_ms, 4 * wait) if self._wait.varies else self._poll_ms
+    async def _read_from(self, broker: int) -> None:
+        has_warned = False
         try:
-            batches = await consumer.getmany(timeout_ms=timeout)
-        except errors.OffsetOutOfRangeError as error:
-            return await self._find_place(TopicPartition(*next(iter(error.args[0]))))
-        except errors.TopicAuthorizationFailedError as error:
-            for partition, place in self._assigned.items():
-                if partition.topic == error.args[0]:
-                    self._bar(partition, place)
-            return self.review()
-        except Exception:
-            if await self._pass_damage():
-                return None
-            raise
-        for fetched, records in batches.items():
-            partition = TopicPartition(*fetched)
-            place = self._assigned[partition]
+            while True:
+                places = await self._wanted_from(broker)
+                try:
+                    await self._fetch(broker, places)
+                    has_warned = False
+                except Exception as error:
+                    topics = sorted({partition.topic for partition in places})
+                    log = logger.debug if has_warned else logger.warning
+                    log("Cannot read %s, and will keep trying: %r", topics, error)
+                    has_warned = True
+                    if any(place.replica == broker for place in places.values()):
+                        self._rackless_until = time.monotonic() + _REPLICA_KEPT_FOR
+                    for partition, place in places.items():
+                        self._look_again(partition, place)
+                    await asyncio.sleep(RETRY_PAUSE if isinstance(error, NO_ANSWER) else 1)
+        finally:
+            await self._fetchers[broker].close()
+
+    async def _wanted_from(self, broker: int) -> dict[TopicPartition, _Followed]:
+        while True:
+            places = self._places.items()
+            if wanted := {p: at for p, at in places if at.broker == broker and not at.is_paused}:
+                return wanted
+            self._may_fetch.clear()
+            await self._may_fetch.wait()
+
+    async def _fetch(self, broker: int, places: dict[TopicPartition, _Followed]) -> None:
+        offsets = {partition: place.offset for partition, place in places.items()}
+        logs = {partition: place.topic_id for partition, place in places.items()}
+        wait, behind, is_refused = self._wait.ms, [], False
+        by_rack = time.monotonic() > self._rackless_until
+        answers = await self._fetchers[broker].fetch(offsets, wait, by_rack=by_rack)
+        for partition, fetched in answers.items():
+            place = places[partition]
+            is_unmoved = place.offset == offsets[partition] and place.topic_id == logs[partition]
+            is_wanted = place.broker == broker and not place.is_paused
+            if not (is_unmoved and is_wanted and self._is_current(partition, place)):
+                continue
+            if fetched.error:
+                is_refused = True
+                await self._on_refusal(partition, place, fetched.error)
+                continue
+            self._take(partition, place, fetched)
+            if fetched.end > place.offset and not fetched.records:
+                behind.append(partition)
+        self._wait.note_behind(behind, wait)
+        if is_refused:
+            await asyncio.sleep(_AFTER_A_REFUSAL)
+
+    def _take(self, partition: TopicPartition, place: _Followed, fetched: Fetched) -> None:
+        place.waiting_since = now = time.monotonic()
+        self._cluster.troubles.clear((self, partition))
+        if fetched.replica is not None:
+            place.replica, place.replica_until = fetched.replica, now + _REPLICA_KEPT_FOR
+            place.broker = None
+            self._needs_review.set()
+        safe = fetched.records
+        if safe:
             self._wait.note_records(partition)
-            safe = records
             if self._shows_gaps:
-                safe = place.gaps.safe_prefix(
-                    place.offset, records, consumer.highwater(fetched) or 0
-                )
-            self._deliver(partition, place, safe)
-            if len(safe) < len(records):
-                self._seek(partition)
-        if self._wait.varies:
-            ends = {p: consumer.highwater(aiokafka.TopicPartition(*p)) for p in self._active()}
-            behind = [p for p, end in ends.items() if (end or 0) > self._assigned[p].offset]
-            self._wait.note_behind(behind, wait)
-        return None
+                safe = place.gaps.safe_prefix(place.offset, safe, fetched.end)
+        if safe:
+            place.offset = safe[-1].offset + 1
+            self._on_records(partition, safe)
+        is_whole = len(safe) == len(fetched.records)
+        if is_whole and fetched.next_offset > place.offset and self._is_current(partition, place):
+            self._pass_over(partition, place, fetched)
 
-    def _active(self) -> dict[TopicPartition, _Followed]:
-        places = self._assigned.items()
-        return {
-            p: place for p, place in places if self._is_current(p, place) and not place.is_paused
-        }
-
-    def _deliver(
-        self, partition: TopicPartition, place: _Followed, records: Sequence[Record]
-    ) -> None:
-        if records and self._is_current(partition, place):
-            place.offset = records[-1].offset + 1
-            self._on_records(partition, records)
+    def _pass_over(self, partition: TopicPartition, place: _Followed, fetched: Fetched) -> None:
+        if fetched.damage is None:
+            self._tell(partition, place.jump("empty", fetched.next_offset))
+        elif place.damaged_at != place.offset:
+            place.damaged_at = place.offset  # It may have been harmed only on its way here.
+        else:
+            logger.error(
+                "Passing over offsets %d to %d in %s, which cannot be decoded: %s",
+                *(place.offset, fetched.next_offset - 1, _named(partition)),
+                type(fetched.damage).__name__,
+            )
+            self._tell(partition, place.jump("unreadable", fetched.next_offset))
 
     def _tell(self, partition: TopicPartition, jump: Jump | None) -> None:
         if jump:
             if jump.cause == "remade":
                 self._places[partition].gaps = Gaps()
-            if jump.cause != "empty":
-                self._seek(partition)
             if self._on_jump:
                 self._on_jump(partition, jump)
 
-    async def _pass_markers(self, consumer: aiokafka.AIOKafkaConsumer) -> None:
-        for partition, place in self._active().items():
-            position = await consumer.position(aiokafka.TopicPartition(*partition))
-            if position > place.offset and self._is_current(partition, place):
-                self._tell(partition, place.jump("empty", position))
+    async def _on_refusal(self, partition: TopicPartition, place: _Followed, error: type) -> None:
+        if error is errors.TopicAuthorizationFailedError:
+            self._bar(partition, place)
+        elif error is errors.OffsetOutOfRangeError and place.broker != place.replica:
+            await self._find_place(partition, place)
+        else:
+            logger.debug("A broker refused to serve %s: %s", _named(partition), error.__name__)
+            self._look_again(partition, place)
 
-    def _is_answered(self, consumer: aiokafka.AIOKafkaConsumer, wait: int) -> bool:
-        """Raise if a partition has had no answer for long. aiokafka may have stopped asking."""
-        troubles, is_answered, silent = self._cluster.troubles, False, []
-        for partition, place in self._active().items():
-            answered = (
-                consumer.last_poll_timestamp(aiokafka.TopicPartition(*partition)) or 0
-            ) / 1000
-            if answered > place.waiting_since:
-                place.waiting_since, is_answered = answered, True
-                troubles.clear((self, partition))
-            if time.time() - place.waiting_since > self._cluster.link.timeout + wait / 1000:
-                silent.append(text := f"The leader of {_named(partition)} does not answer.")
-                troubles.note((self, partition), text, is_silence=True)
-        if silent:
-            raise TimeoutError(silent[0])
-        return is_answered
+    def _look_again(self, partition: TopicPartition, place: _Followed) -> None:
+        place.replica = None
+        self._refused.add(partition.topic)
+        self._needs_review.set()
 
     def _bar(self, partition: TopicPartition, place: _Followed) -> None:
-        place.barred_until = time.monotonic() + _BARRED_FOR
+        place.broker, place.barred_until = None, time.monotonic() + _BARRED_FOR
         text = f"This user may not read {_named(partition)}. Grant Read in the broker's ACLs."
         if self._cluster.troubles.note((self, partition), text):
             logger.warning("%s", text)
 
-    async def _find_place(self, partition: TopicPartition) -> None:
-        """Go on from an offset that the log does not have. aiokafka would do so without a word."""
-        if (place := self._active().get(partition)) is None:
-            return
+    async def _find_place(self, partition: TopicPartition, place: _Followed) -> None:
+        """Go on from an offset that the log does not have."""
         missing = place.offset
         first = await self._cluster.offset(partition, FIRST, committed=False)
         end = await self._cluster.offset(partition, LAST, committed=False)
@@ -303,7 +291,8 @@ class KafkaReader:
         topic_id = place.topic_id
         self.review()
         is_unmoved = (place.offset, place.topic_id) == (missing, topic_id)
-        if self._active().get(partition) is place and is_unmoved and not first <= missing <= end:
+        is_wanted = self._is_current(partition, place) and not place.is_paused
+        if is_wanted and is_unmoved and not first <= missing <= end:
             if missing:
                 logger.warning(
                     "Partition %d of %r no longer has offset %d, so reading goes on from %d. "
@@ -312,26 +301,6 @@ class KafkaReader:
                 )
             jump = place.jump("expired", first) if missing < first else place.jump("remade", 0)
             self._tell(partition, jump)
-
-    async def _pass_damage(self) -> bool:
-        """Deliver up to each batch that cannot be decoded, and go on after it."""
-        is_found = False
-        for partition, place in self._active().items():
-            offset, damage = place.offset, None
-            with suppress(errors.KafkaError, CalfkitError):  # The consumer will meet it again.
-                damage = await find_damage(self._cluster, partition, offset)
-            if damage and self._is_current(partition, place) and place.offset == offset:
-                is_found = True
-                self._deliver(partition, place, damage.before)
-                logger.error(
-                    "Passing over offsets %d to %d in %s, which cannot be decoded: %s",
-                    *(place.offset, damage.end - 1, _named(partition), type(damage.error).__name__),
-                )
-                if self._is_current(partition, place):
-                    self._tell(partition, place.jump("unreadable", damage.end))
-        for partition in self._assigned:
-            self._seek(partition)  # The records that came with the error are lost.
-        return is_found
 
 
 def _named(partition: TopicPartition) -> str:

@@ -17,7 +17,6 @@ class FetchWait:
     """
 
     def __init__(self, busy_ms: int, idle_ms: int | None) -> None:
-        self.varies = idle_ms is not None
         self._busy_ms = busy_ms
         self._idle_ms = idle_ms
         self._last_record = time.monotonic()
@@ -35,7 +34,10 @@ class FetchWait:
 
     def note_behind(self, partitions: Iterable[TopicPartition], wait_ms: int) -> None:
         """Wait longer if any partition, however busy the others, has had news for some fetches."""
+        if self._idle_ms is None:
+            return
         now = time.monotonic()
         self._behind_since = {p: self._behind_since.get(p, now) for p in partitions}
         if now - min(self._behind_since.values(), default=now) > 0.1 + 3 * wait_ms / 1000:
             self._busy_ms = min(2 * self._busy_ms, _LONGEST_WAIT_MS)
+            self._behind_since = {}

@@ -1,7 +1,6 @@
 """Holds a reader back at an offset that may still be being written."""
 
 import time
-from collections.abc import Sequence
 
 from calfkit_client.broker.transport import Record
 
@@ -20,7 +19,7 @@ class Gaps:
         self._final_at = 0.0
         self._waiting_below = 0
 
-    def safe_prefix(self, position: int, records: Sequence[Record], end: int) -> Sequence[Record]:
+    def safe_prefix(self, position: int, records: list[Record], end: int) -> list[Record]:
         """Return the records before the first gap that may yet fill. `end` is the log's end."""
         now = time.monotonic()
         if now >= self._final_at:
