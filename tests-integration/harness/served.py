@@ -192,3 +192,22 @@ class Server:
                 fields[name] = value
                 if not line and "data" in fields:
                     yield json.loads(fields.pop("data")) | {"id": fields.get("id")}
+
+
+class Balancer(httpx2.AsyncHTTPTransport):
+    """An HTTP client's transport that sends each request to the next of `servers`."""
+
+    def __init__(self, *servers):
+        super().__init__(verify=False)
+        self.servers = list(servers)
+        self.requests = []
+        self.answered = {}
+        """The statuses so far, by method."""
+
+    async def handle_async_request(self, request):
+        server = self.servers[len(self.requests) % len(self.servers)]
+        self.requests.append(request)
+        request.url = request.url.copy_with(port=httpx2.URL(server.url).port)
+        response = await super().handle_async_request(request)
+        self.answered.setdefault(request.method, []).append(response.status_code)
+        return response

@@ -31,11 +31,21 @@ AGUI_RUN = {
     "messages": [{"id": "m", "role": "user", "content": "x"}],
 }
 AGUI_ANSWER = {"interruptId": "made-up", "status": "cancelled"}
+COMPLETION = {"model": "labeller", "messages": [{"role": "user", "content": "x"}]}
+LIST_TOOLS = {"jsonrpc": "2.0", "id": 1, "method": "tools/list"}
 ROWS = [
     Row("GET /openapi.json", 200, 200, 200, nobody=200),
     Row("GET /", 200, 200, 200, nobody=200),
     Row("GET /console/{file}", 200, 200, 200, "/console/main.js", nobody=200),
     Row("GET /api/me", 200, 200, 200),
+    Row("GET /v1/models", 200, 200, 200),
+    Row("GET /v1/models/{name}", 404, 200, 200, "/v1/models/labeller"),
+    Row("POST /v1/chat/completions", 404, 200, 200, body=COMPLETION),
+    # What MCP refuses a login is mostly in the body of a 200, and its own tests read that.
+    Row("POST /mcp", 200, 200, 200, body=LIST_TOOLS),
+    Row("POST /mcp/", 200, 200, 200, body=LIST_TOOLS),
+    Row("GET /mcp", 404, 404, 404, headers={"Mcp-Session-Id": "made-up"}),
+    Row("GET /mcp/", 406, 406, 406, headers={"Accept": "application/json"}),
     Row("GET /api/agents", 200, 200, 200),
     Row("GET /api/agents/{name}", 404, 200, 200, "/api/agents/labeller"),
     Row(

@@ -13,6 +13,8 @@ from calfkit_server.api import agents, approvals, completions, conversations, ru
 from calfkit_server.operating import routes as operating
 from calfkit_server.protocols.a2a import routes as a2a
 from calfkit_server.protocols.agui import routes as agui
+from calfkit_server.protocols.mcp import routes as mcp
+from calfkit_server.protocols.openai import routes as openai
 from calfkit_server.service.hub import Hubs
 from calfkit_server.web.guard import Authenticate, Guard
 from calfkit_server.web.replies import REFUSALS, answer_in_our_form
@@ -52,7 +54,7 @@ def create_app(
             allow_methods=["*"],
             allow_headers=["*"],
             allow_credentials=True,
-            expose_headers=["Retry-After"],
+            expose_headers=["Retry-After", "Mcp-Session-Id", "X-Request-Id", "X-Should-Retry"],
         )
     return app
 
@@ -61,6 +63,8 @@ def _add_routes(app: FastAPI) -> None:
     login = [Depends(HTTPBearer(auto_error=False))]  # It only describes what the guard checks.
     app.include_router(a2a.router)
     app.include_router(agui.router)
+    app.include_router(openai.router, dependencies=login)
+    app.include_router(mcp.router)
     # A run's id may have slashes, so the route that takes all the rest of a path goes last.
     for part in agents, approvals, completions, conversations, operating, runs:
         app.include_router(part.router, prefix="/api", responses=REFUSALS, dependencies=login)

@@ -1,0 +1,1 @@
+"""MCP over Streamable HTTP, with each agent as a tool."""
