@@ -15,7 +15,7 @@ nox.options.error_on_missing_interpreters = True
 TESTS = Path("tests-integration")
 MANIFESTS = [Path("pyproject.toml"), *sorted(Path("packages").glob("*/pyproject.toml"))]
 UNIT_PATHS = "packages/*/tests docs/examples"
-OWN_SESSIONS = "benchmarks chaos fuzz live outages packaging simulation upgrade"
+OWN_SESSIONS = "benchmarks chaos conformance fuzz live outages packaging simulation upgrade"
 INTEGRATION = [
     *("-o", f"testpaths={TESTS}"),
     # More than CI's two cores, since these tests spend much of their time waiting for timeouts.
@@ -108,6 +108,12 @@ def upgrade(session: nox.Session) -> None:
 def fuzz(session: nox.Session) -> None:
     """Feed the decoders of records and journal entries with damaged input."""
     run_folder(session, "fuzz")
+
+
+@nox.session(python=False, default=False)
+def conformance(session: nox.Session) -> None:
+    """MCP's own conformance suite, against the server. It needs Node.js 22 or later."""
+    run_folder(session, "conformance")
 
 
 @nox.session(python=False, default=False)

@@ -25,6 +25,8 @@ from calfkit_server.service.run import Run
 from calfkit_server.service.views import Approval
 from calfkit_server.web.streams import sse
 
+_RECONNECT_MS = 2000
+
 
 class Place(BaseModel):
     """How far a call's stream has come. It is each event's id."""
@@ -61,7 +63,7 @@ class CallStream:
         if not self._place.sent:
             # It gives the client an id to come back with. An earlier client would fail to parse it.
             if is_version_at_least(self._version, "2025-11-25"):
-                yield f"id: {self._place.next_id()}\ndata: \n\n"
+                yield f"id: {self._place.next_id()}\nretry: {_RECONNECT_MS}\ndata: \n\n"
             for frame in self._progress(tools.opening_of(self._run)):
                 yield frame
         try:
