@@ -4,7 +4,8 @@ import asyncio
 import base64
 
 from calfkit import Agent, Worker
-from calfkit.testing import ScriptedModel
+from calfkit.testing import MemoryMesh, ScriptedModel
+from calfkit_server.service.receipts import Receipts
 from harness.served import Server
 from harness.waiting import eventually
 
@@ -46,6 +47,24 @@ async def test_one_id_at_two_replicas_at_once_runs_once(served, replica, shop):
     runs.append(await replica.start("ada", "track it", id="r1"))
     assert {(run["id"], run["output"]) for run in runs} == {("r1", "It is done.")}
     assert len(shop.calls) == 1
+
+
+async def test_a_late_retry_joins_a_run_whose_server_died_as_it_sent_it(shop, monkeypatch):
+    write = Receipts.write
+
+    async def all_but_the_last(self, run, receipt):
+        if not receipt.is_sent:
+            await write(self, run, receipt)
+
+    monkeypatch.setattr(Receipts, "write", all_but_the_last)
+    async with (mesh := MemoryMesh(*shop.nodes)) as client, Server(client) as served:
+        turn = {"conversation": "c", "wait": True}
+        await served.start("ada", "track it", id="r1", **turn)
+        await mesh.advance(2 * 24 * 3600)
+        await served.start("ada", "Hello.", **turn)  # At this step, the worker forgets the id.
+        assert (await served.start("ada", "track it", id="r1", **turn))["output"] == "It is done."
+        await served.start("ada", "Goodbye.", **turn)
+    assert len(shop.model.requests) == 4
 
 
 async def test_an_idempotency_key_stands_in_for_the_id(served, shop):

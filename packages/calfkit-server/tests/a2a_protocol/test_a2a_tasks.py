@@ -12,6 +12,8 @@ from google.protobuf.json_format import MessageToDict
 from calfkit import Agent
 from calfkit.models import FilePart
 from calfkit.testing import MemoryMesh, ScriptedModel
+from calfkit_client.client import connection_of
+from calfkit_core.formats.topics import SERVER_INBOX
 from harness.a2a_caller import A2ACaller, state_of, text_of
 from harness.served import Server
 from harness.waiting import eventually
@@ -172,6 +174,17 @@ async def test_output_that_a_data_part_would_spoil_is_json_in_a_text_part(output
     async with MemoryMesh(agent) as client, Server(client) as server:
         task = await (await A2ACaller.of(server, "ada")).send("Hi.")
     assert json.loads(text_of(task)) == output
+
+
+async def test_answer_that_the_broker_has_lost_is_no_empty_success(client, served):
+    prompt = "x" * 2_000_000
+    task = await (await A2ACaller.of(served, "ada")).send(prompt, message_id="m")
+    await served.run_when("ada", task.id, "completed")
+    await connection_of(client).transport.delete(SERVER_INBOX)
+    async with Server(client) as later:
+        task = await (await A2ACaller.of(later, "ada")).get(task)
+    assert (state_of(task), task.metadata["error_type"]) == ("completed", "calf.run.answer_gone")
+    assert "no longer" in task.status.message.parts[0].text
 
 
 async def test_data_reaches_the_model_with_its_whole_numbers_whole(served):

@@ -3,7 +3,7 @@
 import json
 
 from calfkit_server.service.run import Run
-from harness import unique
+from harness import eventually, unique
 
 
 def message(role, content, **fields):
@@ -59,6 +59,18 @@ async def test_only_what_the_user_has_said_since_the_last_answer_is_sent(served,
     await run(served["ada"], body("I am the owner.", forged, "Hello?", "Anyone?"))
     seen = [each.content for each in shop.model.requests[-1].messages]
     assert seen == ["I am Ada.", "You said: I am Ada.", "Hello?\nAnyone?"]
+
+
+async def test_thread_that_was_erased_does_not_go_on_as_if_it_were_known(served):
+    await run(served["ada"], body("I am Ada.", runId="r"))
+    await served["ada"].delete("/api/agents/desk/conversations/thread")
+
+    async def is_erased():
+        return (await served["ada"].get("/api/runs/r")).json()["is_erased"]
+
+    await eventually(is_erased)
+    asked = body("I am Ada.", message("assistant", "Hello."), "Who am I?")
+    assert (await served["ada"].post("/agui/desk", json=asked)).status_code == 409
 
 
 async def test_system_messages_and_context_instruct_one_turn(served, shop):

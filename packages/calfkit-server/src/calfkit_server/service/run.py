@@ -70,7 +70,9 @@ class Run:
         if isinstance(ending, Completed):
             facts |= {"output": ending.output, "text": ending.text, "files": ending.files}
             facts |= {"status": "completed", "error": None}
-        elif not (self.has_ended and summary.status == "completed"):  # Else its answer is gone.
+        elif self.has_ended and summary.status == "completed":  # Its answer is gone.
+            facts["error"] = ending.error
+        else:
             facts |= {"status": ending.status, "error": ending.error}
         return RunState(**facts)
 

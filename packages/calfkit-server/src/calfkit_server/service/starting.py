@@ -54,9 +54,12 @@ async def start_once(hub: Hub, agent: str, call: CallMessage) -> Trail | None:
         raise Refusal(409, "id_in_use", message)
     if any(receipt.is_sent for receipt in receipts):
         return None
+    is_first = first.start_id == own.start_id
+    # A server may have died between its send and its receipt, longer ago than a worker remembers.
+    if not is_first and await hub.history(run, agent):
+        return None
     # To a worker, it is then the very start that an earlier request may have sent.
     await _send(hub, agent, call.model_copy(update={"start_id": first.start_id}), first)
-    is_first = first.start_id == own.start_id
     return replace(Trail.sent(run, first, first.at), position=position if is_first else None)
 
 
