@@ -29,6 +29,7 @@ from calfkit import (
 from calfkit.backends import AcpBackend, CodexBackend, ModelBackend
 from calfkit.events import Allow, Deny, Message, ToolCallSpec, Usage
 from calfkit.testing import MemoryMesh
+from calfkit_client.client import connection_of
 from harness import eventually, unique
 from harness.acp_agent import acp_command, has_ended
 from harness.provider import API_KEY, BAD_KEY, TOO_LONG, Failure, Gate, Reply, call
@@ -145,6 +146,17 @@ async def test_person_allows_one_call_and_denies_another(coder, tmp_path):
         ("success", "completed"),
         ("denied", "Not that one."),
     ]
+    assert [path.name for path in tmp_path.iterdir()] == ["a"]
+
+
+async def test_approval_of_a_step_under_way_outlives_its_table(coder, tmp_path):
+    async with MemoryMesh(coder([["write", "a"], "Done."], permission=Interactive())) as client:
+        handle = await client.agent("coder").start("Go")
+        [before] = await eventually(client.approvals.list)
+        connection_of(client).broker.broker.delete("calf.approvals")
+        assert await eventually(client.approvals.list) == [before]
+        await client.approvals.resolve(before.id, Allow())
+        await handle.result(timeout=60)
     assert [path.name for path in tmp_path.iterdir()] == ["a"]
 
 
