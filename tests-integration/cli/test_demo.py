@@ -1,5 +1,6 @@
 import re
 import signal
+from functools import partial
 
 import psutil
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from calfkit_cli.processes import ProcessIdentity
 from harness import eventually
 from harness.ck import Terminal
+from harness.operator import Operator, link_in
 from harness.provider import BAD_KEY, Provider, by_turn, call
 
 pytestmark = pytest.mark.xdist_group("cli")
@@ -83,7 +85,54 @@ def test_worker_that_cannot_start_says_why(shell):
 
 
 @pytest.mark.parametrize(
-    ("args", "advice"), [(["Hello"], "Add --model"), (["--model", "gpt-5"], "openai:NAME")]
+    ("args", "advice"),
+    [
+        (["Hello"], "Add --model"),
+        (["--model", "gpt-5"], "openai:NAME"),
+        (["--console", "Hello"], "Leave out"),
+    ],
 )
 def test_prompt_needs_a_model_that_the_demo_knows(shell, args, advice):
     assert advice in shell.refuses("demo", *args, status=2)
+
+
+async def test_the_shop_has_something_for_every_view_and_ctrl_c_leaves_nothing_behind(shell):
+    with Terminal(shell, "demo", "--console") as terminal:
+        await terminal.expect("Console: ", "Ctrl-C")
+        [broker] = pids_in(terminal.text)
+        family = psutil.Process(broker).parent().children(recursive=True)
+        async with Operator(link_in(terminal.text)) as operator:
+            await look_around(operator)
+            failed = await operator.read("resumable")
+            assert (failed["count"], failed["not_resumable"]) == (2, 1)
+            for run in (await operator.do("resumable", runs=failed["runs"]))["resumed"]:
+                await eventually(partial(has_completed, operator, run))
+            asked = await operator.do("agents/desk/runs", prompt="Hi", conversation="c", wait=True)
+            assert "|---|" in asked["output"]
+        terminal.type("\x03")
+        assert await terminal.wait() == 0
+        assert "Traceback" not in terminal.text and "are stopped" in terminal.text
+    await eventually(lambda: all_gone([process.pid for process in family]))
+
+
+async def look_around(operator):
+    async def has_ticked():
+        return (await operator.read("runs", agent="payment-watch"))["runs"]
+
+    async def has_dead_letters():
+        return (await operator.read("deadletters"))["total"] == 2
+
+    await eventually(has_dead_letters)
+    runs = (await operator.read("runs"))["runs"]
+    assert {run["status"] for run in runs} >= {"completed", "failed", "waiting"}
+    steps = str([await operator.read(f"runs/{run['id']}/timeline") for run in runs])
+    for kind in "consult", "handoff", "retry", "approval", "sleep":
+        assert f"'kind': '{kind}'" in steps
+    assert len((await operator.read("approvals"))["approvals"]) == 2
+    nodes = (await operator.read("mesh"))["nodes"]
+    assert [(n["name"], n["lag"]) for n in nodes if not n["replicas"]] == [("warehouse", 1)]
+    await eventually(has_ticked, 60)
+
+
+async def has_completed(operator, run):
+    return (await operator.read(f"runs/{run}"))["status"] == "completed"

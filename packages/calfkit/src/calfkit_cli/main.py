@@ -82,15 +82,27 @@ def demo(
             metavar="PROVIDER:NAME", help="A real model, from openai, anthropic or ollama."
         ),
     ] = None,
+    console: Annotated[
+        bool, typer.Option("--console", help="Serve a small shop, to try the web console on.")
+    ] = False,
     namespace: NamespaceName = None,
 ) -> None:
     """Watch a run survive a crash. It needs no key, network or broker."""
     export_namespace(namespace)
+    if console:
+        from calfkit_cli.serve.listening import require_server
+
+        if prompt is not None or model is not None:
+            raise UsageProblem("The shop of --console is scripted. Leave out a prompt and --model.")
+        require_server()
+        from calfkit_cli.demo.console import demo_console
+
+        return demo_console()
     if model is not None:
         load_env()
     from calfkit_cli.demo.story import demo
 
-    demo(prompt, model)
+    return demo(prompt, model)
 
 
 @app.command()
@@ -148,6 +160,39 @@ def run(
         from calfkit_cli.run.serving import serve
 
         serve(job)
+
+
+@app.command()
+def serve(
+    bind: Annotated[
+        str, typer.Option(metavar="HOST:PORT", help="Where to listen.")
+    ] = "127.0.0.1:8000",
+    target: Annotated[
+        str | None,
+        typer.Option("--app", metavar="TARGET", help="An app of your own, as module:attr."),
+    ] = None,
+    allow_host: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="A name that the server goes by. Repeat for more."),
+    ] = None,
+    allow_origin: Annotated[
+        list[str] | None,
+        typer.Option(metavar="URL", help="A site whose pages may call it. Repeat for more."),
+    ] = None,
+    host: Host = None,
+    namespace: NamespaceName = None,
+    app_dir: AppDir = Path(),
+    env_file: EnvFile = None,
+) -> None:
+    """Serve the mesh over HTTP, with its web console."""
+    destination = set_up(host, namespace, env_file)
+    from calfkit_cli.serve.command import Sites, serve_app, serve_mesh
+
+    sites = Sites(allow_host or [], allow_origin or [])
+    if target is None:
+        serve_mesh(bind, sites, destination, app_dir)
+    else:
+        serve_app(bind, target, sites, host, app_dir)
 
 
 @app.command()

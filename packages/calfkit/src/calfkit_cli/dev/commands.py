@@ -50,13 +50,14 @@ def run(
     detach: Annotated[
         bool, typer.Option("--detach", "-d", help="Return once they are serving.")
     ] = False,
+    no_console: Annotated[bool, typer.Option("--no-console", help="Start no console.")] = False,
     host: Host = None,
     namespace: NamespaceName = None,
     max_workers: MaxWorkers = 32,
     app_dir: AppDir = Path(),
     env_file: EnvFile = None,
 ) -> None:
-    """Serve nodes, creating their topics and reloading on each edit."""
+    """Serve nodes, creating their topics and reloading on each edit, with a console."""
     from calfkit_cli.run.job import Job
 
     job = Job(
@@ -66,7 +67,9 @@ def run(
         provision=True,
         max_workers=max_workers,
     )
-    _mesh_at(host, namespace, env_file, app_dir).run(job, detach=detach)
+    _mesh_at(host, namespace, env_file, app_dir).run(
+        job, detach=detach, with_console=not no_console
+    )
 
 
 @dev.command()
@@ -85,7 +88,7 @@ def chat(
 
 @dev.command()
 def status(host: Host = None, namespace: NamespaceName = None, as_json: Json = False) -> None:
-    """Show the broker, and the workers that `ck dev run` started."""
+    """Show the broker, the console, and the workers that `ck dev run` started."""
     _mesh_at(host, namespace).show_status(as_json)
 
 

@@ -12,12 +12,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from calfkit_cli.dev.broker import start_broker
+from calfkit_cli.dev.console import ensure_console, stop_idle_consoles
 from calfkit_cli.dev.state import DevState, DevWorker
 from calfkit_cli.output.problems import Problem, UsageProblem
 from calfkit_cli.output.terminal import note, say, show_json, show_table
 from calfkit_cli.processes import ProcessIdentity, python_command, spawn_detached
 from calfkit_cli.run.job import Job
 from calfkit_cli.run.reloading import PAUSE, RELOAD, supervise
+from calfkit_cli.serve.listening import MISSING_EXTRA, has_server
 from calfkit_cli.settings import environment
 from calfkit_cli.settings.connection import locate
 from calfkit_cli.settings.destination import Destination
@@ -89,7 +91,7 @@ class DevMesh:
             say(f"No broker is running at {self._address}. Start one with: {start}")
         return bool(broker["running"])
 
-    def run(self, job: Job, *, detach: bool) -> None:
+    def run(self, job: Job, *, detach: bool, with_console: bool) -> None:
         self.ensure_broker()
         job = replace(job, host=self._address, namespace=self._namespace or "")
         folder = self._state.folder_for(job)
@@ -105,6 +107,11 @@ class DevMesh:
                 pid = _detach(job, folder / "log") if detach else os.getpid()
                 worker = DevWorker(folder, job, ProcessIdentity.of(pid))
                 worker.save()
+            console = ensure_console(self._state, job) if with_console and has_server() else None
+        if console:
+            note(f"Console: {console.link}")
+        elif with_console:
+            note(f"There is no console. {MISSING_EXTRA}")
         if detach:
             self._wait_until_serving(worker)
         else:
@@ -131,9 +138,13 @@ class DevMesh:
             }
             for worker in self._in_namespace(self._state.running_workers())
         ]
+        console = self._state.console(self._namespace)
+        link = console.link if console and console.is_running() else None
         if as_json:
-            return show_json({"broker": self._broker_status(), "workers": workers})
+            return show_json({"broker": self._broker_status(), "console": link, "workers": workers})
         self.show_broker(as_json=False)
+        if link:
+            say(f"Console: {link}")
         rows = [
             {name: ", ".join(cell) if isinstance(cell, list) else cell for name, cell in w.items()}
             for w in workers
@@ -164,6 +175,7 @@ class DevMesh:
     def _stop(self, chosen: list[DevWorker], where: str) -> None:
         with ThreadPoolExecutor() as pool:
             list(pool.map(lambda worker: worker.process.stop(_STOP_SECONDS), chosen))
+        stop_idle_consoles(self._state)
         for worker in chosen:
             say(f"Stopped {worker.label}.")
         if not chosen:

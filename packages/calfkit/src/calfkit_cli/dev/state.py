@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from calfkit_cli.processes import ProcessIdentity
@@ -41,8 +41,22 @@ class DevWorker:
         write_json(self.folder / "worker.json", record)
 
 
+@dataclass(frozen=True)
+class DevConsole:
+    """A namespace's console, past or present."""
+
+    token: str
+    port: int
+    link: str
+    process: ProcessIdentity | None
+
+    def is_running(self) -> bool:
+        return self.process is not None and self.process.is_running()
+
+
 class DevState:
     def __init__(self, address: str) -> None:
+        self.address = address
         root = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")
         self.folder = root / "calfkit" / re.sub(r"[^\w.-]", "_", address)
         self.broker_log = self.folder / "broker.log"
@@ -63,6 +77,28 @@ class DevState:
 
     def save_broker(self, process: ProcessIdentity) -> None:
         write_json(self.folder / "broker.json", asdict(process))
+
+    def console(self, namespace: str | None) -> DevConsole | None:
+        if not (stored := read_json(self._console_file(namespace))):
+            return None
+        process = stored.pop("process")
+        return DevConsole(**stored, process=process and ProcessIdentity(**process))
+
+    def save_console(self, namespace: str | None, console: DevConsole) -> None:
+        self.folder.chmod(0o700)  # It is about to hold a token.
+        write_json(self._console_file(namespace), asdict(console))
+
+    def release_console(self, namespace: str | None, pid: int) -> None:
+        """Note that this process is about to end, so that no new worker counts on it."""
+        console = self.console(namespace)
+        if console and console.process and console.process.pid == pid:
+            self.save_console(namespace, replace(console, process=None))
+
+    def console_log(self, namespace: str | None) -> Path:
+        return self._console_file(namespace).with_suffix(".log")
+
+    def _console_file(self, namespace: str | None) -> Path:
+        return self.folder / f"console-{namespace or ''}.json"
 
     def folder_for(self, job: Job) -> Path:
         key = repr((job.app_dir, sorted(job.targets), job.namespace or None)).encode()

@@ -1,0 +1,1 @@
+"""`ck serve`: the mesh over HTTP."""
