@@ -1,3 +1,4 @@
+import asyncio
 import signal
 import socket
 import sys
@@ -20,6 +21,8 @@ WITHOUT_THE_EXTRA = (
     "import sys; sys.modules['calfkit_server'] = None; from calfkit_cli.main import main; main()",
 )
 APP = """
+from fastapi import Request
+
 from calfkit import Client
 from calfkit.server import Caller, create_app
 
@@ -27,6 +30,13 @@ async def authenticate(request):
     return Caller("guest")
 
 app = create_app(Client.connect(), authenticate=authenticate)
+
+@app.get("/slow")
+async def slow(request: Request):
+    print("waiting", flush=True)
+    while (await request.receive())["type"] != "http.disconnect":
+        pass
+    print("the client left", flush=True)
 """
 
 
@@ -62,13 +72,20 @@ async def test_a_given_token_is_not_printed_and_a_missing_broker_is_told_of(shel
     assert await server.stop() == 0 and TOKEN not in server.output
 
 
-async def test_an_app_of_your_own_is_served_with_its_logins(shell, processes):
+async def test_an_app_of_your_own_is_served_and_a_stop_is_not_taken_for_a_client_that_left(
+    shell, processes
+):
     shell.write("web.py", APP)
     server = shell.spawn(processes, "serve", *ANY_PORT, "--app", "web:app")
     await server.wait_for("Serving web:app at ")
     async with Operator(server.output.split()[-1], "any") as guest:
         assert (await guest.read("me"))["id"] == "guest"
-    assert await server.stop() == 0
+        waiting = asyncio.create_task(guest.get("/slow"))
+        await server.wait_for("waiting")
+        assert await server.stop() == 0
+        with pytest.raises(httpx2.TransportError):
+            await waiting
+    assert server.output.splitlines()[1:] == ["waiting"]
     line = shell.refuses("serve", *ANY_PORT, "--app", "web:authenticate", status=2)
     assert "not an ASGI app" in line
 

@@ -129,6 +129,9 @@ def test_limits_of_a_server():
         ],
         "A run's or a conversation's id that a caller chooses": [server.MAX_ID_CHARS],
         "Time in which such an id joins its first run": [receipts._KEPT_FOR],
+        "Runs in a page of the list, or in one bulk resume": [server.MAX_RUNS_PER_PAGE],
+        "Failed runs offered for a bulk resume": [server.MAX_RESUMABLE_LISTED],
+        "Bytes shown of a dead letter": [server.MAX_DEAD_LETTER_BYTES_SHOWN],
         "Wait for an answer from the broker": [server.BROKER_PATIENCE],
     }
 

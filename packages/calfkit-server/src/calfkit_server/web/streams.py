@@ -67,7 +67,10 @@ class CountStreams:
 
 async def unless_gone(request: Request, work: Awaitable[_T]) -> _T:
     """Wait for something. If the client leaves first, stop and raise `ClientDisconnect`."""
-    tasks = (working := asyncio.ensure_future(work)), asyncio.create_task(_gone(request.receive))
+    tasks = (
+        (working := asyncio.ensure_future(work)),
+        asyncio.create_task(client_gone(request.receive)),
+    )
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     finally:
@@ -79,7 +82,7 @@ async def unless_gone(request: Request, work: Awaitable[_T]) -> _T:
     raise ClientDisconnect
 
 
-async def _gone(receive: Receive) -> None:
+async def client_gone(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
 

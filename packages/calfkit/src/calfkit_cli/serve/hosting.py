@@ -10,13 +10,15 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 
 import uvicorn
 from starlette.requests import Request
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from calfkit_cli.output.problems import Problem, checking_input
 from calfkit_client.client import Client
+from calfkit_core.polling import poll
 from calfkit_server.app import create_app
 from calfkit_server.callers import Caller
 from calfkit_server.limits import MAX_OPEN_STREAMS
+from calfkit_server.web.streams import client_gone
 
 _OPERATOR = Caller("operator", operator=True)
 _GRACE = 1.0
@@ -39,13 +41,46 @@ def operators_app(
         )
 
 
+class _Requests:
+    """Lets the requests that are open be cancelled, with no error in the log."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+        self._open: set[asyncio.Timeout] = set()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        limit = asyncio.timeout(None)
+        try:
+            async with limit:
+                self._open.add(limit)
+                await self._app(scope, receive, send)
+        except TimeoutError:
+            if not limit.expired():
+                raise
+        finally:
+            self._open.discard(limit)
+        return await client_gone(receive) if limit.expired() else None
+
+    async def cancel(self) -> None:
+        for limit in self._open:
+            limit.reschedule(0)
+        await poll(lambda: not self._open, every=0.01, times=200)
+
+
 class _Server(uvicorn.Server):
     def __init__(self, app: ASGIApp, on_ready: Callable[[], None]) -> None:
-        config = uvicorn.Config(
-            app, log_config=None, access_log=False, ws="none", timeout_graceful_shutdown=5
+        self._requests, self._on_ready = _Requests(app), on_ready
+        super().__init__(
+            uvicorn.Config(
+                self._requests,
+                log_config=None,
+                access_log=False,
+                ws="none",
+                timeout_graceful_shutdown=5,
+            )
         )
-        super().__init__(config)
-        self._on_ready = on_ready
 
     def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
         return nullcontext()
@@ -57,12 +92,21 @@ class _Server(uvicorn.Server):
             raise Problem("The app failed as it started.")
         self._on_ready()
 
-    def stop(self) -> None:
-        """Streams may last for days, and their clients can go on at any other server."""
-        grace, self.should_exit = 0 if self.should_exit else _GRACE, True
-        asyncio.get_running_loop().call_later(grace, self._hang_up)
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        hanging_up = asyncio.create_task(self._hang_up())
+        try:
+            await super().shutdown(sockets)
+        finally:
+            hanging_up.cancel()
 
-    def _hang_up(self) -> None:
+    def stop(self) -> None:
+        self.should_exit = True
+
+    async def _hang_up(self) -> None:
+        """Streams may last for days, and their clients can go on at any other server."""
+        await asyncio.sleep(_GRACE)
+        # Cancel first: to MCP, a connection that drops is the client's wish to stop its run.
+        await self._requests.cancel()
         for connection in list(self.server_state.connections):
             connection.transport.abort()
 
