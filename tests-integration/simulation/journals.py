@@ -41,6 +41,7 @@ class Journals:
         self._taken = defaultdict(set)
         self._answered = defaultdict(list)
         self._in_append = defaultdict(list)
+        self._last_append = {}
 
     def has_told(self, host, fact):
         """A stale owner may repeat its successor's work, so long as nothing comes of it."""
@@ -70,7 +71,9 @@ class Journals:
             )
 
     def on_append(self, host, partition, records):
-        if answered := self._answered[host, partition]:
+        is_retry = self._last_append.get((host, partition)) == records[-1][0]
+        self._last_append[host, partition] = records[-1][0]
+        if not is_retry and (answered := self._answered[host, partition]):
             self._in_append[partition, records[-1][0]] += answered
             answered.clear()
 

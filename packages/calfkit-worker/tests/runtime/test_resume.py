@@ -20,6 +20,7 @@ from calfkit import (
 )
 from calfkit.models import Call, ReturnCall, State
 from calfkit.testing import MemoryMesh, ScriptedModel, tool_call
+from calfkit_client.broker.transport import TopicPartition
 from calfkit_client.client import connection_of
 from calfkit_client.runs.catalog import failed_run
 from calfkit_core.formats import wire
@@ -234,6 +235,21 @@ async def test_an_approval_is_asked_for_again_unless_it_was_given(client, shop):
         await fault_of(handle)
         shop.broken = set()
         assert await output_of(await resume(client)) == "work"
+
+
+async def test_an_old_request_that_lands_again_does_not_hide_the_new(broker, client, shop):
+    work = shop.tool("work")
+    desk = shop.agent("desk", tool_call("work"), tools=[work], permission=Interactive())
+    async with Worker(client, [desk, work]):
+        await failed(client, deadline=1)
+        handle = await resume(client)
+        await pending(client)
+    old = broker.logs["calf.approvals", 0].records[0]
+    broker.append(TopicPartition("calf.approvals", 0), old.key, old.value)
+    await pending(client, 0)
+    async with Worker(client, [desk, work]):
+        await client.approvals.resolve((await pending(client))[0].id, Allow())
+        assert await output_of(handle) == "work"
 
 
 async def test_a_budget_counts_each_turn_once(client, shop):

@@ -157,6 +157,24 @@ async def test_a_call_cut_off_behind_an_unsent_fault_does_not_run_again(
     assert len(keys) == 2
 
 
+async def test_a_fault_that_is_sent_again_is_the_same_after_three_kills(
+    client, doomed, monkeypatch
+):
+    hold, sending = Hold(), Hold()
+    nodes = [node("desk", hold.then("done"))]
+    handle = await client.agent("desk").start("Go.")
+    for count in 1, 2, 3:
+        async with doomed(nodes):
+            await hold.reached(count)
+    await handle.cancel()
+    with monkeypatch.context() as patch:
+        patch.setattr(Outbox, "reply", lambda *args, **options: sending(None))
+        async with doomed(nodes):
+            await sending.reached()
+    async with Worker(client, nodes):
+        assert (await fault_of(handle)).error_type == FaultTypes.RUN_CANCELLED
+
+
 async def test_the_log_names_a_tool_that_blocks_the_event_loop(client, monkeypatch, caplog):
     monkeypatch.setattr(quarantine, "_BLOCKED_AFTER", 0.1)
 

@@ -59,7 +59,7 @@ class Permit(AsyncExitStack):
         await self._slot.aclose()
 
     def forget_crashes(self) -> None:
-        if self.has_begun:
+        if self.earlier.crashes:
             self._offsets.forget_crashes(self._offset)
 
     def forgive_crash(self) -> None:

@@ -37,8 +37,8 @@ class RunControl:
         self._refreshing = asyncio.Lock()
         self._problems = problems
         self._names = ""
-        self.requests: dict[tuple[str, int | None], set[str]] = {}
-        """The ids that are listed for this worker's nodes, by return topic and partition."""
+        self.requests: dict[tuple[str, int | None], dict[str, float | None]] = {}
+        """When each request of this worker's nodes expires, by return topic and partition."""
         self._tasks = Tasks(self._report)
 
     async def open(self, nodes: Collection[Node]) -> None:
@@ -118,10 +118,11 @@ class RunControl:
         if isinstance(row, ApprovalRow):
             del self.approvals.rows[key]
             if row.waiter.topic in own:
-                self.requests.setdefault((row.waiter.topic, row.waiter.partition), set()).add(key)
+                place = row.waiter.topic, row.waiter.partition
+                self.requests.setdefault(place, {})[key] = row.expires
         elif row is None:
-            for ids in self.requests.values():
-                ids.discard(key)
+            for listed in self.requests.values():
+                listed.pop(key, None)
 
     def _report(self, error: BaseException) -> None:
         sentence = f"The worker of {self._names} cannot write to a table. {cause_of(error)}"

@@ -75,8 +75,6 @@ class Journal:
         """The finished prefix of each topic, as far as the log has it."""
         self.ticks: Ticks | None = None
         """Written with the offsets, so each tick replaces the last."""
-        self.is_new = False
-        """The log had nothing of any earlier owner."""
         self.forgotten: Forgotten | None = None
         self.has_lost_input = False
         """Set until the handoffs that may have gone with it have been looked for."""
@@ -105,10 +103,10 @@ class Journal:
             self.forgotten = progress.forgotten
         elif find_forgotten:
             self.forgotten = await find_forgotten()
-        self.is_new = progress is None
         self.ticks = progress.ticks if progress else None
-        # A new journal cannot tell what its input lost before it began.
-        self.has_lost_input = bool(progress.has_lost_input) if progress else not self._node.is_leaf
+        # A journal that replaces a lost one cannot tell what its input has lost.
+        was_lost = self.forgotten and not self._node.is_leaf
+        self.has_lost_input = bool(progress.has_lost_input if progress else was_lost)
         for topic in SOURCE_TOPICS:
             position = getattr(progress, topic, None) or Position(next=await first_offset(topic))
             self.offsets[topic] = OffsetTracker(position)

@@ -62,12 +62,12 @@ class Approvals:
 
     def sweep(self) -> None:
         awaited = self._frames.all_awaited(Wait.PERSON)
-        listed = self._control.requests.get(self._place, set())
-        for approval_id in sorted(listed - awaited):
+        listed = self._control.requests.get(self._place, {})
+        for approval_id in sorted(listed.keys() - awaited):
             self._withdraw_if_unwanted(approval_id)
         for approval_id in sorted(awaited & self._table.decision_keys.keys()):
             self._pass_on_decision(approval_id)
-        if unlisted := awaited - listed:
+        if unlisted := [i for i in awaited if i not in listed or self._is_outdated(i, listed[i])]:
             self._waker.tasks.start(self._list_again(sorted(unlisted)))
 
     def on_wipe(self, lost: object) -> None:
@@ -101,6 +101,13 @@ class Approvals:
                 call_id = frame.approvals()[approval_id]
                 return approval_row(self._waker.node, self._waker.partition, frame, call_id)
         return None
+
+    def _is_outdated(self, approval_id: str, expires: float | None) -> bool:
+        """A row from before a resume may land again, and hide the request by its old deadline."""
+        if not expires or self._waker.now() < expires:
+            return False
+        wanted = self._request(approval_id)
+        return wanted is not None and wanted.expires != expires
 
     def _withdraw_if_unwanted(self, approval_id: str) -> None:
         if not (approval_id in self._asking or self._frames.waiting_for(Wait.PERSON, approval_id)):

@@ -5,7 +5,6 @@ has lost records, and the run index says which runs were passed to it.
 """
 
 from collections.abc import Callable
-from contextlib import suppress
 
 from calfkit_client.broker.retry import BrokerRetry
 from calfkit_client.broker.transport import (
@@ -58,15 +57,14 @@ class LostHandoffs:
             self._waker.tasks.start(self._search())
 
     async def _search(self) -> None:
-        lost = None
-        while lost is None:
-            try:
-                with suppress(TimeoutError):
-                    lost = await self._retry(self._find)
-            except CalfkitError as error:
-                lost, name = [], self._waker.node.name
-                say = logger.debug if self._journal.is_new else logger.warning
-                say("%r cannot look for lost handoffs in the run index. %s", name, error)
+        try:
+            lost = await self._retry(self._find)
+        except (CalfkitError, TimeoutError) as error:
+            # A reader that may not read waits in vain. The next owner looks again.
+            why = str(error) or "Check that this user may read it."
+            name = self._waker.node.name
+            logger.warning("%r cannot look for lost handoffs in the run index. %s", name, why)
+            return
         for row, successor in lost:
             await self._fail(row, successor)
         self._searches -= 1
