@@ -1,5 +1,6 @@
 """The card's address, what is refused, and a server without the extra."""
 
+import subprocess
 import sys
 
 import pytest
@@ -117,3 +118,12 @@ async def test_without_the_extra_the_routes_say_how_to_install_it(served, monkey
     for reply in await served["ada"].get(f"/a2a/desk/{CARD}"), await rpc(served["ada"], "x", {}):
         assert reply.status_code == 501
         assert "calfkit[a2a]" in reply.json()["error"]["message"]
+
+
+def test_server_is_made_without_the_sdk():
+    program = (
+        "import sys; sys.modules['a2a'] = sys.modules['google.protobuf'] = None\n"
+        "from calfkit import Client; from calfkit.server import create_app\n"
+        "create_app(Client.connect(), authenticate=print)"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True)
