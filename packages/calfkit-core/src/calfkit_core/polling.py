@@ -46,6 +46,24 @@ async def poll(
         await asyncio.sleep(every)
 
 
+async def try_until_it_works(
+    attempt: Callable[[], Awaitable[_T]],
+    may_pass: Callable[[Exception], object],
+    *,
+    every: float = 0.1,
+    times: int | None = None,
+) -> _T:
+    """Raise the first error that cannot pass, or else the last of `times` attempts."""
+    attempts = count(1)
+    while True:
+        try:
+            return await attempt()
+        except Exception as error:
+            if not may_pass(error) or next(attempts) == times:
+                raise
+        await asyncio.sleep(every)
+
+
 def poll_blocking(
     look: Callable[[], _T], *, every: float = 0.1, seconds: float | None = None
 ) -> _T:

@@ -24,7 +24,7 @@ from calfkit_core.exceptions import (
     TopicConfigError,
 )
 from calfkit_core.logs import get_logger
-from calfkit_core.polling import poll
+from calfkit_core.polling import poll, try_until_it_works
 
 logger = get_logger("kafka")
 
@@ -93,7 +93,7 @@ class KafkaAdmin:
                     wishes[name] = lesser
                 else:
                     raise _refusal("create", name, error, reason)
-        await self._until(report.created, 1, timeout_ms / 1000)
+        await self._until_known(report.created, 1, timeout_ms / 1000)
         return report
 
     async def amend(self, spec: TopicSpec) -> None:
@@ -150,18 +150,14 @@ class KafkaAdmin:
     async def _ask(
         self, request: Callable[[AIOKafkaAdminClient], Awaitable[Any]], topic: str | None = None
     ) -> Any:
-        async def insist(admin: AIOKafkaAdminClient) -> Any:
-            for _ in range(LOOKS):
-                try:
-                    return await request(admin)
-                except _ASK_AGAIN:
-                    if self._line.is_closed:
-                        raise
-                    await asyncio.sleep(0.1)
-            return await request(admin)
+        def may_pass(error: Exception) -> bool:
+            return isinstance(error, _ASK_AGAIN) and not self._line.is_closed
+
+        def with_retries(admin: AIOKafkaAdminClient) -> Awaitable[Any]:
+            return try_until_it_works(lambda: request(admin), may_pass, times=LOOKS + 1)
 
         with translated(self._options, topic):
-            return await self._line.ask(insist)
+            return await self._line.ask(with_retries)
 
     async def _layout(self, topic: str) -> TopicLayout:
         with translated(self._options, topic):
@@ -243,19 +239,22 @@ class KafkaAdmin:
         if self._is_minimal:
             raise TopicConfigError(f"This broker cannot add partitions to {spec.name!r}.")
         await self._ask(add, spec.name)
-        await self._until([spec.name], spec.partitions, self._options.request_timeout)
+        await self._until_known([spec.name], spec.partitions, self._options.request_timeout)
 
-    async def _until(self, topics: Sequence[str], partitions: int, timeout: float) -> None:
-        # The controller answers before the brokers have heard of the change.
-        with translated(self._options):
-            async with asyncio.timeout(timeout):
-                while topics:
-                    found = await self._cluster.describe(topics)
-                    done = {
-                        t for t, layout in found.items() if layout.info.partitions >= partitions
-                    }
-                    if topics := [topic for topic in topics if topic not in done]:
-                        await asyncio.sleep(0.02)
+    async def _until_known(self, topics: Sequence[str], partitions: int, timeout: float) -> None:
+        """The controller answers before the brokers have heard of the change."""
+        unknown = set(topics)
+
+        async def are_all_known() -> bool:
+            for topic, layout in (await self._cluster.describe(unknown)).items():
+                if layout.info.partitions >= partitions:
+                    unknown.discard(topic)
+            return not unknown
+
+        if unknown:
+            with translated(self._options):
+                async with asyncio.timeout(timeout):
+                    await poll(are_all_known, every=0.02)
 
     def _tell_of(self, wanted: TopicSpec, got: TopicSpec) -> None:
         if (left_out := wanted.configs.keys() - got.configs.keys()) - self._told_of:

@@ -21,6 +21,7 @@ from calfkit_client.broker.kafka.troubles import Troubles
 from calfkit_client.broker.transport import TopicPartition
 from calfkit_core.exceptions import MissingTopicsError
 from calfkit_core.logs import get_logger
+from calfkit_core.polling import poll
 
 logger = get_logger("kafka")
 
@@ -81,17 +82,19 @@ class Cluster:
     ) -> dict[str, TopicLayout]:
         """Bring `layouts` up to date. That a topic is gone or new is believed only if it lasts."""
         wanted = unsettled = set(topics)
-        for looks in count(1):
+        looks = count(1)
+
+        async def are_all_settled() -> bool:
+            nonlocal unsettled
             seen = await self.look(unsettled)
-            is_sure = looks >= min(5 * len(seen.brokers), 2 * LOOKS)
-            doubtful = (
-                set() if is_sure else {t for t in unsettled if self._doubts(seen, t, expected)}
-            )
+            is_sure = next(looks) >= min(5 * len(seen.brokers), 2 * LOOKS)
+            doubtful = {t for t in unsettled if not is_sure and self._doubts(seen, t, expected)}
             for topic in unsettled - doubtful:
                 self._believe(seen, topic)
-            if not (unsettled := doubtful):
-                break
-            await asyncio.sleep(0.05)
+            unsettled = doubtful
+            return not unsettled
+
+        await poll(are_all_settled, every=0.05)
         return {topic: self.layouts[topic] for topic in wanted if topic in self.layouts}
 
     async def ask(self, request: Any) -> Any:
@@ -100,23 +103,22 @@ class Cluster:
     async def ask_leader(self, partition: TopicPartition, request: Any) -> Any:
         """Return the answer about one partition, whose second field is Kafka's error code."""
         topic, number = partition
-        layout = self.layouts.get(topic)
+        cached = self.layouts.get(topic)
+
+        async def ask() -> Any:
+            nonlocal cached
+            layout, cached = cached or await self._layout_with(partition), None
+            if number in layout.leaders:
+                with suppress(*NO_ANSWER):
+                    [(_, [answer])] = (await self._ask(layout.leaders[number], request)).topics
+                    if (error := errors.for_code(answer[1])) is errors.NoError:
+                        return answer
+                    if not (error.retriable or error is errors.UnknownError):
+                        raise error(topic)
+            return None
+
         async with asyncio.timeout(self.link.options.patience):
-            while True:
-                if layout and number in layout.leaders:
-                    with suppress(*NO_ANSWER):
-                        [(_, [answer])] = (await self._ask(layout.leaders[number], request)).topics
-                        if (error := errors.for_code(answer[1])) is errors.NoError:
-                            return answer
-                        if not (error.retriable or error is errors.UnknownError):
-                            raise error(topic)
-                if layout:
-                    await asyncio.sleep(0.1)
-                layout = (await self.describe([topic], expected=True)).get(topic)
-                if topic in self.forbidden:
-                    raise errors.TopicAuthorizationFailedError(topic)
-                if not layout or layout.info.partitions <= number:
-                    raise MissingTopicsError([topic])
+            return await poll(ask)
 
     async def offset(self, partition: TopicPartition, which: int, *, committed: bool) -> int:
         """Return the `FIRST` offset, a time's, or the `LAST`, if `committed` before open writes."""
@@ -124,6 +126,15 @@ class Cluster:
         with translated(self.link.options, partition.topic):
             offset: int = (await self.ask_leader(partition, request))[3]
         return offset
+
+    async def _layout_with(self, partition: TopicPartition) -> TopicLayout:
+        topic = partition.topic
+        layout = (await self.describe([topic], expected=True)).get(topic)
+        if topic in self.forbidden:
+            raise errors.TopicAuthorizationFailedError(topic)
+        if not layout or layout.info.partitions <= partition.partition:
+            raise MissingTopicsError([topic])
+        return layout
 
     def _doubts(self, seen: Metadata, topic: str, expected: bool) -> bool:
         known, found = self.layouts.get(topic), seen.topics.get(topic)
@@ -168,9 +179,8 @@ class Cluster:
         waiting: set[asyncio.Task[Any]] = set()
         failure: BaseException = errors.NodeNotReadyError("no broker is known")
         while unasked or waiting:
-            if (
-                unasked
-            ):  # One that is never answered runs on, until its timeout ends the connection.
+            if unasked:
+                # One that is never answered runs on, until its timeout ends the connection.
                 waiting.add(self._start_task(client.send(unasked.pop(), request)))
             timeout = _ASK_ANOTHER_AFTER if unasked else None
             done, waiting = await asyncio.wait(

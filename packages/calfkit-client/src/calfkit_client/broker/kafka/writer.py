@@ -14,6 +14,7 @@ from calfkit_client.broker.kafka.errors import translated
 from calfkit_client.broker.kafka.line import NO_ANSWER, RETRY_PAUSE, Line
 from calfkit_client.broker.transport import Headers, TopicPartition, partition_of
 from calfkit_core.exceptions import MeshUnavailableError, MissingTopicsError
+from calfkit_core.polling import poll, try_until_it_works
 
 _T = TypeVar("_T")
 
@@ -127,15 +128,14 @@ class KafkaWriter:
         except NO_ANSWER:
             if self._line.is_closed:
                 raise
+
+        def may_pass(error: Exception) -> bool:
+            is_late = time.monotonic() > began + self._options.request_timeout
+            return isinstance(error, NO_ANSWER) and not (self._line.is_closed or is_late)
+
         async with asyncio.timeout(began + self._options.patience - time.monotonic()):
-            while True:
-                try:
-                    return await self._line.ask_once(write)
-                except NO_ANSWER:
-                    is_late = time.monotonic() > began + self._options.request_timeout
-                    if self._line.is_closed or is_late:
-                        raise
-                await asyncio.sleep(RETRY_PAUSE)
+            again = partial(self._line.ask_once, write)
+            return await try_until_it_works(again, may_pass, every=RETRY_PAUSE)
 
     async def _with_producer(
         self, write: Callable[[AIOKafkaProducer], Awaitable[_T]], producer: AIOKafkaProducer
@@ -163,19 +163,22 @@ class KafkaWriter:
 
     async def _count(self, producer: AIOKafkaProducer, topic: str, needed: int | None) -> int:
         """Count a topic's partitions, which must include the one that is needed."""
-        looks = 0
-        while (count := _known_count(producer, topic)) <= (needed or 0):
-            if looks == LOOKS:
-                # A listing leaves out what the user may not see, as if it were deleted.
-                await self._cluster.describe([topic])
-                if topic in self._cluster.forbidden:
-                    raise errors.TopicAuthorizationFailedError(topic)
-                raise MissingTopicsError([topic])
-            await asyncio.sleep(0.1 if looks else 0)
+        highest = needed or 0
+
+        async def count_afresh() -> int:
             if not await producer.client.force_metadata_update():
                 raise errors.KafkaConnectionError("no broker gave its topics")
-            looks += 1
-        return count
+            return _known_count(producer, topic)
+
+        if (count := _known_count(producer, topic)) <= highest:
+            count = await poll(count_afresh, lambda found: found > highest, times=LOOKS)
+        if count > highest:
+            return count
+        # A listing leaves out what the user may not see, as if it were deleted.
+        await self._cluster.describe([topic])
+        if topic in self._cluster.forbidden:
+            raise errors.TopicAuthorizationFailedError(topic)
+        raise MissingTopicsError([topic])
 
 
 def _known_count(producer: AIOKafkaProducer, topic: str) -> int:

@@ -16,6 +16,7 @@ from calfkit_client.broker.place import Place
 from calfkit_client.broker.transport import KTableReaderTuning, OnRow, TopicPartition, Watch
 from calfkit_core.exceptions import CalfkitError, ForbiddenTopicError, MissingTopicsError
 from calfkit_core.logs import get_logger
+from calfkit_core.polling import try_until_it_works
 
 logger = get_logger("kafka")
 
@@ -74,16 +75,14 @@ class KafkaWatch:
         self._cluster.watched[self] = lambda: [self._topic]
         await self._cluster.describe([self._topic], expected=True)
         self._notice_wipe()
-        for looks_left in reversed(range(LOOKS)):
-            try:
-                await self._open(is_first=True)
-                break
-            except TopicAuthorizationFailedError:
-                raise
-            except KafkaError as error:
-                if not (looks_left and error.invalid_metadata):
-                    raise table_behind(self._topic, self._timeout) from error
-                await asyncio.sleep(0.1)  # Not every broker has heard of a new topic yet.
+        try:
+            await try_until_it_works(
+                lambda: self._open(is_first=True), _is_for_a_new_topic, times=LOOKS
+            )
+        except TopicAuthorizationFailedError:
+            raise
+        except KafkaError as error:
+            raise table_behind(self._topic, self._timeout) from error
         self._supervisor = asyncio.create_task(self._supervise())
 
     async def sync(self) -> None:
@@ -245,6 +244,11 @@ class KafkaWatch:
             self._wipes += 1
             self._news.set()
             self._on_wipe()
+
+
+def _is_for_a_new_topic(error: Exception) -> bool:
+    """Brokers hear of one at different times."""
+    return isinstance(error, KafkaError) and bool(error.invalid_metadata)
 
 
 def _is_undecodable(failure: BaseException | None) -> bool:
