@@ -9,7 +9,8 @@ from pathlib import Path
 
 from benchmarks.load import cpu_seconds, keep_busy
 from calfkit import Client
-from calfkit_client.broker.transport import TopicPartition, read_range
+from calfkit_client.broker.ranges import read_range
+from calfkit_client.broker.transport import TopicPartition
 from calfkit_client.client import connection_of
 from harness.kafka import KafkaBroker
 from harness.names import free_port, unique

@@ -4,7 +4,8 @@ import pytest
 from aiokafka.client import AIOKafkaClient
 
 from calfkit import Client, Worker
-from calfkit_client.broker.transport import KTableReaderTuning, TopicPartition, read_range
+from calfkit_client.broker.ranges import read_range
+from calfkit_client.broker.transport import KTableReaderTuning, TopicPartition
 from calfkit_core.exceptions import TopicConfigError
 from harness import eventually, unique
 from harness.authoring import agent

@@ -6,14 +6,9 @@ import logging
 import pytest
 from aiokafka.errors import MessageSizeTooLargeError
 
+from calfkit_client.broker.ranges import read_range
 from calfkit_client.broker.table import Table
-from calfkit_client.broker.transport import (
-    TopicInfo,
-    TopicPartition,
-    TopicSpec,
-    partition_of,
-    read_range,
-)
+from calfkit_client.broker.transport import TopicInfo, TopicPartition, TopicSpec, partition_of
 from calfkit_core.exceptions import MissingTopicsError, TopicConfigError
 from calfkit_core.values import Versioned
 from harness import eventually, unique

@@ -7,7 +7,8 @@ from contextlib import ExitStack, suppress
 from itertools import cycle
 
 from calfkit.exceptions import MeshUnavailableError
-from calfkit_client.broker.transport import TopicPartition, read_range
+from calfkit_client.broker.ranges import read_range
+from calfkit_client.broker.transport import TopicPartition
 from calfkit_client.client import connection_of
 from harness.other_systems import add_partitions, admin_of, configure
 from harness.shop import PATIENCE, named

@@ -8,12 +8,12 @@ import pytest
 
 from calfkit import Agent, agent_tool, consumer
 from calfkit.testing import ScriptedModel
+from calfkit_client.broker.transport import PlainRecord
 from calfkit_client.control.deadletters import ORIGIN_HEADER, REPLAY_HEADER
 from calfkit_core.formats import wire
 from calfkit_worker.contract.node import node_of
 from calfkit_worker.runtime import intake
 from calfkit_worker.streams.records import as_shown, kept_record
-from calfkit_worker.testing.broker import MemoryRecord
 from harness.damage import damaged
 
 NODES = [
@@ -38,7 +38,7 @@ def test_a_node_makes_sense_of_any_record(golden, seed):
             (REPLAY_HEADER, chance.randbytes(4)),
         ]
         some = chance.sample(headers, chance.randint(0, 2))
-        record = MemoryRecord("topic", 0, 0, 0, b"key", value, some)
+        record = PlainRecord("topic", 0, 0, 0, b"key", value, some)
         node, topic = node_of(chance.choice(NODES)), chance.choice(["input", "returns"])
         delivery = intake.read(node, topic, record)
         if getattr(delivery.message, "is_unread", False):

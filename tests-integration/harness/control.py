@@ -7,7 +7,8 @@ from pydantic_ai.models.function import FunctionModel
 
 from calfkit import Client, NodeFaultError, ProgressEvent, StatelessAgent, ToolResultEvent
 from calfkit.testing import tool_call
-from calfkit_client.broker.transport import TopicPartition, read_range
+from calfkit_client.broker.ranges import read_range
+from calfkit_client.broker.transport import TopicPartition
 from calfkit_client.client import connection_of
 from harness.waiting import eventually
 

@@ -22,7 +22,8 @@ from calfkit import (
 )
 from calfkit.exceptions import MeshUnavailableError, MissingTopicsError
 from calfkit.testing import ScriptedModel, tool_call
-from calfkit_client.broker.transport import TopicPartition, read_range
+from calfkit_client.broker.ranges import read_range
+from calfkit_client.broker.transport import TopicPartition
 from harness import eventually, unique
 from harness.names import free_port
 from harness.provider import APIS, Provider, Reply, call

@@ -101,6 +101,11 @@ def check_seconds(name: str, value: float | None) -> float | None:
     return value
 
 
+def require_seconds(name: str, value: float) -> None:
+    if check_seconds(name, value) is None:
+        raise ValueError(f"{name} is a number of seconds. For the default, leave it out.")
+
+
 def check_delay(name: str, value: float) -> float:
     is_number = isinstance(value, int | float) and not isinstance(value, bool)
     if not (is_number and 0 <= value <= MAX_DELAY_DAYS * 24 * 3600):

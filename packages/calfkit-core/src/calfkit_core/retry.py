@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from calfkit_core.limits import check_count, check_seconds
+from calfkit_core.limits import check_count, check_seconds, require_seconds
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,8 +23,7 @@ class Retry:
             check_count("attempts", self.attempts)
         check_seconds("give_up_after", self.give_up_after)
         for name in ("first_delay", "max_delay"):
-            if check_seconds(name, getattr(self, name)) is None:
-                raise ValueError(f"{name} is a number of seconds. For the default, leave it out.")
+            require_seconds(name, getattr(self, name))
 
 
 DEFAULT_RETRY = Retry()

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from calfkit_client.broker.transport import KTableReaderTuning
-from calfkit_core.limits import check_seconds
+from calfkit_core.limits import check_seconds, require_seconds
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,7 +48,6 @@ class FanoutConfig:
 
 def _check(config: ControlPlaneConfig | FanoutConfig, *durations: str) -> None:
     for name in durations:
-        if check_seconds(name, getattr(config, name)) is None:
-            raise ValueError(f"{name} is a number of seconds. For the default, leave it out.")
+        require_seconds(name, getattr(config, name))
     if not isinstance(config.reader_tuning, KTableReaderTuning):
         raise ValueError(f"reader_tuning is a KTableReaderTuning, not {config.reader_tuning!r}.")

@@ -39,6 +39,24 @@ class Tasks:
             self._on_error(error)
 
 
+class SharedWork:
+    """Work that all who ask at one time share. Each waits for a round that began after it asked."""
+
+    def __init__(self, work: Callable[[], Awaitable[None]]) -> None:
+        self._work = work
+        self._lock = asyncio.Lock()
+        self._begun = 0
+        self._finished = 0
+
+    async def run(self) -> None:
+        asked_after = self._begun
+        async with self._lock:
+            if self._finished <= asked_after:
+                self._begun += 1
+                await self._work()
+                self._finished = self._begun
+
+
 async def every(seconds: float, work: Callable[[], Awaitable[object]]) -> None:
     """Repeat this until cancelled. A broker that is away is the transport's to report."""
     while True:

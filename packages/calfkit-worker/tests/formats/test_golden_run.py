@@ -24,9 +24,10 @@ from calfkit import (
 from calfkit.exceptions import TopicConfigError
 from calfkit.testing import ScriptedModel
 from calfkit_client.broker.provisioning import Topics
+from calfkit_client.broker.transport import PlainRecord
 from calfkit_client.client import connection_of
 from calfkit_client.control.deadletters import read_dead_letters
-from calfkit_worker.testing.broker import MemoryBroker, MemoryRecord
+from calfkit_worker.testing.broker import MemoryBroker
 from calfkit_worker.testing.transport import MemoryTransport
 from harness.control import fault_of, output_of, pending, results_in, tables_empty
 
@@ -75,7 +76,7 @@ def client_of(records, seconds_later=60):
         log, offset = broker.logs[record["topic"], 0], record["offset"]
         headers = [(name, text.encode()) for name, text in record.get("headers", ())]
         log.records.append(
-            MemoryRecord(record["topic"], 0, offset, record["timestamp"], key, value, headers)
+            PlainRecord(record["topic"], 0, offset, record["timestamp"], key, value, headers)
         )
         log.end = offset + 1
     return Client(transport, provisioning=ONE_PARTITION, inbox_topic="web")

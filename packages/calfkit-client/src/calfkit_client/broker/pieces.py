@@ -5,15 +5,12 @@ only pieces that nothing names. A reader passes over them, and comes back for th
 So other records are not held up, and a position in a log never lies within a message.
 """
 
-import asyncio
 import hashlib
 import io
 import re
-from collections import deque
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from typing import NoReturn
 
+from calfkit_client.broker.ranges import read_range
 from calfkit_client.broker.transport import (
     Headers,
     KTableReaderTuning,
@@ -21,8 +18,9 @@ from calfkit_client.broker.transport import (
     Record,
     TopicPartition,
     Transport,
+    describe_existing,
+    describe_one,
     partition_of,
-    read_range,
 )
 from calfkit_core.exceptions import MeshUnavailableError, MissingTopicsError, TopicConfigError
 from calfkit_core.formats import wire
@@ -66,10 +64,7 @@ async def send_value(
             pass  # The topic takes less than those that we make.
     _check_size(value)
     if partition is None:
-        if not (info := (await transport.describe([topic])).get(topic)):
-            transport.check_allowed(topic)
-            raise MissingTopicsError([topic])
-        partition = partition_of(key, info.partitions)
+        partition = partition_of(key, (await describe_existing(transport, topic)).partitions)
     pieces = await _send_pieces(transport, TopicPartition(topic, partition), value)
     found = wire.salvage(value)
     head = Head(pieces=pieces, **(found.model_dump(exclude_none=True) if found else {}))
@@ -144,39 +139,5 @@ async def _read_pieces(transport: Transport, head: Record, pieces: Pieces) -> by
 
 
 async def _exists(transport: Transport, partition: TopicPartition) -> bool:
-    info = (await transport.describe([partition.topic])).get(partition.topic)
+    info = await describe_one(transport, partition.topic)
     return info is not None and partition.partition < info.partitions
-
-
-class Room:
-    """Bounds the bytes of the large messages that are held at once. They get it in turn."""
-
-    def __init__(self) -> None:
-        self._free = MAX_ENCODED_BYTES
-        self._waiting: deque[tuple[int, asyncio.Future[None]]] = deque()
-
-    def has(self, size: int) -> bool:
-        return not self._waiting and size <= self._free
-
-    @asynccontextmanager
-    async def taken(self, size: int) -> AsyncIterator[None]:
-        size, granted = min(size, MAX_ENCODED_BYTES), asyncio.get_running_loop().create_future()
-        self._waiting.append((size, granted))
-        self._grant()
-        try:
-            await granted
-            yield
-        finally:
-            if granted.done() and not granted.cancelled():
-                self._free += size
-            self._grant()
-
-    def _grant(self) -> None:
-        while self._waiting:
-            size, granted = self._waiting[0]
-            if not granted.cancelled():
-                if size > self._free:
-                    return
-                self._free -= size
-                granted.set_result(None)
-            self._waiting.popleft()

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pydantic import Field, ValidationError
 
 from calfkit_client.broker.pieces import send_value, whole
-from calfkit_client.broker.transport import Headers, Record, TopicPartition, Transport, read_range
+from calfkit_client.broker.ranges import read_range
+from calfkit_client.broker.transport import Headers, Record, TopicPartition, Transport, describe_one
 from calfkit_client.connection import Connection
 from calfkit_core.content.parts import explain
 from calfkit_core.exceptions import ForbiddenTopicError
@@ -138,7 +139,7 @@ async def replay(transport: Transport, letter: DeadLetter) -> None:
         headers.append((ORIGIN_HEADER, cause.origin.encode()))
     # A turn must go to the partition that has its conversation, and a record to that of its key.
     partition = cause.origin.partition if _is_turn(record) else cause.origin.home
-    info = (await transport.describe([cause.replay_to])).get(cause.replay_to)
+    info = await describe_one(transport, cause.replay_to)
     if info and partition is not None and partition >= info.partitions:
         partition = None  # The topic was made anew, and smaller.
     key = record.key or b""

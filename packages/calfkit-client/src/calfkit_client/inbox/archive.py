@@ -7,14 +7,14 @@ from dataclasses import dataclass, field
 from zlib import crc32
 
 from calfkit_client.broker.pieces import whole
+from calfkit_client.broker.ranges import RangeReader
 from calfkit_client.broker.transport import (
     KTableReaderTuning,
-    RangeReader,
     Record,
     TopicPartition,
     Transport,
+    describe_existing,
 )
-from calfkit_core.exceptions import MissingTopicsError
 from calfkit_core.formats.wire import ERASURE_HEADER
 
 _SLOTS = 2**16
@@ -71,10 +71,8 @@ class Archive:
 
     async def read(self, topic: str, correlation_id: str) -> list[Record]:
         """Return every record of a run that was written before this call, oldest first."""
-        shelf, request = (
-            self._shelves.setdefault(topic, _Shelf()),
-            _Request(correlation_id.encode()),
-        )
+        shelf = self._shelves.setdefault(topic, _Shelf())
+        request = _Request(correlation_id.encode())
         shelf.requests.add(request)
         try:
             async with self._turn:
@@ -95,9 +93,7 @@ class Archive:
         await self._reader.close()
 
     async def _scan(self, topic: str, shelf: _Shelf, keys: set[bytes]) -> dict[bytes, list[Record]]:
-        if not (info := (await self._transport.describe([topic])).get(topic)):
-            self._transport.check_allowed(topic)
-            raise MissingTopicsError([topic])
+        info = await describe_existing(self._transport, topic)
         # Every partition, since a run's key moves when the topic is given more.
         logs = [
             await self._scan_partition(TopicPartition(topic, number), info.id, shelf, keys)

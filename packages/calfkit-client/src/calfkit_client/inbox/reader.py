@@ -8,9 +8,10 @@ from itertools import filterfalse
 from typing import Protocol
 from weakref import WeakSet, WeakValueDictionary
 
-from calfkit_client.broker.pieces import Room, is_piece, size_of, whole
+from calfkit_client.broker.pieces import is_piece, size_of, whole
 from calfkit_client.broker.provisioning import Topics
 from calfkit_client.broker.retry import BrokerRetry
+from calfkit_client.broker.room import Room
 from calfkit_client.broker.transport import (
     Jump,
     Reader,

@@ -7,11 +7,12 @@ from math import inf
 from typing import Any, TypeAlias, TypeVar
 
 from calfkit_client.broker.pieces import size_of, whole
+from calfkit_client.broker.ranges import RangeReader
 from calfkit_client.broker.transport import (
-    RangeReader,
     Record,
     TopicPartition,
     Transport,
+    describe_one,
     partition_of,
 )
 from calfkit_client.index.history import ApprovalHistory, CallHistory, RunHistory
@@ -188,10 +189,9 @@ class Contents:
         if topic not in self._shelves:
             shelves = self._shelves[topic] = {}
             with suppress(CalfkitError):
-                info = (await self._transport.describe([topic])).get(topic)
-                for place in (
-                    TopicPartition(topic, n) for n in range(info.partitions if info else 0)
-                ):
+                info = await describe_one(self._transport, topic)
+                for number in range(info.partitions if info else 0):
+                    place = TopicPartition(topic, number)
                     shelves[place] = _Shelf(await self._transport.offsets(place))
             if not shelves:
                 self.unread.add(topic)

@@ -10,12 +10,8 @@ from math import inf, nextafter
 from sys import maxsize
 from typing import Any
 
-from calfkit_client.broker.transport import (
-    KTableReaderTuning,
-    RangeReader,
-    TopicPartition,
-    Transport,
-)
+from calfkit_client.broker.ranges import RangeReader
+from calfkit_client.broker.transport import KTableReaderTuning, TopicPartition, Transport
 from calfkit_client.index.cache import BATCH, RowCache
 from calfkit_client.index.glance import Figures, SeenCall
 from calfkit_client.index.history import RunHistory
@@ -168,10 +164,8 @@ class RunIndex:
         found, *offsets = await _together(
             self._transport.describe(topics), *map(self._offsets, topics)
         )
-        ids, spans = (
-            {t: info.id for t, info in found.items()},
-            dict(zip(topics, offsets, strict=True)),
-        )
+        ids = {topic: info.id for topic, info in found.items()}
+        spans = dict(zip(topics, offsets, strict=True))
         if any(self._is_stale(topic, ids.get(topic), spans[topic]) for topic in topics):
             self._windows.clear()
             self._cache.clear()

@@ -12,7 +12,8 @@ from math import inf
 from weakref import WeakValueDictionary
 
 from calfkit_client.broker.pieces import is_piece
-from calfkit_client.broker.transport import PlainRecord, RangeReader, Record, TopicPartition
+from calfkit_client.broker.ranges import RangeReader
+from calfkit_client.broker.transport import PlainRecord, Record, TopicPartition
 from calfkit_client.connection import Connection
 from calfkit_client.index.reader import QUICK_TO_MOVE
 from calfkit_core.exceptions import ClientClosedError

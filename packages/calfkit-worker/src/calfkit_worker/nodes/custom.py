@@ -129,9 +129,8 @@ class _CustomNode(Node):
                 except ValidationError as error:
                     reason = f"found its body invalid ({explain(error)})"
                     continue
-            if not isinstance(
-                result := await call_user(getattr(self.definition, name), *arguments), Next
-            ):
+            result = await call_user(getattr(self.definition, name), *arguments)
+            if not isinstance(result, Next):
                 return result
         result = await call_user(self.definition.run, ctx)
         if isinstance(result, Next) and ctx.awaiting_reply:

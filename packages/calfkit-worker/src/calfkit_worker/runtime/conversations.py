@@ -68,9 +68,9 @@ class ConversationKeeper:
             await self._read(call)
             return True
         frame = self._journal.frames.get(call.frame_id) if call.attempt else None
-        if not (frame and frame.is_resumed_by(call)) or self._readmit(
-            frame, delivery.record.offset
-        ):
+        if not (frame and frame.is_resumed_by(call)):
+            return False
+        if self._readmit(frame, delivery.record.offset):
             return False
         report = endings.stamped(endings.overtaken(), self._node.name, delivery.record.topic, call)
         reply = wire.reply_to(call, report=report, emitter_node_id=self._node.name)

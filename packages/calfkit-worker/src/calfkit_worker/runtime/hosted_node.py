@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from calfkit_client.broker.pieces import Room
 from calfkit_client.broker.provisioning import Topics
 from calfkit_client.broker.retry import BrokerRetry
+from calfkit_client.broker.room import Room
 from calfkit_client.broker.transport import Transport
 from calfkit_client.tables.spreads import Spreads
 from calfkit_core.formats.namespace import Namespace

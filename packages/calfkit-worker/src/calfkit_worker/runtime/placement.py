@@ -7,7 +7,7 @@ first, since only that one would know it for a repeat.
 from contextlib import suppress
 from math import inf
 
-from calfkit_client.broker.transport import Transport, partition_of
+from calfkit_client.broker.transport import Transport, describe_one, partition_of
 from calfkit_core.exceptions import CalfkitError
 from calfkit_worker.engine.entries import Entry
 from calfkit_worker.engine.frame import Frame
@@ -45,6 +45,6 @@ class Placement:
         if topic not in self._sizes or now - self._looked_at.get(topic, -inf) > _FRESH_FOR:
             self._looked_at[topic] = now
             with suppress(CalfkitError):  # Then it goes by its key, or by the last count.
-                if info := (await self._transport.describe([topic])).get(topic):
+                if info := await describe_one(self._transport, topic):
                     self._sizes[topic] = info.partitions
         return partition_of(key, self._sizes[topic]) if topic in self._sizes else None

@@ -1,14 +1,15 @@
 """Finds, in the run index, the handoffs of which no successor has told."""
 
-import asyncio
 from collections.abc import Callable
 from contextlib import suppress
 
 from pydantic import ValidationError
 
-from calfkit_client.broker.transport import Record, TopicPartition, Transport, read_range
+from calfkit_client.broker.ranges import read_range
+from calfkit_client.broker.transport import Record, TopicPartition, Transport
 from calfkit_core.formats.run_rows import RunRow
 from calfkit_core.formats.topics import RUN_INDEX, RUN_STEPS
+from calfkit_worker.tasks import SharedWork
 
 
 class Handoffs:
@@ -18,22 +19,15 @@ class Handoffs:
         self.inputs: set[str] = set()
         """Those of the worker's nodes."""
         self._transport = transport
-        self._turn = asyncio.Lock()
-        self._begun = 0
-        self._finished = 0
+        self._searches = SharedWork(self._search)
         self._found: list[RunRow] = []
 
     async def unheard_of(self, topic: str) -> list[RunRow]:
         """Give the rows that passed a run to this topic, by a search that begins after the call."""
-        asked_after = self._begun
-        async with self._turn:
-            if self._finished <= asked_after:
-                self._begun += 1
-                self._found = await self._search()
-                self._finished = self._begun
+        await self._searches.run()
         return [row for row in self._found if row.handoff == topic]
 
-    async def _search(self) -> list[RunRow]:
+    async def _search(self) -> None:
         handed: dict[str, RunRow] = {}
 
         def note(row: RunRow) -> None:
@@ -44,7 +38,7 @@ class Handoffs:
         runs = {row.correlation_id.encode() for row in handed.values()}
         for topic in RUN_INDEX if runs else ():
             await self._read(topic, lambda r: r.key in runs, lambda r: handed.pop(r.frame_id, None))
-        return list(handed.values())
+        self._found = list(handed.values())
 
     async def _read(
         self, topic: str, is_wanted: Callable[[Record], bool], take: Callable[[RunRow], object]

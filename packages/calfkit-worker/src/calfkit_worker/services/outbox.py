@@ -6,9 +6,10 @@ from contextlib import suppress
 from aiokafka.errors import MessageSizeTooLargeError
 from pydantic_core import from_json, to_json
 
-from calfkit_client.broker.pieces import Room, send_value, whole
+from calfkit_client.broker.pieces import send_value, whole
 from calfkit_client.broker.provisioning import Topics
 from calfkit_client.broker.retry import BrokerRetry
+from calfkit_client.broker.room import Room
 from calfkit_client.broker.transport import Headers, Record, Transport
 from calfkit_client.control.deadletters import DEAD_HEADER, Cause, Origin, producers_headers
 from calfkit_core.content.parts import TextPart, least_size

@@ -1,6 +1,5 @@
 """Makes sure of a worker's topics: before it serves, and again whenever one changes."""
 
-import asyncio
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -12,7 +11,7 @@ from calfkit_core.formats import topics as names
 from calfkit_core.logs import get_logger
 from calfkit_worker.contract.node import Node
 from calfkit_worker.health import Harm, Problems, names_of
-from calfkit_worker.tasks import all_of
+from calfkit_worker.tasks import SharedWork, all_of
 
 logger = get_logger("worker")
 
@@ -37,9 +36,7 @@ class TopicKeeper:
         self._seen: dict[str, TopicInfo] = {}
         self._to_remake: set[str] = set()
         self._losses: Counter[str] = Counter()
-        self._turn = asyncio.Lock()
-        self._begun = 0
-        self._finished = 0
+        self._repairs = SharedWork(self._repair)
 
     async def prepare(self) -> None:
         """Create what is missing. Raise if a node could not be served, or could lose runs."""
@@ -57,13 +54,8 @@ class TopicKeeper:
             )
 
     async def check(self) -> None:
-        """Mend what has changed, and report what cannot be. Callers at one time share a look."""
-        asked_after = self._begun
-        async with self._turn:
-            if self._finished <= asked_after:
-                self._begun += 1
-                await self._mend()
-                self._finished = self._begun
+        """Repair the topics that have changed, and report those that cannot be."""
+        await self._repairs.run()
 
     def identity(self, topic: str) -> object:
         """Something that changes when a topic is deleted, even if it is made anew."""
@@ -74,7 +66,7 @@ class TopicKeeper:
         """Those of a node's topics that did not have this partition at the last look."""
         return [t for t in own.names if t not in self._seen or self._seen[t].partitions <= number]
 
-    async def _mend(self) -> None:
+    async def _repair(self) -> None:
         await self._look()
         if gone := [t for t in self._to_remake - self._seen.keys() if names.is_own(t)]:
             with suppress(MissingTopicsError, TopicConfigError):  # Then each is tried alone.

@@ -19,8 +19,9 @@ from typing import Any, TypeAlias
 
 from pydantic import ValidationError
 
+from calfkit_client.broker.ranges import read_range
 from calfkit_client.broker.retry import BrokerRetry
-from calfkit_client.broker.transport import Record, TopicPartition, Transport, read_range
+from calfkit_client.broker.transport import Record, TopicPartition, Transport
 from calfkit_core.content.parts import adapter_for, explain
 from calfkit_core.exceptions import TopicConfigError
 from calfkit_core.formats.pieces import PIECE_BYTES

@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 from calfkit_client.broker.retry import BrokerRetry
-from calfkit_client.broker.transport import Transport
+from calfkit_client.broker.transport import Transport, describe_one
 from calfkit_client.tables.spreads import Spreads
 from calfkit_core.exceptions import MissingTopicsError
 from calfkit_core.faults import ErrorReport, FaultTypes, report_exception
@@ -59,7 +59,7 @@ class Prompter:
     async def _place(self, conversation: str) -> int:
         topic = self._node.topics.input
         if self._partitions is None:  # If the topic is made anew, so is this partition's owner.
-            if not (info := (await self._transport.describe([topic])).get(topic)):
+            if not (info := await describe_one(self._transport, topic)):
                 raise MissingTopicsError([topic])
             self._partitions = info.partitions
         return await self._spreads.partition(topic, conversation, self._partitions)

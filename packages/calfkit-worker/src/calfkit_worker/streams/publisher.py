@@ -1,7 +1,7 @@
 """Writes a frame's ending to a public topic, under the key of the record that started its run."""
 
 from calfkit_client.broker.retry import BrokerRetry
-from calfkit_client.broker.transport import Transport, partition_of
+from calfkit_client.broker.transport import Transport, describe_one, partition_of
 from calfkit_core.faults import ErrorReport, FaultTypes
 from calfkit_core.formats.wire import Address, CallMessage, ReplyMessage
 from calfkit_core.ids import derive_id
@@ -80,7 +80,7 @@ class Publisher:
     async def _count_keyless(self, topic: str) -> int:
         """Count the partitions that take a record with no key. A compacted topic has none."""
         if self._keyless_partitions is None:
-            if not (info := (await self._transport.describe([topic])).get(topic)):
+            if not (info := await describe_one(self._transport, topic)):
                 return 1
             policy = (await self._transport.configs(topic) or {}).get("cleanup.policy") or ""
             self._keyless_partitions = 0 if "compact" in policy else info.partitions

@@ -7,32 +7,27 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count
 
-from calfkit_client.broker.transport import GroupListener, Headers, TopicPartition, TopicSpec
+from calfkit_client.broker.transport import (
+    GroupListener,
+    Headers,
+    PlainRecord,
+    TopicPartition,
+    TopicSpec,
+)
 from calfkit_core.exceptions import MissingTopicsError
 from calfkit_worker.testing.clock import MovableClock
 
 _RECORDS_PER_READ = 500
 
 
-@dataclass(slots=True)
-class MemoryRecord:
-    topic: str
-    partition: int
-    offset: int
-    timestamp: int
-    key: bytes | None
-    value: bytes | None
-    headers: Headers
-
-
 @dataclass
 class Log:
-    records: list[MemoryRecord] = field(default_factory=list)
+    records: list[PlainRecord] = field(default_factory=list)
     start: int = 0
     end: int = 0
     on_append: list[Callable[[], None]] = field(default_factory=list)
 
-    def read(self, offset: int) -> list[MemoryRecord]:
+    def read(self, offset: int) -> list[PlainRecord]:
         start = bisect_left(self.records, offset, key=lambda record: record.offset)
         return self.records[start : start + _RECORDS_PER_READ]
 
@@ -114,7 +109,7 @@ class MemoryBroker:
         headers: Headers = (),
     ) -> int:
         log, timestamp = self.log(partition), int(self.now() * 1000)
-        log.records.append(MemoryRecord(*partition, log.end, timestamp, key, value, headers))
+        log.records.append(PlainRecord(*partition, log.end, timestamp, key, value, headers))
         return self.append_marker(partition)
 
     def append_marker(self, partition: TopicPartition) -> int:

@@ -10,10 +10,11 @@ from calfkit_client.broker.transport import (
     OnJump,
     OnRecords,
     OnRow,
+    PlainRecord,
     Reader,
     TopicPartition,
 )
-from calfkit_worker.testing.broker import Log, MemoryBroker, MemoryRecord
+from calfkit_worker.testing.broker import Log, MemoryBroker
 
 
 class _Route(Protocol):
@@ -24,7 +25,7 @@ class _Route(Protocol):
 
 def _advance(
     place: Place, broker: MemoryBroker, partition: TopicPartition
-) -> Jump | list[MemoryRecord] | None:
+) -> Jump | list[PlainRecord] | None:
     """Move past whatever comes next, and return it."""
     if (topic_id := broker.ids.get(partition.topic)) is None:
         return place.find_gone()

@@ -2,7 +2,8 @@
 
 from aiokafka.errors import MessageSizeTooLargeError
 
-from calfkit_client.broker.pieces import Room, is_piece, size_of
+from calfkit_client.broker.pieces import is_piece, size_of
+from calfkit_client.broker.room import Room
 from calfkit_client.broker.transport import Jump, Record, TopicPartition
 from calfkit_client.control.deadletters import ORIGIN_HEADER, Origin, producers_headers
 from calfkit_core.exceptions import MissingTopicsError

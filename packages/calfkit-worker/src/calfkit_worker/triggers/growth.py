@@ -1,6 +1,7 @@
 """When a subscribed topic gains partitions, keys move to them, and leave older records behind."""
 
-from calfkit_client.broker.transport import Record, TopicPartition, Transport, read_range
+from calfkit_client.broker.ranges import read_range
+from calfkit_client.broker.transport import Record, TopicPartition, Transport
 from calfkit_core.polling import poll
 
 _LOOK_EVERY = 0.5

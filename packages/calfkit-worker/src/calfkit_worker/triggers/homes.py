@@ -2,7 +2,7 @@
 
 import asyncio
 
-from calfkit_client.broker.transport import Transport, partition_of
+from calfkit_client.broker.transport import Transport, describe_one, partition_of
 from calfkit_core.logs import get_logger
 from calfkit_worker.contract.node import Node
 from calfkit_worker.triggers.bookmarks import Bookmarks
@@ -36,9 +36,7 @@ class Homes:
 
     async def _confirm(self) -> None:
         node = self._node
-        if not (
-            info := (await self._transport.describe([node.topics.input])).get(node.topics.input)
-        ):
+        if not (info := await describe_one(self._transport, node.topics.input)):
             self._count = None
             return
         await self._bookmarks.sync()

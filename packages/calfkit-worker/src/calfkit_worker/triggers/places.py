@@ -2,7 +2,7 @@
 
 import asyncio
 
-from calfkit_client.broker.transport import Membership, TopicPartition, Transport
+from calfkit_client.broker.transport import Membership, TopicPartition, Transport, describe_one
 from calfkit_core.formats.rows import Bookmark
 from calfkit_core.logs import get_logger
 from calfkit_worker.contract.node import Node
@@ -66,7 +66,7 @@ class Places:
         if bookmark and committed in (None, bookmark.offset):
             self.reached[partition] = bookmark
             return
-        info = (await self._transport.describe([partition.topic])).get(partition.topic)
+        info = await describe_one(self._transport, partition.topic)
         topic_id = info.id if info else None
         place = self.reached[partition] = Bookmark(offset=committed or 0, topic_id=topic_id)
         if bookmark and bookmark.topic_id == place.topic_id and place.offset < bookmark.offset:

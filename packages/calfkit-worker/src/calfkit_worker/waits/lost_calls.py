@@ -9,7 +9,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from math import inf
 
-from calfkit_client.broker.transport import TopicInfo, TopicPartition, Transport, partition_of
+from calfkit_client.broker.transport import (
+    TopicInfo,
+    TopicPartition,
+    Transport,
+    describe_one,
+    partition_of,
+)
 from calfkit_core.exceptions import CalfkitError
 from calfkit_worker.engine.states import Wait
 from calfkit_worker.waits.waker import Waker
@@ -80,13 +86,13 @@ class LostCalls:
 
     async def _look_first(self, topic: str, run: str) -> None:
         with suppress(CalfkitError):
-            if info := (await self._transport.describe([topic])).get(topic):
+            if info := await describe_one(self._transport, topic):
                 await self._look_at(topic, partition_of(run.encode(), info.partitions), info)
 
     async def _look(self, topic: str, settled: float) -> list[tuple[int | None, float]]:
         """Give partitions, or `None` for all, and the time before which calls may be gone."""
         with suppress(CalfkitError):  # The next check tries again.
-            if info := (await self._transport.describe([topic])).get(topic):
+            if info := await describe_one(self._transport, topic):
                 numbers = sorted(self._spread(topic, info.partitions, settled).numbers)
                 return [(number, await self._look_at(topic, number, info)) for number in numbers]
             return [(None, inf)]

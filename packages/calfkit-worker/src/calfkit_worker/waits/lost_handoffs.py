@@ -6,13 +6,14 @@ has lost records, and the run index says which runs were passed to it.
 
 from collections.abc import Callable
 
+from calfkit_client.broker.ranges import read_range
 from calfkit_client.broker.retry import BrokerRetry
 from calfkit_client.broker.transport import (
     Record,
     TopicPartition,
     Transport,
+    describe_one,
     partition_of,
-    read_range,
 )
 from calfkit_core.exceptions import CalfkitError
 from calfkit_core.faults import ErrorReport, FaultTypes
@@ -77,7 +78,7 @@ class LostHandoffs:
         # Whatever is finished has its row, so the rest is in the input, in hand, or lost.
         unfinished = self._journal.offsets["input"].resume_at
         rows = await self._indexer.handoffs_to(topic)
-        if not (info := rows and (await self._transport.describe([topic])).get(topic)):
+        if not (info := rows and await describe_one(self._transport, topic)):
             return []
         missing = {
             row.successor.frame_id: (row, row.successor)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from calfkit_core.limits import check_node_name, check_tool_name
+from calfkit_core.limits import check_flag, check_node_name, check_tool_name
 
 _T = TypeVar("_T")
 
@@ -44,9 +44,7 @@ class Messaging(_Named):
         parallel: bool = False,
     ) -> None:
         super().__init__(*positional, names=names, discover=discover)
-        if not isinstance(parallel, bool):
-            raise TypeError(f"parallel= is True or False, not {parallel!r:.40}.")
-        object.__setattr__(self, "parallel", parallel)
+        object.__setattr__(self, "parallel", check_flag("parallel", parallel))
 
 
 class Handoff(_Named):
