@@ -65,7 +65,9 @@ class Dispatcher:
         self._directory = directory
         self._inbox = inbox
         self._spreads = spreads
-        self._turns: WeakValueDictionary[tuple[str, str], asyncio.Lock] = WeakValueDictionary()
+        self._order_locks: WeakValueDictionary[tuple[str, str], asyncio.Lock] = (
+            WeakValueDictionary()
+        )
         self._known: dict[str, TopicInfo] = {}
         self._unheard: deque[tuple[Feed, int]] = deque()
         self._unheard_bytes = 0
@@ -74,7 +76,7 @@ class Dispatcher:
         """Keeps the order of turns that are sent at once."""
         if conversation is None:
             return nullcontext()
-        return self._turns.setdefault((topic, conversation), asyncio.Lock())
+        return self._order_locks.setdefault((topic, conversation), asyncio.Lock())
 
     async def send(
         self, feed: Feed, topic: str, agent: str | None, value: bytes, partition: int | None = None

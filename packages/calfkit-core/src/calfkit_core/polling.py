@@ -1,4 +1,4 @@
-"""Looking again until something holds, where nothing announces the change."""
+"""Looking or trying again until something holds, where nothing announces the change."""
 
 import asyncio
 import inspect

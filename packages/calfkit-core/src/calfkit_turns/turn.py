@@ -14,9 +14,9 @@ from calfkit_core.events import TextChunk
 from calfkit_core.values import whole_text
 from calfkit_turns.cost import Bill, bill_for
 from calfkit_turns.endings import Ending, ending_of
-from calfkit_turns.mending import mended
 from calfkit_turns.reasoning import with_reasoning_apart
 from calfkit_turns.stop_reasons import Stop
+from calfkit_turns.storable import storable_response
 
 _MAX_PAUSES = 10
 
@@ -75,7 +75,7 @@ class ModelTurn:
 
     def _take(self, response: ModelResponse) -> None:
         self._requests += 1
-        response = mended(response)
+        response = storable_response(response)
         self.ending, self.bill = ending_of(response), bill_for(response)
         if self.ending.stop is Stop.CUT_OFF:
             response = replace(response, finish_reason="length")  # Whatever the server called it.

@@ -34,7 +34,7 @@ from calfkit_worker.tasks import all_of
 from calfkit_worker.triggers.bookmarks import Bookmarks
 from calfkit_worker.triggers.forwarder import Forwarder
 from calfkit_worker.upkeep.progress import troubles_of
-from calfkit_worker.upkeep.rounds import making_rounds
+from calfkit_worker.upkeep.rounds import routine_checks
 
 if TYPE_CHECKING:
     from faststream.kafka import KafkaBroker
@@ -161,7 +161,7 @@ async def _serving(
         async with services.presence.appearing({each.node: each.group for each in hosted_nodes}):
             forwarding = [each.start(from_start=plan.public_from_start) for each in forwarders]
             await all_of([*(host.start() for host in hosts), *forwarding])
-        async with making_rounds(services, keepers, hosts, forwarders, problems):
+        async with routine_checks(services, keepers, hosts, forwarders, problems):
             yield
     finally:
         try:

@@ -103,7 +103,7 @@ class Topics:
             raise MissingTopicsError(refused, hint)
 
     async def remake(self, topics: Iterable[str]) -> None:
-        """Create those of our topics that have vanished, and mend those that came back amiss.
+        """Create those of our topics that have vanished, and fix those that came back wrong.
 
         A broker that creates topics when asked gives a deleted one its own defaults.
         """

@@ -245,7 +245,7 @@ class Transport(Protocol):
     async def amend(self, topic: TopicSpec) -> None:
         """Give a topic this many partitions at least.
 
-        With `configs`, also mend one that has another policy, or that was made with no settings.
+        With `configs`, also fix one that has another policy, or that was made with no settings.
         """
 
     async def auto_create(self, topics: Sequence[str]) -> None:

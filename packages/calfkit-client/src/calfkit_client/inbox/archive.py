@@ -67,7 +67,7 @@ class Archive:
         self._transport = transport
         self._reader = RangeReader(transport, tuning=_QUICK_TO_MOVE)
         self._shelves: dict[str, _Shelf] = {}
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
     async def read(self, topic: str, correlation_id: str) -> list[Record]:
         """Return every record of a run that was written before this call, oldest first."""
@@ -75,7 +75,7 @@ class Archive:
         request = _Request(correlation_id.encode())
         shelf.requests.add(request)
         try:
-            async with self._turn:
+            async with self._lock:
                 if request.records is None:
                     batch = [each for each in shelf.requests if each.records is None]
                     found = await self._scan(topic, shelf, {each.key for each in batch})

@@ -60,7 +60,7 @@ class Feed:
         """Whether a worker is known to have read the start."""
         self.on_fail: Callable[[ReplyMessage], None] | None = None
         """Stands in for the handle of a run that was only sent."""
-        self._feeds_of_run = feeds_of_run  # The inbox holds it only for as long as a feed does.
+        self._feeds_of_run = feeds_of_run  # Never read: it keeps the inbox's weak entry alive.
         feeds_of_run.add(self)
         self._events: list[StepEvent] = []
         self._places: set[_Place] = set()

@@ -50,7 +50,7 @@ class RunIndex:
         self._transport = transport
         self._readers = {each: RangeReader(transport, tuning=QUICK_TO_MOVE) for each in RUN_INDEX}
         self._windows: dict[str, _Window] = {}
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._closed = False
 
     @cached_property
@@ -60,7 +60,7 @@ class RunIndex:
     async def close(self) -> None:
         self._closed = True
         await asyncio.gather(*(reader.close() for reader in self._readers.values()))
-        if "_cache" in vars(self) and not self._turn.locked():
+        if "_cache" in vars(self) and not self._lock.locked():
             self._cache.close()
 
     async def find(
@@ -143,7 +143,7 @@ class RunIndex:
 
     @asynccontextmanager
     async def _caught_up(self, topics: list[str]) -> AsyncIterator[None]:
-        async with self._turn:
+        async with self._lock:
             self._check_open()
             await self._transport.start()
             try:

@@ -28,7 +28,7 @@ class LagMeter:
         self._broker = broker
         self._namespace = namespace
         self._topics = topics
-        self._turns = asyncio.Semaphore(_AT_ONCE)
+        self._slots = asyncio.Semaphore(_AT_ONCE)
 
     @classmethod
     async def open(cls, broker: Transport, namespace: Namespace) -> Self:
@@ -93,7 +93,7 @@ class LagMeter:
 
     async def _if_known(self, ask: Callable[[], Awaitable[_T]]) -> _T | None:
         try:
-            async with self._turns, asyncio.timeout(_PATIENCE):
+            async with self._slots, asyncio.timeout(_PATIENCE):
                 return await ask()
         except (CalfkitError, KafkaError, TimeoutError):
             return None

@@ -1,1 +1,1 @@
-"""The compacted topics that every process may read: who is online, and what awaits approval."""
+"""The compacted topics that processes share: heartbeats, approvals, placement and token keys."""

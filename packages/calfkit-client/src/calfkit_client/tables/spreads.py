@@ -33,13 +33,13 @@ class Spreads:
         self._table.wipe_listeners.append(lambda _: self._confirmed.clear())
         self._counts: dict[str, int] = {}
         self._confirmed: set[str] = set()
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
     async def close(self) -> None:
         await self._table.close()
 
     async def partition(self, topic: str, conversation: str, partitions: int) -> int:
-        async with self._turn:
+        async with self._lock:
             if topic not in self._confirmed or self._counts[topic] > partitions:
                 self._counts[topic] = await self._agree(topic, partitions)
                 self._confirmed.add(topic)

@@ -174,7 +174,7 @@ def escalation(batch: Mapping[str, Request], answers: Mapping[str, Answer]) -> E
     )
 
 
-def stamped(report: ErrorReport, node: str, topic: str, call: CallMessage) -> ErrorReport:
+def with_origin(report: ErrorReport, node: str, topic: str, call: CallMessage) -> ErrorReport:
     """Say where a fault began, unless it is only passing through. Every fault comes by here."""
     report = sendable(report)
     if report.origin_node_id is not None:

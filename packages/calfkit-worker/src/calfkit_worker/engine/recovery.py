@@ -69,7 +69,9 @@ def _failed(node: Node, frame: Frame | None, value: bytes, error: Exception) -> 
         known = {name: call[name] for name in _NEEDED_TO_ANSWER if name in call}
         frame = Frame(CallMessage.model_validate(known | {"frame_id": head.frame_id}))
     reason = explain(error) if isinstance(error, ValidationError) else str(error)
-    report = endings.stamped(endings.unreadable(reason), node.name, node.topics.input, frame.call)
+    report = endings.with_origin(
+        endings.unreadable(reason), node.name, node.topics.input, frame.call
+    )
     frame.apply(
         Entry(
             frame_id=head.frame_id,

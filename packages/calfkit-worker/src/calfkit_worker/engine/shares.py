@@ -31,7 +31,7 @@ def lent(node: Node, call: CallMessage, spent: Spend, branches: int) -> list[Bud
 
 
 def is_lost(answers: Mapping[str, Answer]) -> bool:
-    """Whether the batch has a failure that no budget would mend."""
+    """Whether the batch has a failure that no budget would fix."""
     return any(a.report and a.parts is None and not a.wants_budget for a in answers.values())
 
 

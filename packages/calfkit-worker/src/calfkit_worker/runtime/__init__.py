@@ -1,1 +1,1 @@
-"""The I/O around the engine: partitions, scheduling, the journal, offsets, timers, heartbeats."""
+"""Owns a node's partitions, and takes each input through its frame: decide, journal, send."""

@@ -35,7 +35,7 @@ async def admit(hosted: HostedNode, journal: Journal, delivery: Delivery) -> Fra
     is_repeat = first is not None and (first.attempt or 0) >= (message.attempt or 0)
     answer: Envelope | None
     if message.resumes and not (frame or is_repeat):
-        report = endings.stamped(endings.not_resumable(), node.name, node.topics.input, message)
+        report = endings.with_origin(endings.not_resumable(), node.name, node.topics.input, message)
         answer = wire.reply_to(message, report=report, emitter_node_id=node.name)
     elif first is None:
         delivery.is_forgotten = _may_be_forgotten(journal, delivery.record, message)

@@ -23,7 +23,7 @@ from calfkit_worker.engine.frame import Frame, Past
 from calfkit_worker.engine.states import Wait
 from calfkit_worker.runtime.hosted_node import HostedNode
 from calfkit_worker.runtime.intake import Delivery
-from calfkit_worker.scheduling.scheduler import Turns
+from calfkit_worker.scheduling.scheduler import KeyedLocks
 from calfkit_worker.services import control
 from calfkit_worker.services.outbox import REFUSED
 from calfkit_worker.tasks import all_of, every
@@ -37,9 +37,11 @@ _T = TypeVar("_T")
 
 
 class ConversationKeeper:
-    """Of one partition. `frame_turns` has the lock that each frame's inputs take."""
+    """Of one partition. `frame_locks` has the lock that each frame's inputs take."""
 
-    def __init__(self, hosted: HostedNode, waker: Waker, keys: Keys, frame_turns: Turns) -> None:
+    def __init__(
+        self, hosted: HostedNode, waker: Waker, keys: Keys, frame_locks: KeyedLocks
+    ) -> None:
         self._node = hosted.node
         self._services = hosted.services
         self._now = hosted.services.transport.now
@@ -47,7 +49,7 @@ class ConversationKeeper:
         self._journal = waker.journal
         self._store = waker.journal.conversations
         self._keys = keys
-        self._frame_turns = frame_turns
+        self._frame_locks = frame_locks
         self._tasks = waker.tasks
 
     def open(self) -> None:
@@ -72,7 +74,9 @@ class ConversationKeeper:
             return False
         if self._readmit(frame, delivery.record.offset):
             return False
-        report = endings.stamped(endings.overtaken(), self._node.name, delivery.record.topic, call)
+        report = endings.with_origin(
+            endings.overtaken(), self._node.name, delivery.record.topic, call
+        )
         reply = wire.reply_to(call, report=report, emitter_node_id=self._node.name)
         if call.reply_to:
             with suppress(*REFUSED):
@@ -206,7 +210,7 @@ class ConversationKeeper:
         frames = self._journal.frames
         # After a crash, its caller may have yet to be told of the fault.
         await poll(lambda: frames.get(frame_id), lambda f: not (f and f.unsent), every=_LOOK_EVERY)
-        async with self._frame_turns.of(frame_id):
+        async with self._frame_locks.of(frame_id):
             if (frame := frames.get(frame_id)) and frame.kept_until:
                 self._journal.retire(frame, may_have_acted=True)
 

@@ -15,7 +15,7 @@ from calfkit_worker import telemetry
 from calfkit_worker.health import Harm, Problem, Problems
 from calfkit_worker.runtime.hosted_node import HostedNode
 from calfkit_worker.runtime.owned_partition import OwnedPartition
-from calfkit_worker.runtime.setbacks import Setbacks
+from calfkit_worker.runtime.partition_failures import PartitionFailures
 from calfkit_worker.services.topic_keeper import TopicKeeper
 from calfkit_worker.store.fenced_log import FencedError
 from calfkit_worker.tasks import Tasks, every
@@ -36,7 +36,7 @@ class NodeHost:
         self._topics = hosted.node.topics
         self._transport = hosted.services.transport
         self._keeper = keeper
-        self._setbacks = Setbacks(hosted, problems)
+        self._failures = PartitionFailures(hosted, problems)
         self._reader = self._transport.reader(self._on_records, on_jump=self._on_jump)
         self._membership: Membership | None = None
         self._owners: dict[int, asyncio.Task[None]] = {}
@@ -51,7 +51,7 @@ class NodeHost:
 
     @property
     def is_hopeless(self) -> bool:
-        return self._setbacks.is_hopeless
+        return self._failures.is_hopeless
 
     def load(self) -> int:
         """While slots are free, what waits for its key must not keep other keys from being read."""
@@ -76,10 +76,10 @@ class NodeHost:
         await self.join()
         await self._started
         self._tasks.start(every(_COMMIT_INTERVAL, self._commit))
-        self._tasks.start(self._setbacks.watch(self._unserved))
+        self._tasks.start(self._failures.watch(self._unserved))
 
     async def join(self) -> None:
-        self._setbacks.keep_only([])
+        self._failures.keep_only([])
         await self._transport.join(self.group, [self._topics.input, self._topics.returns], self)
 
     async def step_aside(self) -> None:
@@ -118,7 +118,7 @@ class NodeHost:
             return
         numbers = sorted({p.partition for p in partitions if p.topic == self._topics.input})
         await self._keep_only(numbers)
-        self._setbacks.keep_only(numbers)
+        self._failures.keep_only(numbers)
         for number in numbers:
             if partition := self._partitions.get(number):
                 partition.journal.flush_soon()  # Finds out if another member had it meanwhile.
@@ -153,12 +153,12 @@ class NodeHost:
             try:
                 await self._serve(number, membership)
             except FencedError as fenced:
-                self._setbacks.fenced(number, fenced)
+                self._failures.fenced(number, fenced)
             except Exception as error:
                 if not self._started.done():
                     self._started.set_exception(error)
                     return
-                self._setbacks.failed(number, error)
+                self._failures.failed(number, error)
             if self._owners[number].cancelling():
                 return  # The error took the place of the cancel.
             await asyncio.sleep(_RECLAIM_PAUSE)
@@ -209,7 +209,7 @@ class NodeHost:
     def _problems(self) -> Iterator[Problem]:
         if self._stopping:
             return
-        if outage := self.hosted.node.outage(self.hosted.hosted):
+        if outage := self.hosted.node.outage(self.hosted.opened):
             yield Harm.NOT_READY, outage
         if numbers := ", ".join(map(str, self._unserved())):
             name = self.hosted.node.name

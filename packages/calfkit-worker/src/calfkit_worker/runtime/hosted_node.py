@@ -14,12 +14,12 @@ from calfkit_client.tables.spreads import Spreads
 from calfkit_core.formats.namespace import Namespace
 from calfkit_worker.config import FanoutConfig
 from calfkit_worker.contract.node import Node
-from calfkit_worker.runtime.placement import Placement
 from calfkit_worker.scheduling.quarantine import Quarantine
 from calfkit_worker.scheduling.scheduler import FrameCount, Pool
 from calfkit_worker.services.control import RunControl
 from calfkit_worker.services.indexer import Indexer
 from calfkit_worker.services.outbox import Outbox
+from calfkit_worker.services.placement import Placement
 from calfkit_worker.services.presence import Presence
 from calfkit_worker.steps.retries import Throttle
 from calfkit_worker.user_code import Threads
@@ -51,7 +51,8 @@ class HostedNode:
     node: Node
     group: str
     resources: Mapping[str, Any]
-    hosted: Any
+    opened: Any
+    """What the node's `hosted()` gave."""
     pool: Pool
     open_frames: FrameCount = field(default_factory=FrameCount)
     rooms: Mapping[str, Room] = field(default_factory=lambda: defaultdict(Room))

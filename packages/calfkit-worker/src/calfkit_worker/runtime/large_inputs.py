@@ -12,7 +12,7 @@ from calfkit_worker.engine.entries import SourceTopic
 from calfkit_worker.runtime import intake
 from calfkit_worker.runtime.hosted_node import HostedNode
 from calfkit_worker.runtime.intake import Delivery
-from calfkit_worker.scheduling.scheduler import Turns
+from calfkit_worker.scheduling.scheduler import KeyedLocks
 from calfkit_worker.store.journal import Journal
 from calfkit_worker.store.offsets import OffsetTracker
 
@@ -25,7 +25,7 @@ class LargeInputs:
         self._hosted = hosted
         self._journal = journal
         self._on_reread = on_reread
-        self._turns = Turns()
+        self._lanes = KeyedLocks()
 
     @asynccontextmanager
     async def delivery(
@@ -33,12 +33,12 @@ class LargeInputs:
     ) -> AsyncIterator[Delivery]:
         node, is_large = self._hosted.node, is_head(record.value)
         lane = topic, dict(record.headers).get(CONVERSATION_HEADER, record.key)
-        if not (is_large or self._turns.is_taken(lane)):
+        if not (is_large or self._lanes.is_taken(lane)):
             yield intake.read(node, topic, record)
             return
         async with AsyncExitStack() as held:
             with offsets.reading(record.offset) as is_read_again:
-                async with self._turns.of(lane):
+                async with self._lanes.of(lane):
                     # After its last attempt, one is fetched once more to be given up in order.
                     if is_large and offsets.attempts(record.offset).crashes <= MAX_ATTEMPTS:
                         await held.enter_async_context(self._room_for(topic, record))

@@ -24,7 +24,7 @@ from calfkit_worker.runtime.parts import PartitionParts
 from calfkit_worker.runtime.sender import Sender
 from calfkit_worker.runtime.step_services import PartitionServices
 from calfkit_worker.scheduling.buffer import Buffer
-from calfkit_worker.scheduling.scheduler import Turns
+from calfkit_worker.scheduling.scheduler import KeyedLocks
 from calfkit_worker.services.control import SWEEP_INTERVAL
 from calfkit_worker.store.fenced_log import FencedError, FencedLog
 from calfkit_worker.store.journal import Journal, JournalClosedError
@@ -61,7 +61,7 @@ class OwnedPartition:
         self._writer = Tasks(self.abandon)
         self._tasks = Tasks(self.abandon)
         self._buffers = {t: Buffer(reader, self.topics[t], hosted.buffer_size) for t in self.topics}
-        self._frame_turns = Turns()
+        self._frame_locks = KeyedLocks()
         self._attempts: dict[Attempt, None] = {}
         self._frames_counted = 0
         waker = Waker(
@@ -78,12 +78,12 @@ class OwnedPartition:
             self._buffers["input"],
         )
         self._lost_handoffs = LostHandoffs(
-            waker, transport, services.retry, services.indexer, self._frame_turns.is_taken
+            waker, transport, services.retry, services.indexer, self._frame_locks.is_taken
         )
         self._large = LargeInputs(hosted, self.journal, self._waits.keys.sweep)
         for_steps = PartitionServices(hosted, number, self._waits.approvals)
         sender = Sender(hosted, number, for_steps, self._waits.lost_calls)
-        self._conversations = ConversationKeeper(hosted, waker, self._waits.keys, self._frame_turns)
+        self._conversations = ConversationKeeper(hosted, waker, self._waits.keys, self._frame_locks)
         prompter = Prompter(node, transport, services.retry, services.spreads)
         self._parts = PartitionParts(
             hosted,
@@ -91,7 +91,7 @@ class OwnedPartition:
             self._waits,
             for_steps,
             sender,
-            Turns(),
+            KeyedLocks(),
             self._conversations,
             prompter,
         )
@@ -237,7 +237,7 @@ class OwnedPartition:
     async def _handle(self, delivery: Delivery, offsets: OffsetTracker) -> None:
         message, node = delivery.message, self._hosted.node
         current_run.set(message.correlation_id if message else None)
-        async with self._frame_turns.of(message and message.frame_id):
+        async with self._frame_locks.of(message and message.frame_id):
             is_answered = await self._conversations.intercept(delivery)
             if not is_answered and (frame := await admit(self._hosted, self.journal, delivery)):
                 attempt = Attempt(self._parts, delivery, offsets, frame)

@@ -6,7 +6,7 @@ from calfkit_worker.runtime.conversations import ConversationKeeper
 from calfkit_worker.runtime.hosted_node import HostedNode
 from calfkit_worker.runtime.sender import Sender
 from calfkit_worker.runtime.step_services import PartitionServices
-from calfkit_worker.scheduling.scheduler import Turns
+from calfkit_worker.scheduling.scheduler import KeyedLocks
 from calfkit_worker.store.journal import Journal
 from calfkit_worker.streams.prompts import Prompter
 from calfkit_worker.waits.waits import Waits
@@ -19,6 +19,6 @@ class PartitionParts:
     waits: Waits
     services: PartitionServices
     sender: Sender
-    runs: Turns
+    run_locks: KeyedLocks
     conversations: ConversationKeeper
     prompter: Prompter

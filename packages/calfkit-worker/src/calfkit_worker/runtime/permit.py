@@ -1,4 +1,4 @@
-"""An input's leave to run code: its slot, and the record by which a crash is counted against it."""
+"""What an input needs before it runs code: a slot, and a record that counts a crash against it."""
 
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
 
@@ -25,7 +25,7 @@ class Permit(AsyncExitStack):
         self._offset = delivery.record.offset
         self._slot = AsyncExitStack()
         self._may_be_blamed = False
-        self._is_pardoned = False
+        self._is_forgiven = False
         self.push_async_callback(self.free_slot)
 
     @property
@@ -39,11 +39,11 @@ class Permit(AsyncExitStack):
         hosted = self._parts.hosted
         node, pool, quarantine = hosted.node, hosted.pool, hosted.services.quarantine
         if not node.overlaps(call):
-            await self._slot.enter_async_context(self._parts.runs.of(call.correlation_id))
+            await self._slot.enter_async_context(self._parts.run_locks.of(call.correlation_id))
         await pool.acquire(urgent=self._is_urgent)
         self._slot.callback(pool.release)
         self.enter_context(pool.finishing())
-        await self.enter_async_context(self._company(quarantine))
+        await self.enter_async_context(self._isolation(quarantine))
         control, beside = hosted.services.control, []
         if not (node.only_observes or node.is_repeat_safe(call)):
             await control.read_cancels()  # First, as a stop after the mark leaves it interrupted.
@@ -51,7 +51,7 @@ class Permit(AsyncExitStack):
             beside.append(control.refresh_cancels())
         self._offsets.start(self._offset)
         self.has_begun = self._may_be_blamed = True
-        if self._is_pardoned:
+        if self._is_forgiven:
             self.forgive_crash()
         await all_of([self._parts.journal.flush(), *beside])
 
@@ -73,15 +73,15 @@ class Permit(AsyncExitStack):
         if self.is_last:
             await self._parts.journal.flush()  # Before anything else can crash the process.
 
-    def _company(self, quarantine: Quarantine) -> AbstractAsyncContextManager[None]:
+    def _isolation(self, quarantine: Quarantine) -> AbstractAsyncContextManager[None]:
         if not self.is_last:
             return quarantine.among_others()
-        if self.earlier.starts > self.earlier.crashes:  # It may have had its pardon.
+        if self.earlier.starts > self.earlier.crashes:  # A try may have been forgiven already.
             return quarantine.alone()
-        return quarantine.alone_unless_slow(self._pardon)
+        return quarantine.alone_unless_slow(self._forgive_this_try)
 
-    async def _pardon(self) -> None:
-        self._is_pardoned = True
+    async def _forgive_this_try(self) -> None:
+        self._is_forgiven = True
         if self._may_be_blamed:
             self.forgive_crash()
             with suppress(JournalClosedError):

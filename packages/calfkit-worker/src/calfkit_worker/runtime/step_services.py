@@ -18,7 +18,7 @@ _EVENT_WAIT = 0.025
 class PartitionServices:
     def __init__(self, hosted: HostedNode, partition: int, approvals: Approvals) -> None:
         self.resources = hosted.resources
-        self.hosted = hosted.hosted
+        self.hosted = hosted.opened
         self._node = hosted.node
         self._services = hosted.services
         self._partition = partition

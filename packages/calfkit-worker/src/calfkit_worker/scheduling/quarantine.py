@@ -18,7 +18,7 @@ _BLOCKED_AFTER = 3.0
 
 
 class Quarantine:
-    """Gives a step's last attempt the process to itself, so that a crash can be laid at its door.
+    """Gives a step's last attempt the process to itself, so that a crash is known to be its own.
 
     Last attempts never overlap. Other steps are waited for, and held off, only for so long.
     """
@@ -26,7 +26,7 @@ class Quarantine:
     def __init__(self) -> None:
         self.stalls = StallWatch()
         self._running = Pool(2**62)
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._suspects = 0
         self._sharing = 0
 
@@ -40,11 +40,13 @@ class Quarantine:
 
     @asynccontextmanager
     async def alone(self) -> AsyncIterator[None]:
-        async with self._turn, self._others_held_off():
+        async with self._lock, self._others_held_off():
             yield
 
     @asynccontextmanager
-    async def alone_unless_slow(self, pardon: Callable[[], Awaitable[None]]) -> AsyncIterator[None]:
+    async def alone_unless_slow(
+        self, forgive: Callable[[], Awaitable[None]]
+    ) -> AsyncIterator[None]:
         """A crowd of slow steps runs together after all, and that try is counted against none.
 
         Otherwise two kills from outside would make a whole backlog run one at a time.
@@ -53,21 +55,21 @@ class Quarantine:
         async def share(after: float = 0) -> None:
             await asyncio.sleep(after)
             if not after or self._suspects + 1 >= _CROWD:
-                await pardon()
+                await forgive()
                 held.enter_context(self._shared())
-                await solitude.aclose()
+                await isolation.aclose()
 
         async with AsyncExitStack() as held:
-            solitude = await held.enter_async_context(AsyncExitStack())
+            isolation = await held.enter_async_context(AsyncExitStack())
             self._suspects += 1
             try:
-                await solitude.enter_async_context(self._turn)
+                await isolation.enter_async_context(self._lock)
             finally:
                 self._suspects -= 1
             if self._sharing:
                 await share()
             else:
-                await solitude.enter_async_context(self._others_held_off())
+                await isolation.enter_async_context(self._others_held_off())
                 held.callback(asyncio.create_task(share(after=_SLOW_AFTER)).cancel)
             yield
 

@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager, contextmanager, suppress
 from calfkit_core import limits
 
 
-class Turns:
+class KeyedLocks:
     """A lock for each key that is in use. Waiters get it in the order in which they came."""
 
     def __init__(self) -> None:

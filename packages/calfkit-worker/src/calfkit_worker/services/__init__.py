@@ -1,1 +1,1 @@
-"""What the nodes of one worker share: sending, heartbeats, cancels and approvals."""
+"""What the nodes of one worker share: sending, topics, the index, heartbeats and tables."""

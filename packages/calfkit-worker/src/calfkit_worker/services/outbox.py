@@ -20,7 +20,7 @@ from calfkit_core.formats import wire
 from calfkit_core.formats.wire import Address, CallMessage, Envelope, EventMessage, ReplyMessage
 from calfkit_core.logs import get_logger
 from calfkit_worker import telemetry
-from calfkit_worker.engine.endings import is_cancel_of, stamped
+from calfkit_worker.engine.endings import is_cancel_of, with_origin
 from calfkit_worker.tasks import Tasks
 
 logger = get_logger("worker")
@@ -90,7 +90,7 @@ class Outbox:
         resume_at: Address | None = None,
     ) -> Coroutine[None, None, object]:
         """Answer a call to this topic with a fault. The sending keeps no hold on the call."""
-        report = stamped(report, node, topic, call)
+        report = with_origin(report, node, topic, call)
         report = with_details(report, {"frame_id": call.frame_id, "target_topic": topic})
         fault = wire.reply_to(
             call, report=report, emitter_node_id=node, spent=call.spent, resume_at=resume_at

@@ -5,7 +5,7 @@ from calfkit_core.formats import wire
 from calfkit_worker.contract.actions import Answer
 from calfkit_worker.contract.context import SeamContext, step_of
 from calfkit_worker.contract.node import Node
-from calfkit_worker.engine.endings import stamped
+from calfkit_worker.engine.endings import with_origin
 from calfkit_worker.engine.entries import Ending, Plain
 from calfkit_worker.engine.outputs import public_topics
 from calfkit_worker.user_code import is_failure, log_failure
@@ -32,5 +32,5 @@ async def with_plain_record(
         if call.trigger and call.is_root:
             return Ending(report=report)
         # Its caller asked for an answer, and has one.
-        plain = Plain(failure=stamped(report, node.name, node.topics.input, call))
+        plain = Plain(failure=with_origin(report, node.name, node.topics.input, call))
     return ending.model_copy(update={"plain": plain})

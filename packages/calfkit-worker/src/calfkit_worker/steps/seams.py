@@ -25,7 +25,7 @@ from calfkit_worker.contract.actions import (
 )
 from calfkit_worker.contract.context import SeamContext, step_of
 from calfkit_worker.contract.node import Node, Seam
-from calfkit_worker.engine.endings import overslept, stamped
+from calfkit_worker.engine.endings import overslept, with_origin
 from calfkit_worker.engine.entries import Ending, Retrying, Sleeping
 from calfkit_worker.steps.retries import Try
 from calfkit_worker.user_code import call_user, is_failure, log_failure
@@ -139,7 +139,7 @@ async def _recover(
 
 
 def _from_here(node: Node, ctx: SeamContext, report: ErrorReport) -> ErrorReport:
-    return stamped(report, node.name, node.topics.input, step_of(ctx).call)
+    return with_origin(report, node.name, node.topics.input, step_of(ctx).call)
 
 
 async def _conclude(node: Node, ctx: SeamContext, result: Any, *, from_seam: bool) -> Outcome:

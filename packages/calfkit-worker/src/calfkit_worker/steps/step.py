@@ -156,7 +156,7 @@ class Step:
     async def _hear(self, call_id: str, answer: Answer) -> None:
         if answer.report is None:
             return self._settle(call_id, answer)
-        report = self._stamped(answer.report)
+        report = self._with_origin(answer.report)
         answer = answer.model_copy(update={"report": report})
         if self._node.seams["on_callee_error"] and not self._frame.batch[call_id].hands_over:
             self._draft.answers.pop(call_id, None)  # The seam sees it as the failing call alone.
@@ -317,15 +317,15 @@ class Step:
         draft, kept = self._draft, may_resume and not self._node.is_leaf
         draft.sent, draft.parked = {}, {}
         draft.end = Ending(
-            report=self._stamped(report),
+            report=self._with_origin(report),
             kept_until=self.step_state.services.now() + FAILED_FRAME_MEMORY if kept else None,
             rewind=rewind if kept else None,
             wants_budget=wants_budget or None,
         )
 
-    def _stamped(self, report: ErrorReport) -> ErrorReport:
+    def _with_origin(self, report: ErrorReport) -> ErrorReport:
         node = self._node
-        return endings.stamped(report, node.name, node.topics.input, self._frame.call)
+        return endings.with_origin(report, node.name, node.topics.input, self._frame.call)
 
     def _context(self, kind: MessageKind) -> SeamContext:
         return context_of(self._node, self._frame, self._draft, self.step_state, kind)

@@ -132,11 +132,11 @@ class Group:
         self.offsets: dict[TopicPartition, int] = {}
         self.members: list[Member] = []
         self.broker = broker
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._rebalances: set[asyncio.Task[None]] = set()
 
     async def rebalance(self) -> None:
-        async with self._turn:
+        async with self._lock:
             members = list(self.members)
             await asyncio.gather(*(member.revoke() for member in members))
             members = [member for member in members if member in self.members]

@@ -37,7 +37,7 @@ class Copier:
         self._namespace = namespace
         self._homes = homes
         self._room = Room()
-        self._has_met_stranger = False
+        self._has_warned = False
 
     async def copy(self, record: Record) -> None:
         if is_plain(record):
@@ -84,8 +84,8 @@ class Copier:
         found = wire.salvage(record.value)
         if not (found and found.kind == "call" and found.frame_id):
             return False
-        if not self._has_met_stranger:
-            self._has_met_stranger = True
+        if not self._has_warned:
+            self._has_warned = True
             message = "%r leaves alone the calls on %r from other namespaces, such as %.80r."
             logger.warning(message, self._node.name, record.topic, sender)
         return True

@@ -103,8 +103,8 @@ class Forwarder:
     async def _forward(self, membership: Membership, partition: TopicPartition) -> None:
         queue, places = self._queues[partition], self._places
         if self._node.ordered:
-            await self._insist(partition, partial(self._follow_older, membership, partition))
-        await self._insist(partition, partial(places.take_up, membership, partition))
+            await self._with_retries(partition, partial(self._follow_older, membership, partition))
+        await self._with_retries(partition, partial(places.take_up, membership, partition))
         await poll(partial(places.commit, membership, partition), every=0.2)
         place = places.reached[partition]
         self._reader.follow(partition, place.offset, place.topic_id)
@@ -112,7 +112,9 @@ class Forwarder:
         while True:
             news = await queue.get()
             if isinstance(news, Jump):
-                await self._insist(partition, partial(self._copier.report_loss, partition, news))
+                await self._with_retries(
+                    partition, partial(self._copier.report_loss, partition, news)
+                )
                 places.move(partition, news.offset, news.topic_id)
             else:
                 for start in range(0, len(news), _SLICE):
@@ -135,7 +137,7 @@ class Forwarder:
     async def _copy(self, partition: TopicPartition, records: Sequence[Record]) -> None:
         async def in_order(same_key: list[Record]) -> None:
             for record in same_key:
-                await self._insist(partition, partial(self._copier.copy, record))
+                await self._with_retries(partition, partial(self._copier.copy, record))
 
         await poll(lambda: self._load() < self.hosted.buffer_size, every=0.05)
         by_key: dict[Hashable, list[Record]] = {}
@@ -143,7 +145,9 @@ class Forwarder:
             by_key.setdefault(record.key or record.offset, []).append(record)
         await all_of([in_order(same_key) for same_key in by_key.values()])
 
-    async def _insist(self, partition: TopicPartition, work: Callable[[], Awaitable[None]]) -> None:
+    async def _with_retries(
+        self, partition: TopicPartition, work: Callable[[], Awaitable[None]]
+    ) -> None:
         """Nothing is skipped for a refusal: the partition waits until someone has acted."""
         key, has_failed = (self, partition), False
         try:

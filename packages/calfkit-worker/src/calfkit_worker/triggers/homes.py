@@ -22,10 +22,10 @@ class Homes:
         self._node = node
         self._count: int | None = None
         self._is_confirmed = False
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
     async def partition(self, key: bytes) -> int | None:
-        async with self._turn:
+        async with self._lock:
             if not self._is_confirmed:
                 await self._confirm()
         return self._count and partition_of(key, self._count)

@@ -19,7 +19,7 @@ _INTERVAL = 5.0
 
 
 @asynccontextmanager
-async def making_rounds(
+async def routine_checks(
     services: Services,
     keepers: Sequence[TopicKeeper],
     hosts: Sequence[NodeHost],

@@ -55,11 +55,11 @@ class KafkaAdmin:
         self._is_minimal = is_minimal
         self._line = Line(
             cluster.link,
-            lambda: AIOKafkaAdminClient(**cluster.link.aimed(self._options.admin())),
+            lambda: AIOKafkaAdminClient(**cluster.link.with_servers(self._options.admin())),
             AIOKafkaAdminClient.start,
             AIOKafkaAdminClient.close,
         )
-        self._told_of: set[str] = set()
+        self._warned_of: set[str] = set()
 
     async def close(self) -> None:
         await self._line.close()
@@ -72,25 +72,25 @@ class KafkaAdmin:
         report = ProvisionReport()
         asked = {spec.name: spec for spec in topics}
         # A broker that is down is not listed, but still takes a replica. So ask for three first.
-        wishes = {
-            name: _wish(spec, spec.replicas or (1 if self._is_minimal else _REPLICAS))
+        pending = {
+            name: _with_replicas(spec, spec.replicas or (1 if self._is_minimal else _REPLICAS))
             for name, spec in asked.items()
         }
-        while wishes:
-            for name, code, *told in await self._create(list(wishes.values()), timeout_ms):
-                wish, error = wishes.pop(name), errors.for_code(code)
+        while pending:
+            for name, code, *told in await self._create(list(pending.values()), timeout_ms):
+                tried, error = pending.pop(name), errors.for_code(code)
                 reason = next(filter(None, told), None) or repr(error())
                 if error is errors.NoError:
                     report.created.append(name)
-                    self._tell_of(_wish(asked[name], wish.replicas or 1), wish)
+                    self._warn_of_left_out(_with_replicas(asked[name], tried.replicas or 1), tried)
                 elif error is errors.TopicAlreadyExistsError:
                     report.existing.append(name)
                 elif error in _UNAUTHORIZED:
                     report.unauthorized.append(name)
-                elif lesser := self._fewer_replicas(asked[name], wish, error, reason) or (
-                    _fewer_settings(wish, error, reason)
+                elif lesser := self._fewer_replicas(asked[name], tried, error, reason) or (
+                    _fewer_settings(tried, error, reason)
                 ):
-                    wishes[name] = lesser
+                    pending[name] = lesser
                 else:
                     raise _refusal("create", name, error, reason)
         await self._until_known(report.created, 1, timeout_ms / 1000)
@@ -108,7 +108,7 @@ class KafkaAdmin:
         if is_wrong or (is_bare and not self._is_minimal):
             replicas = await self._replicate(spec)
             try:
-                await self._change_settings(_wish(spec, replicas))
+                await self._change_settings(_with_replicas(spec, replicas))
             except ForbiddenTopicError as error:
                 if is_wrong:
                     raise
@@ -182,14 +182,14 @@ class KafkaAdmin:
         return (await self._ask(lambda admin: admin.create_topics(new, timeout_ms))).topic_errors
 
     def _fewer_replicas(
-        self, asked: TopicSpec, wish: TopicSpec, error: Any, reason: str
+        self, asked: TopicSpec, tried: TopicSpec, error: Any, reason: str
     ) -> TopicSpec | None:
         is_about_replicas = error is errors.InvalidReplicationFactorError or (
             error is errors.PolicyViolationError and "replication" in reason.lower()
         )
-        fewer = (wish.replicas or 1) - 1
+        fewer = (tried.replicas or 1) - 1
         if is_about_replicas and not asked.replicas and fewer >= len(self._cluster.brokers):
-            return _wish(asked, fewer)
+            return _with_replicas(asked, fewer)
         return None
 
     async def _replicate(self, spec: TopicSpec) -> int:
@@ -217,14 +217,14 @@ class KafkaAdmin:
         return wanted
 
     async def _change_settings(self, wanted: TopicSpec) -> None:
-        wish: TopicSpec | None = wanted
-        while wish:
-            with translated(self._options, wish.name):
-                response = await self._cluster.ask(SettingsRequest(wish.name, wish.configs))
+        tried: TopicSpec | None = wanted
+        while tried:
+            with translated(self._options, tried.name):
+                response = await self._cluster.ask(SettingsRequest(tried.name, tried.configs))
             [(code, reason, *_)] = response.results
             if (error := errors.for_code(code)) is errors.NoError:
-                return self._tell_of(wanted, wish)
-            wish = _fewer_settings(wish, error, reason or "")
+                return self._warn_of_left_out(wanted, tried)
+            tried = _fewer_settings(tried, error, reason or "")
         raise _refusal("change the settings of", wanted.name, error, reason)
 
     async def _add_partitions(self, spec: TopicSpec) -> None:
@@ -256,16 +256,16 @@ class KafkaAdmin:
                 async with asyncio.timeout(timeout):
                     await poll(are_all_known, every=0.02)
 
-    def _tell_of(self, wanted: TopicSpec, got: TopicSpec) -> None:
-        if (left_out := wanted.configs.keys() - got.configs.keys()) - self._told_of:
-            self._told_of |= left_out
+    def _warn_of_left_out(self, wanted: TopicSpec, got: TopicSpec) -> None:
+        if (left_out := wanted.configs.keys() - got.configs.keys()) - self._warned_of:
+            self._warned_of |= left_out
             logger.warning(
                 "The cluster refused settings of %r. It and topics like it go without %s.",
                 *(got.name, ", ".join(sorted(left_out))),
             )
 
 
-def _wish(spec: TopicSpec, replicas: int) -> TopicSpec:
+def _with_replicas(spec: TopicSpec, replicas: int) -> TopicSpec:
     if replicas < _REPLICAS or _IN_SYNC in spec.configs:
         return replace(spec, replicas=replicas)
     optional = [*spec.optional[:1], {_IN_SYNC}, *spec.optional[1:]]
@@ -274,16 +274,16 @@ def _wish(spec: TopicSpec, replicas: int) -> TopicSpec:
     )
 
 
-def _fewer_settings(wish: TopicSpec, error: Any, reason: str) -> TopicSpec | None:
+def _fewer_settings(tried: TopicSpec, error: Any, reason: str) -> TopicSpec | None:
     """Leave out a setting that the refusal names, or if it is not so plain, the least needed."""
-    tiers = [left for tier in wish.optional if (left := wish.configs.keys() & set(tier))]
+    tiers = [left for tier in tried.optional if (left := tried.configs.keys() & set(tier))]
     if error not in _BAD_SETTINGS or not tiers:
         return None
     # A refusal may also list the settings that are allowed, and those must not go first.
-    named = [name for name in wish.configs if name in reason]
+    named = [name for name in tried.configs if name in reason]
     is_plain = len(named) == 1 and any(named[0] in tier for tier in tiers)
     left_out = named if is_plain else tiers[0]
-    return replace(wish, configs={k: v for k, v in wish.configs.items() if k not in left_out})
+    return replace(tried, configs={k: v for k, v in tried.configs.items() if k not in left_out})
 
 
 def _refusal(action: str, topic: str, error: Any, reason: str | None) -> CalfkitError:

@@ -14,7 +14,7 @@ from aiokafka.protocol.offset import OffsetRequest
 
 from calfkit_client.broker.kafka.closing import close_later
 from calfkit_client.broker.kafka.errors import translated
-from calfkit_client.broker.kafka.line import NO_ANSWER, Line, Link, unmuddled
+from calfkit_client.broker.kafka.line import NO_ANSWER, Line, Link, key_error_as_timeout
 from calfkit_client.broker.kafka.options import KafkaOptions
 from calfkit_client.broker.kafka.protocol import Metadata, TopicLayout, TopicsRequest
 from calfkit_client.broker.kafka.troubles import Troubles
@@ -48,7 +48,7 @@ class Cluster:
         self.watched: dict[Hashable, Callable[[], Iterable[str]]] = {}
         self._line = Line(
             self.link,
-            lambda: AIOKafkaClient(**self.link.aimed(self.link.options.admin())),
+            lambda: AIOKafkaClient(**self.link.with_servers(self.link.options.admin())),
             AIOKafkaClient.bootstrap,
             AIOKafkaClient.close,
         )
@@ -88,9 +88,11 @@ class Cluster:
             nonlocal unsettled
             seen = await self.look(unsettled)
             is_sure = next(looks) >= min(5 * len(seen.brokers), 2 * LOOKS)
-            doubtful = {t for t in unsettled if not is_sure and self._doubts(seen, t, expected)}
+            doubtful = {
+                t for t in unsettled if not is_sure and self._is_in_doubt(seen, t, expected)
+            }
             for topic in unsettled - doubtful:
-                self._believe(seen, topic)
+                self._accept(seen, topic)
             unsettled = doubtful
             return not unsettled
 
@@ -136,7 +138,7 @@ class Cluster:
             raise MissingTopicsError([topic])
         return layout
 
-    def _doubts(self, seen: Metadata, topic: str, expected: bool) -> bool:
+    def _is_in_doubt(self, seen: Metadata, topic: str, expected: bool) -> bool:
         known, found = self.layouts.get(topic), seen.topics.get(topic)
         if found is None:
             return seen.errors.get(topic) in _ABSENT and (expected or known is not None)
@@ -144,7 +146,7 @@ class Cluster:
             found.info.id != known.info.id or found.info.partitions < known.info.partitions
         )
 
-    def _believe(self, seen: Metadata, topic: str) -> None:
+    def _accept(self, seen: Metadata, topic: str) -> None:
         self.forbidden.discard(topic)
         if topic in seen.topics:
             self.layouts[topic] = seen.topics[topic]
@@ -170,7 +172,7 @@ class Cluster:
     async def _ask(self, broker: int, request: Any) -> Any:
         # One broker's failure is no reason to give up the connections to the others.
         async with self.link.deadline():
-            return await unmuddled((await self._line.connect()).send(broker, request))
+            return await key_error_as_timeout((await self._line.connect()).send(broker, request))
 
     async def _ask_any(self, request: Any, client: AIOKafkaClient) -> Any:
         """Ask one broker after another until any answers, without waiting out a silent one."""

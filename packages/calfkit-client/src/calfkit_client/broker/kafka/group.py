@@ -171,7 +171,7 @@ class KafkaMembership:
             await self._assigned([])
             await poll(self._shapes, every=_CHECK_INTERVAL)
             return
-        settings = self._cluster.link.aimed(self._settings)
+        settings = self._cluster.link.with_servers(self._settings)
         member = self._member = _Member(settings, self._listener, self._assigned)
         work = member.poll(list(shapes)), self._watch(member, shapes)
         tasks = [asyncio.create_task(each) for each in work]

@@ -29,7 +29,7 @@ NO_ANSWER = (
 )
 
 
-async def unmuddled(request: Awaitable[_T]) -> _T:
+async def key_error_as_timeout(request: Awaitable[_T]) -> _T:
     """aiokafka raises `KeyError` when two requests time out on one connection."""
     try:
         return await request
@@ -48,7 +48,7 @@ class Link:
         self.hangups = 0
         self._deadlines: set[asyncio.Timeout] = set()
 
-    def aimed(self, settings: dict[str, Any]) -> dict[str, Any]:
+    def with_servers(self, settings: dict[str, Any]) -> dict[str, Any]:
         return settings | {"bootstrap_servers": self.live_servers or list(self.options.servers)}
 
     def hang_up(self) -> None:
@@ -100,7 +100,7 @@ class Line(Generic[ClientT]):
         try:
             async with self._link.deadline():
                 client = await self.connect()
-                return await unmuddled(request(client))
+                return await key_error_as_timeout(request(client))
         except NO_ANSWER:
             self.drop(client)
             raise

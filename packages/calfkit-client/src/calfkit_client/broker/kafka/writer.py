@@ -35,11 +35,11 @@ class KafkaWriter:
         self._options = cluster.link.options
         self._line = Line(
             cluster.link,
-            lambda: AIOKafkaProducer(**cluster.link.aimed(self._options.producer())),
+            lambda: AIOKafkaProducer(**cluster.link.with_servers(self._options.producer())),
             AIOKafkaProducer.start,
             AIOKafkaProducer.stop,
         )
-        self._turns: WeakValueDictionary[tuple[str, int | bytes | None], asyncio.Lock] = (
+        self._order_locks: WeakValueDictionary[tuple[str, int | bytes | None], asyncio.Lock] = (
             WeakValueDictionary()
         )
 
@@ -63,8 +63,8 @@ class KafkaWriter:
             nonlocal number
             count = _known_count(producer, topic)
             # While one record waits to hear of a new topic, the key's next must not overtake it.
-            if count <= (partition or 0) or (topic, key) in self._turns:
-                async with self._turns.setdefault((topic, key), asyncio.Lock()):
+            if count <= (partition or 0) or (topic, key) in self._order_locks:
+                async with self._order_locks.setdefault((topic, key), asyncio.Lock()):
                     count = await self._count(producer, topic, partition)
             # A second try goes where the first did, even if the topic has grown meanwhile.
             if number is None or number >= count:
@@ -99,7 +99,7 @@ class KafkaWriter:
         count = batch.record_count()
         # Batches that queue inside aiokafka wake one another, and each waking is charged the
         # whole wait so far, so a few hundred of them time out within a second.
-        async with self._turns.setdefault(partition, asyncio.Lock()):
+        async with self._order_locks.setdefault(partition, asyncio.Lock()):
             await self._count(producer, *partition)
             sent = await producer.send_batch(batch, partition.topic, partition=partition.partition)
         first = await self._acknowledged(producer, partition, sent)
@@ -109,7 +109,7 @@ class KafkaWriter:
         troubles, key = self._cluster.troubles, (self, topic)
         try:
             with translated(self._options, topic):
-                written = await self._insist(partial(self._with_producer, write))
+                written = await self._with_retries(partial(self._with_producer, write))
         except MeshUnavailableError as error:
             is_silence = isinstance(error.__cause__, NO_ANSWER)
             troubles.note(key, f"Cannot write to {topic!r}. {error}", is_silence=is_silence)
@@ -120,7 +120,7 @@ class KafkaWriter:
         troubles.clear(key)
         return written
 
-    async def _insist(self, write: Callable[[AIOKafkaProducer], Awaitable[_T]]) -> _T:
+    async def _with_retries(self, write: Callable[[AIOKafkaProducer], Awaitable[_T]]) -> _T:
         """Try for a request timeout, and with two producers at the least."""
         began = time.monotonic()
         try:

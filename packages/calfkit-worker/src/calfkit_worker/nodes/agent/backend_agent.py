@@ -23,8 +23,8 @@ from calfkit_core.permissions import approvals_through
 from calfkit_core.values import json_text
 from calfkit_turns.cost import Bill, itemised
 from calfkit_turns.endings import Ending, ending_of
-from calfkit_turns.mending import mended_event
 from calfkit_turns.stop_reasons import Stop
+from calfkit_turns.storable import storable_event
 from calfkit_worker.contract.context import SeamContext, StepState, step_of
 from calfkit_worker.contract.node import Announce, Definition
 from calfkit_worker.contract.triggers import TriggerRecord
@@ -157,7 +157,7 @@ class _BackendNode(AgentNode):
         end = problem = None
         with itemised() as bills:
             async for given in backend.invoke(request):
-                event = mended_event(given)
+                event = storable_event(given)
                 if isinstance(event, events.TurnEnd):
                     bill = next((b for b in bills if b.usage == event.usage), Bill(event.usage))
                     end = event = replace(event, usage=self._meter.charge(step, bill))

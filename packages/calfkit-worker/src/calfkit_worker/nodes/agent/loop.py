@@ -38,7 +38,7 @@ from calfkit_worker.nodes.agent.agent_node import AgentNode
 from calfkit_worker.nodes.agent.hooks import HistoryProcessors, Instructions
 from calfkit_worker.nodes.agent.model_calls import ModelCall, read_calls
 from calfkit_worker.nodes.agent.offered_tools import OfferedTool, with_files
-from calfkit_worker.nodes.agent.output.forms import Draft
+from calfkit_worker.nodes.agent.output.forms import Candidate
 from calfkit_worker.nodes.agent.output.gates import QualityGate
 from calfkit_worker.nodes.agent.output.review import Rejected, Review
 from calfkit_worker.nodes.agent.output.spec import OutputSpec
@@ -222,25 +222,25 @@ class AgentLoop(AgentNode):
             self._say(ctx, transcript.correction(str(rejected)))
             return Batch([])
 
-    def _read(self, ctx: SeamContext, text: str) -> Draft:
+    def _read(self, ctx: SeamContext, text: str) -> Candidate:
         try:
-            draft = self._output.read_text(text)
+            candidate = self._output.read_text(text)
         except ValueError as error:
             feedback = f"Your response was not a valid answer ({error}). {self._output.advice}"
             self._count_turn(ctx, feedback)
             self.review.count_invalid(step_of(ctx), None, feedback)
             raise Rejected(feedback) from None
         self._count_turn(ctx, None)
-        return draft
+        return candidate
 
     async def _on_answers(
         self, ctx: SeamContext, calls: list[ModelCall], progress: ProgressSender
     ) -> Any:
         """The first answer to be accepted ends the run."""
-        answers = [(call, call.draft) for call in calls if call.is_final and call.draft]
-        for call, draft in answers:
+        answers = [(call, call.candidate) for call in calls if call.is_final and call.candidate]
+        for call, candidate in answers:
             try:
-                output = await self.review.output_of(ctx, draft, call.id)
+                output = await self.review.output_of(ctx, candidate, call.id)
             except Rejected as rejected:
                 call.problem = str(rejected)
             else:

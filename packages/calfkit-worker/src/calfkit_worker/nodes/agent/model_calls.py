@@ -10,7 +10,7 @@ from calfkit_core.formats.wire import ToolCallRef
 from calfkit_worker.contract.actions import Request
 from calfkit_worker.contract.context import StepState
 from calfkit_worker.nodes.agent.offered_tools import HANDOFF_TO_AGENT, OfferedTool
-from calfkit_worker.nodes.agent.output.forms import Draft
+from calfkit_worker.nodes.agent.output.forms import Candidate
 from calfkit_worker.nodes.agent.output.spec import OutputSpec
 from calfkit_worker.nodes.tool.retry_counts import progress_for
 
@@ -25,7 +25,7 @@ class ModelCall:
     args: dict[str, Any]
     problem: str | None = None
     offer: OfferedTool | None = None
-    draft: Draft | None = None
+    candidate: Candidate | None = None
 
     @property
     def is_final(self) -> bool:
@@ -65,7 +65,7 @@ def _read(part: RawPart, offers: Mapping[str, OfferedTool], output: OutputSpec) 
         return call
     if call.name in output.tool_names:
         try:
-            call.draft = output.read_call(call.name, call.args)
+            call.candidate = output.read_call(call.name, call.args)
         except ValueError as error:
             call.problem = f"The answer is not valid: {error}"
     elif offer := offers.get(call.name):

@@ -49,7 +49,7 @@ _duration = _meter.create_histogram(
 
 
 @contextmanager
-def observed(turn: ModelTurn) -> Iterator[None]:
+def traced(turn: ModelTurn) -> Iterator[None]:
     """Record the request that `turn` makes inside."""
     labels = _labels(turn)
     asked = {f"gen_ai.request.{n}": turn.settings[n] for n in _SETTINGS if n in turn.settings}

@@ -14,7 +14,7 @@ from calfkit_worker.nodes.model.faults import NoAnswerError
 from calfkit_worker.nodes.model.meter import Meter
 from calfkit_worker.nodes.model.progress import ProgressSender
 from calfkit_worker.nodes.model.slimming import slim
-from calfkit_worker.nodes.model.spans import observed
+from calfkit_worker.nodes.model.spans import traced
 
 
 async def take_turn(
@@ -29,7 +29,7 @@ async def take_turn(
     bill = Bill()
     while True:
         # Streaming costs more, so it is only for a caller who asked.
-        with observed(turn):
+        with traced(turn):
             async with aclosing(turn.ask(stream=bool(step.call.progress))) as chunks:
                 async for chunk in chunks:
                     progress.send(chunk)

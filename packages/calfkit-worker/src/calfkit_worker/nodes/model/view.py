@@ -1,6 +1,6 @@
 """A shared history as one agent's model must see it.
 
-The history itself is never mended. In the view, other agents' turns are attributed text, so that
+The history itself is never changed. In the view, other agents' turns are attributed text, so that
 none of their ids or reasoning reaches this provider, and every call has one result and an id that
 any provider accepts.
 """
@@ -145,7 +145,7 @@ def _as_shown(viewer: str, raw: RawMessage) -> ModelMessage:
 
 
 def _decoded(raw: RawMessage, parts: list[transcript.RawPart]) -> ModelMessage:
-    usable = list(filter(None, map(_mended, parts)))
+    usable = list(filter(None, map(_acceptable, parts)))
     message = decode_message({**raw, "parts": usable, "instructions": None})
     for part in message.parts:
         # Some providers get a list as one block for each item, and refuse a block that is blank.
@@ -168,7 +168,7 @@ def _answered_id(part: Any) -> str | None:
     return part.tool_call_id if getattr(part, "tool_name", None) is not None else None
 
 
-def _mended(part: transcript.RawPart) -> transcript.RawPart | None:
+def _acceptable(part: transcript.RawPart) -> transcript.RawPart | None:
     """Make a part acceptable to every provider, or drop it."""
     content = part.get("content")
     match part.get("part_kind"):

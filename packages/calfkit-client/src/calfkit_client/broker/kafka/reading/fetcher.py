@@ -43,7 +43,7 @@ class Fetcher:
         self._settings = link.options.consumer()
         self._line = Line(
             link,
-            lambda: AIOKafkaClient(**link.aimed(link.options.fetcher())),
+            lambda: AIOKafkaClient(**link.with_servers(link.options.fetcher())),
             AIOKafkaClient.bootstrap,
             AIOKafkaClient.close,
         )

@@ -39,7 +39,7 @@ class KafkaWatch:
 
     A ktables reader that meets an error stays frozen for good, and it cannot tell when aiokafka
     has stopped fetching for it. Nor can it pass a batch that it cannot decode, so such a topic is
-    left to a `sturdier` watch.
+    left to the watch that `open_fallback` gives.
     """
 
     def __init__(
@@ -50,7 +50,7 @@ class KafkaWatch:
         on_wipe: Callable[[], None],
         tuning: KTableReaderTuning,
         timeout: float,
-        sturdier: Callable[[], Awaitable[Watch]],
+        open_fallback: Callable[[], Awaitable[Watch]],
     ) -> None:
         self._cluster = cluster
         self._topic = topic
@@ -58,8 +58,8 @@ class KafkaWatch:
         self._on_wipe = on_wipe
         self._tuning = {name: value for name, value in asdict(tuning).items() if value is not None}
         self._timeout = timeout
-        self._sturdier = sturdier
-        self._heir: Watch | None = None
+        self._open_fallback = open_fallback
+        self._fallback: Watch | None = None
         self._table: KafkaTable[bytes] | None = None
         """The one whose rows are passed on."""
         self._hangups = 0
@@ -87,7 +87,7 @@ class KafkaWatch:
 
     async def sync(self) -> None:
         wipes = None
-        while wipes != self._wipes and not self._heir:
+        while wipes != self._wipes and not self._fallback:
             wipes, counted = self._wipes, self._place.offset
             latest = await end_of_table(self._cluster, self._topic)
             if latest < counted:
@@ -98,8 +98,8 @@ class KafkaWatch:
                 if latest < counted:  # Its consumer has gone back to the start, and counted twice.
                     self._place.offset = self._wanted = 0
                 await self._reach(latest)
-        if self._heir:
-            await self._heir.sync()
+        if self._fallback:
+            await self._fallback.sync()
 
     async def close(self) -> None:
         self._cluster.watched.pop(self, None)
@@ -109,14 +109,14 @@ class KafkaWatch:
         table, self._table = self._table, None
         if table is not None:
             await close_quickly(table.stop())
-        if self._heir:
-            await self._heir.close()
+        if self._fallback:
+            await self._fallback.close()
 
     async def _reach(self, offset: int) -> None:
         wipes, self._wanted = self._wipes, max(self._wanted, offset)
         try:
             async with asyncio.timeout(self._timeout):
-                while self._place.offset < offset and wipes == self._wipes and not self._heir:
+                while self._place.offset < offset and wipes == self._wipes and not self._fallback:
                     self._news.clear()
                     await self._news.wait()
         except TimeoutError:
@@ -124,7 +124,7 @@ class KafkaWatch:
 
     async def _supervise(self) -> None:
         troubles, proved_at = self._cluster.troubles, time.monotonic()
-        while not self._heir:
+        while not self._fallback:
             wanted, wipes = self._wanted, self._wipes
             await asyncio.sleep(_CHECK_INTERVAL)
             try:
@@ -134,7 +134,7 @@ class KafkaWatch:
                     with suppress(CalfkitError):
                         latest = await end_of_table(self._cluster, self._topic)
                         self._wanted = max(self._wanted, latest)
-                await self._mend(wanted if wipes == self._wipes else 0)
+                await self._repair(wanted if wipes == self._wipes else 0)
                 troubles.clear(self)
             except Exception as error:
                 self._drop_table()
@@ -143,7 +143,7 @@ class KafkaWatch:
                     logger.warning("%s", text)
                 await asyncio.sleep(1)
 
-    async def _mend(self, wanted: int) -> None:
+    async def _repair(self, wanted: int) -> None:
         table, link, wipes = self._table, self._cluster.link, self._wipes
         if table is None or table.failure or self._hangups != link.hangups:
             self._drop_table()
@@ -175,7 +175,7 @@ class KafkaWatch:
             if isinstance(table.failure, TopicAuthorizationFailedError):
                 raise table.failure from None
             if _is_undecodable(table.failure):
-                self._table, self._heir = None, await self._sturdier()
+                self._table, self._fallback = None, await self._open_fallback()
                 self._news.set()
                 return
             if isinstance(error, Exception) and not isinstance(error, KafkaError):
@@ -200,7 +200,7 @@ class KafkaWatch:
                 self._pass_on(key, value)
 
         link = self._cluster.link
-        common = link.aimed(link.options.admin())
+        common = link.with_servers(link.options.admin())
         servers = ",".join(common.pop("bootstrap_servers"))
         own = link.options.fetch_sizes() | {
             "isolation_level": link.options.consumer()["isolation_level"]

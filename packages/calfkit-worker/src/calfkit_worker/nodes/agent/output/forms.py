@@ -38,7 +38,7 @@ class Form(ABC):
 
 
 @dataclass(frozen=True)
-class Draft:
+class Candidate:
     """An answer that is valid, and that no function, validator or gate has seen yet."""
 
     form: Form

@@ -13,7 +13,7 @@ from calfkit_core.limits import MAX_BAD_TURNS
 from calfkit_core.values import whole_text
 from calfkit_worker.contract.context import SeamContext, StepState, step_of
 from calfkit_worker.nodes.agent.hooks import Hook
-from calfkit_worker.nodes.agent.output.forms import Draft
+from calfkit_worker.nodes.agent.output.forms import Candidate
 from calfkit_worker.nodes.agent.output.gates import QualityGate, objection
 from calfkit_worker.nodes.agent.output.spec import OutputSpec
 from calfkit_worker.nodes.agent.selectors import refuse_repeats
@@ -38,18 +38,20 @@ class Review:
     def add_validator(self, function: Callable[..., Any]) -> None:
         self._validators.append(Hook(function, "An output validator", "output"))
 
-    async def output_of(self, ctx: SeamContext, draft: Draft, call_id: str | None = None) -> Any:
-        step, allowed = step_of(ctx), self._allowed(draft.tool)
-        retry = min(self._retries(step, draft.tool), allowed)
-        call = {"tool_name": draft.tool, "tool_call_id": call_id}
+    async def output_of(
+        self, ctx: SeamContext, candidate: Candidate, call_id: str | None = None
+    ) -> Any:
+        step, allowed = step_of(ctx), self._allowed(candidate.tool)
+        retry = min(self._retries(step, candidate.tool), allowed)
+        call = {"tool_name": candidate.tool, "tool_call_id": call_id}
         known = {"retry": retry, "max_retries": allowed, **call}
         try:
-            output = await draft.form.finish(ctx, draft.value, **known)
+            output = await candidate.form.finish(ctx, candidate.value, **known)
             for validator in self._validators:
                 output = await validator(ctx, output, **known)
         except (ModelRetry, ValidationError) as error:
             why = whole_text(error.message if isinstance(error, ModelRetry) else explain(error))
-            self._count(step, draft.tool, why, allowed)
+            self._count(step, candidate.tool, why, allowed)
             raise Rejected(f"{why}\nAnswer again.") from None
         if (feedback := await objection(self._gates, ctx, output)) is not None:
             raise Rejected(feedback)

@@ -17,7 +17,7 @@ from calfkit_core.limits import MAX_BAD_TURNS
 from calfkit_core.logs import get_logger
 from calfkit_core.values import json_value
 from calfkit_worker.nodes.agent.output.declaration import FINAL_RESULT, declared
-from calfkit_worker.nodes.agent.output.forms import WRAPPER, Draft, Form, TextForm, TypeForm
+from calfkit_worker.nodes.agent.output.forms import WRAPPER, Candidate, Form, TextForm, TypeForm
 from calfkit_worker.nodes.agent.output.schemas import one_of, twins_in
 
 logger = get_logger("agent")
@@ -78,22 +78,22 @@ class OutputSpec:
         found = self._declared.tools.get(tool or "")
         return found.max_retries if found else None
 
-    def read_call(self, name: str, args: dict[str, Any]) -> Draft:
+    def read_call(self, name: str, args: dict[str, Any]) -> Candidate:
         with _explained():
             tool = self._declared.tools.get(name)
             if tool and not (args.keys() == {WRAPPER} and _has_no_wrapper(tool.form)):
-                return Draft(tool.form, tool.form.validate(args), name)
+                return Candidate(tool.form, tool.form.validate(args), name)
             value = args[WRAPPER] if args.keys() == {WRAPPER} else args
-            return Draft(_AS_IT_IS, self._of_any_type(value), name)
+            return Candidate(_AS_IT_IS, self._of_any_type(value), name)
 
-    def read_text(self, text: str) -> Draft:
+    def read_text(self, text: str) -> Candidate:
         found = self._declared
         if not text.strip():
             if found.allows_none:
-                return Draft(_AS_IT_IS, None)
+                return Candidate(_AS_IT_IS, None)
             raise ValueError("it was empty")
         if found.text:
-            return Draft(found.text, text)
+            return Candidate(found.text, text)
         if found.mode == "tool":
             raise ValueError("it must be a call to a tool")
         try:
@@ -103,18 +103,18 @@ class OutputSpec:
                 return self._from_json(text.strip())
             raise
 
-    def _from_json(self, value: Any) -> Draft:
+    def _from_json(self, value: Any) -> Candidate:
         forms = self._declared.forms
         with _explained():
             match value, [*forms.values()]:
                 case _, [form]:
-                    return Draft(form, form.validate(value))
+                    return Candidate(form, form.validate(value))
                 case {"result": {"kind": str(kind), "data": data}}, _ if kind in forms:
-                    return Draft(forms[kind], forms[kind].validate(data))
+                    return Candidate(forms[kind], forms[kind].validate(data))
                 case {"response": inner}, _ if len(value) == 1:
                     with suppress(ValidationError):
-                        return Draft(_AS_IT_IS, self._of_any_type(inner))
-            return Draft(_AS_IT_IS, self._of_any_type(value))
+                        return Candidate(_AS_IT_IS, self._of_any_type(inner))
+            return Candidate(_AS_IT_IS, self._of_any_type(value))
 
     def _of_any_type(self, value: Any) -> Any:
         """Read an answer that does not name its form, if only one class fits it best."""

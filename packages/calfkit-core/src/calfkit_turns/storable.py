@@ -13,7 +13,7 @@ from calfkit_core.values import json_value, whole_text
 _TOO_DEEP = "(nested too deep to keep)"
 
 
-def mended(response: ModelResponse) -> ModelResponse:
+def storable_response(response: ModelResponse) -> ModelResponse:
     """Half a character becomes U+FFFD, but in a call's arguments, which must not be guessed at.
 
     Arguments that JSON cannot hold are kept as text, which no call is ever made with.
@@ -33,7 +33,7 @@ def _part(part: Any) -> Any:
     return replace(part, **changes)
 
 
-def mended_event(event: BackendEvent) -> BackendEvent:
+def storable_event(event: BackendEvent) -> BackendEvent:
     """A chunk of text is left as it is, since the next may bring a character's other half."""
     return event if isinstance(event, TextChunk) else _fields(event)
 

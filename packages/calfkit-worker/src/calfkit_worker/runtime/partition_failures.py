@@ -16,7 +16,7 @@ _FAILURES_IN_A_ROW = 5
 _STEADY_AFTER = 5.0
 
 
-class Setbacks:
+class PartitionFailures:
     """A failure stays a problem until its partition has served for a while, or has moved."""
 
     def __init__(self, hosted: HostedNode, problems: Problems) -> None:
