@@ -193,9 +193,13 @@ class NamespacedTransport:
         tuning: KTableReaderTuning,
         timeout: float,
         on_wipe: Callable[[], None] | None = None,
+        *,
+        is_log: bool = False,
     ) -> Watch:
         with self._plain_errors():
-            return await self._broker.watch(self._topic(topic), on_row, tuning, timeout, on_wipe)
+            return await self._broker.watch(
+                self._topic(topic), on_row, tuning, timeout, on_wipe, is_log=is_log
+            )
 
     def _spec(self, spec: TopicSpec) -> TopicSpec:
         return replace(spec, name=self._topic(spec.name))

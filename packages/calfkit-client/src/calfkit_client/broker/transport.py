@@ -276,10 +276,14 @@ class Transport(Protocol):
         tuning: KTableReaderTuning,
         timeout: float,
         on_wipe: Callable[[], None] | None = None,
+        *,
+        is_log: bool = False,
     ) -> Watch:
         """Give `on_row` every row so far before returning, and later ones as they come.
 
         `on_wipe` hears that the topic was deleted or made anew, so that those rows are void.
+        A table is also kept in memory, and after an outage gives only each key's latest row. With
+        `is_log` nothing is kept, and every row is given once.
         """
 
 

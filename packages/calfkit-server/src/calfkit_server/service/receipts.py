@@ -75,7 +75,12 @@ class Receipts:
         self._wipe()
         try:
             return await self._connection.transport.watch(
-                SERVER_RECEIPTS, self._add, KTableReaderTuning(), _TIME_TO_READ_ALL, self._wipe
+                SERVER_RECEIPTS,
+                self._add,
+                KTableReaderTuning(),
+                _TIME_TO_READ_ALL,
+                self._wipe,
+                is_log=True,
             )
         except Exception:
             self._watch = None

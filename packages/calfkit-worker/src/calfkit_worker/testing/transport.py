@@ -174,6 +174,8 @@ class MemoryTransport:
         tuning: KTableReaderTuning,
         timeout: float,
         on_wipe: Callable[[], None] | None = None,
+        *,
+        is_log: bool = False,
     ) -> Watch:
         watch = MemoryWatch(self, TopicPartition(topic, 0), on_row, on_wipe)
         await watch.sync()

@@ -229,6 +229,8 @@ class KafkaTransport:
         tuning: KTableReaderTuning,
         timeout: float,
         on_wipe: Callable[[], None] | None = None,
+        *,
+        is_log: bool = False,
     ) -> Watch:
         wait = tuning.fetch_max_wait_ms or self._profile.table_fetch_wait_ms
         tuning = replace(tuning, fetch_max_wait_ms=wait)
@@ -246,6 +248,6 @@ class KafkaTransport:
         async def on_a_reader() -> Watch:
             return await started(ReaderWatch(self._cluster, self._profile, *table))
 
-        if self._profile.shows_gaps:
+        if is_log or self._profile.shows_gaps:
             return await on_a_reader()
         return await started(KafkaWatch(self._cluster, *table, on_a_reader))
