@@ -119,6 +119,22 @@ async def test_an_answer_that_a_gate_rejected_is_not_in_the_callers_history(clie
     assert (history[-1], "secret" in str(history)) == (("assistant", "Fine."), False)
 
 
+async def test_a_caller_reads_an_answer_as_its_validator_left_it(client, served):
+    model = ScriptedModel(["The code is secret.", "Goodbye."])
+    agent = Agent("masked", model_client=model)
+    agent.output_validator(lambda text: text.replace("secret", "***"))
+    async with Worker(client, [agent]):
+        for prompt in "Tell me.", "Thanks.":
+            await served.start("ada", prompt, agent="masked", conversation="c", wait=True)
+        assert await said(served, "ada", "/api/agents/masked/conversations/c") == [
+            ("user", "Tell me."),
+            ("assistant", "The code is ***."),
+            ("user", "Thanks."),
+            ("assistant", "Goodbye."),
+        ]
+    assert model.requests[-1].messages[1].content == "The code is secret."
+
+
 async def test_nothing_of_an_erased_conversation_is_served(served, replica):
     run = await served.start("ada", "My address is Elm Row.", conversation="chat")
     assert "Elm" in str([event async for event in replica.events("olga", run["id"])])

@@ -20,6 +20,7 @@ CALL_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
 
 _AUTHOR = "calf.author"
 _CORRECTION = "calf.correction"
+_OUTPUT = "calf.output"
 
 
 def author_of(message: RawMessage) -> str | None:
@@ -49,6 +50,16 @@ def correction(text: str) -> RawMessage:
 
 def is_correction(message: RawMessage) -> bool:
     return _CORRECTION in (message.get("metadata") or {})
+
+
+def with_output(response: RawMessage, output: str) -> RawMessage:
+    """Note what the caller got in place of a response's text. It is empty if that was no text."""
+    return {**response, "metadata": {**(response.get("metadata") or {}), _OUTPUT: output}}
+
+
+def output_in(response: RawMessage) -> str:
+    """Return an answer's text as its caller got it."""
+    return str((response.get("metadata") or {}).get(_OUTPUT, text_in(response)))
 
 
 def answer(text: str, author: str | None, calls: Iterable[ToolCallSpec] = ()) -> RawMessage:

@@ -54,7 +54,7 @@ def _answer_in(raw: RawMessage, following: RawMessage | None) -> str | None:
     """Text that was not the last word of its turn may have been rejected by a gate."""
     if raw["kind"] != "response" or transcript.parts_of(raw, "tool-call"):
         return None
-    return transcript.text_in(raw) if following is None or _is_prompt(following) else None
+    return transcript.output_in(raw) if following is None or _is_prompt(following) else None
 
 
 def _whole(raw: RawMessage) -> Iterator[ChatMessage]:

@@ -98,8 +98,7 @@ class AgentNode(Node):
 
     def record_output(self, ctx: SeamContext, parts: list[ContentPart]) -> None:
         # What a seam replaced, perhaps to redact it, must not go out in the history either.
-        kept = (c for c in cells_of(ctx.state.message_history) if c not in step_of(ctx).answer)
-        ctx.state.message_history = history_of(kept)
+        self._unsay(ctx)
         self._say(ctx, transcript.answer(words_of(parts), None))
 
     def record_results(self, results: list[ToolCallResult]) -> list[RawMessage]:
@@ -123,6 +122,13 @@ class AgentNode(Node):
         cells = [Cell(transcript.signed(message, self.name)) for message in messages]
         ctx.state.message_history.extend(history_of(cells))
         return cells
+
+    def _unsay(self, ctx: SeamContext) -> list[Cell]:
+        """Take the messages in which the body gave its output out of the history."""
+        answer = step_of(ctx).answer
+        kept = (cell for cell in cells_of(ctx.state.message_history) if cell not in answer)
+        ctx.state.message_history = history_of(kept)
+        return answer
 
     def _begin_turn(self, step: StepState) -> None:
         self._meter.admit(step)

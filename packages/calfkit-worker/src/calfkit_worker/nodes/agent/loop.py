@@ -29,6 +29,7 @@ from calfkit_core.formats.topics import agent_input
 from calfkit_core.formats.wire import ToolCallRef
 from calfkit_core.permissions import PermissionPolicy, check_policy
 from calfkit_core.retry import Retry, check_retry
+from calfkit_core.values import json_value
 from calfkit_turns.members import secrets_of, without_sdk_retries
 from calfkit_turns.turn import ModelTurn
 from calfkit_worker.contract.actions import Answer, Batch, Request, ReturnCall, TailCall
@@ -216,11 +217,20 @@ class AgentLoop(AgentNode):
 
     async def _on_text(self, ctx: SeamContext, text: str, progress: ProgressSender) -> Any:
         try:
-            return ReturnCall(ctx.state, await self.review.output_of(ctx, self._read(ctx, text)))
+            output = await self.review.output_of(ctx, self._read(ctx, text))
         except Rejected as rejected:
             progress.discard()
             self._say(ctx, transcript.correction(str(rejected)))
             return Batch([])
+        given = json_value(output) if isinstance(output, str) else ""
+        if self.review.has_checks and given != text:
+            self._note_output(ctx, given)
+        return ReturnCall(ctx.state, output)
+
+    def _note_output(self, ctx: SeamContext, output: str) -> None:
+        """A function may have redacted the answer, so a transcript must not show the model's."""
+        [said] = self._unsay(ctx)
+        step_of(ctx).answer = self._say(ctx, transcript.with_output(said.raw, output))
 
     def _read(self, ctx: SeamContext, text: str) -> Candidate:
         try:
