@@ -205,6 +205,21 @@ async def test_table_that_froze_forgets_a_row_whose_tombstone_it_never_saw(
 
 
 @pytest.mark.xdist_group("kafka")
+async def test_log_gives_every_row_of_a_key_and_keeps_none(opened, kafka_broker, monkeypatch):
+    transport = await opened.connect(kafka_broker.address)
+    log, rows = TopicPartition(await new_topic(transport), 0), []
+    monkeypatch.delattr(KafkaTable, "start")  # A table would hold each key for good.
+    await transport.append(log, [(b"run", b"1"), (b"run", b"2")])
+    watch = await transport.watch(
+        log.topic, lambda _, row: rows.append(row), KTableReaderTuning(), 30, is_log=True
+    )
+    opened.push_async_callback(watch.close)
+    await transport.append(log, [(b"run", b"3")])
+    await watch.sync()
+    assert rows == [b"1", b"2", b"3"]
+
+
+@pytest.mark.xdist_group("kafka")
 async def test_setting_that_the_broker_refuses_is_named(opened, kafka_broker):
     transport = await opened.connect(kafka_broker.address, session_timeout_ms=100)
     with pytest.raises(MeshUnavailableError, match=r"group\.min\.session\.timeout\.ms"):

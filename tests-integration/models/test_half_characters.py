@@ -11,7 +11,7 @@ from harness.provider import APIS, Call, Provider, Reply
 
 @pytest.mark.parametrize("progress", [False, True])
 @pytest.mark.parametrize("api", APIS)
-async def test_bad_calls_are_refused_and_the_text_is_mended(api, progress):
+async def test_bad_calls_are_refused_and_the_text_is_repaired(api, progress):
     kept = []
 
     @agent_tool

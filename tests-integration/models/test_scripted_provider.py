@@ -47,7 +47,7 @@ async def test_invalid_conversation_is_refused(api, messages, complaint):
 
 
 async def test_call_id_that_anthropic_refuses_is_refused(provider):
-    # pydantic-ai mends such an id, so this one goes past it.
+    # pydantic-ai repairs such an id, so this one goes past it.
     use = {"type": "tool_use", "id": "a:0", "name": "add", "input": {}}
     raw = {"messages": [{"role": "assistant", "content": [use]}]}
     with pytest.raises(ModelHTTPError, match="invalid call id"):

@@ -346,7 +346,7 @@ class Ledger:
         attempt = reply.get("attempt", 0)
         is_first = self._contents.setdefault(("answer", reply["call_id"], attempt), reply) is reply
         if report := reply.get("report"):
-            # A fault that a resume could not mend is passed on again, under the later attempt.
+            # A fault that a resume could not fix is passed on again, under the later attempt.
             attempts = self._attempt_of_report.setdefault(report["report_id"], {})
             attempts[reply["call_id"]] = max(attempt, attempts.get(reply["call_id"], 0))
         self.seen["reply to an earlier attempt"] += bool(call and attempt < call.attempt)

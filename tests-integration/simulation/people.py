@@ -62,12 +62,12 @@ class Callers:
             await self._pause(0.01, 1, 10)
             for call in self._ledger.calls.values():
                 if call.run == name:
-                    self._mend(call)
+                    self._fix(call)
             run.is_resumed = True
             clients = self._clients[: chance.randint(1, 2)]
             await asyncio.gather(*(self._resume(client, name) for client in clients))
 
-    def _mend(self, call):
+    def _fix(self, call):
         """A resume has no deadline, so nothing may go on waiting for ever."""
         if call.fate == "hang" or (call.fate != "flake" and self._random.random() < 0.7):
             call.fate = None

@@ -95,7 +95,7 @@ async def test_slow_call_times_out_and_is_cancelled_at_the_server(shared_servers
 
 
 @pytest.mark.parametrize("server", ["http-2", "http-1"], indirect=True)
-async def test_protocol_error_is_a_fault_unless_the_model_can_mend_its_arguments(server):
+async def test_protocol_error_is_a_fault_unless_the_model_can_fix_its_arguments(server):
     async with hosting(server.parameters()) as box:
         told = await box.returned("refuse", code=-32602, message="The date is in the past.")
         assert (told.outcome, told.content) == ("failed", "The date is in the past.")

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from jsonschema import Draft202012Validator
 
-from calfkit_mcp.schemas import flattened, mended
+from calfkit_mcp.schemas import flattened, repaired
 from harness.toolboxes import hosting, raw_server
 
 
@@ -59,7 +59,7 @@ async def test_flaw_in_what_no_model_reads_costs_nothing(tmp_path):
 
 
 STRING = {"type": "string"}
-MENDED = {
+REPAIRED = {
     "alternatives": (
         {"anyOf": [taking(a=STRING), {"allOf": [taking(b=STRING)]}]},
         taking(a=STRING, b=STRING),
@@ -103,13 +103,13 @@ MENDED = {
 }
 
 
-async def test_schema_is_mended_and_its_tool_can_be_called(tmp_path):
-    tools = [tool(name, written) for name, (written, _) in MENDED.items()]
+async def test_schema_is_repaired_and_its_tool_can_be_called(tmp_path):
+    tools = [tool(name, written) for name, (written, _) in REPAIRED.items()]
     async with hosting(raw_server(tmp_path, *tools)) as box:
         schemas = {name: spec.schema for name, spec in (await box.offered()).items()}
         assert json.loads(await box.call("required", a="x")) == {"a": "x"}
         assert "'a' is a required property" in await box.call("required", b="x")
-    assert schemas == {f"box__{name}": expected for name, (_, expected) in MENDED.items()}
+    assert schemas == {f"box__{name}": expected for name, (_, expected) in REPAIRED.items()}
 
 
 WORDS = st.sampled_from(
@@ -129,7 +129,7 @@ JUNK = st.recursive(
 @settings(max_examples=100, derandomize=True, deadline=None, database=None)
 @given(st.dictionaries(WORDS, JUNK, max_size=5))
 def test_any_schema_comes_out_valid(written):
-    schema, _ = flattened(mended({**written, "type": "object"}))
+    schema, _ = flattened(repaired({**written, "type": "object"}))
     Draft202012Validator.check_schema(schema)
     assert schema["type"] == "object"
     assert not schema.keys() & {"anyOf", "allOf", "not", "enum", "$ref"}

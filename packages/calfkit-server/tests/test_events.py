@@ -5,7 +5,9 @@ import tracemalloc
 
 import pytest
 
-from calfkit import Agent, Messaging, Worker
+from calfkit import Agent, BackendAgent, Messaging, Worker
+from calfkit.events import ToolCall, ToolResult, TurnEnd
+from calfkit.exceptions import MeshUnavailableError
 from calfkit.models import TextPart
 from calfkit.testing import ScriptedModel, tool_call
 from calfkit_client.client import connection_of
@@ -14,6 +16,7 @@ from calfkit_core.formats.topics import SERVER_INBOX
 from calfkit_core.formats.wire import EventMessage
 from calfkit_server import limits
 from calfkit_server.service import spool
+from calfkit_server.service.run import Run
 from harness.served import Server
 from harness.waiting import eventually
 
@@ -203,3 +206,38 @@ async def test_an_event_id_that_is_none_of_ours_is_refused(served):
     run = await served.start("ada", "Hello.")
     reply = await served["ada"].get(f"/api/runs/{run['id']}/events", headers={"Last-Event-ID": "7"})
     assert reply.status_code == 422
+
+
+class Coder:
+    """A backend that runs its own tool."""
+
+    async def start(self): ...
+
+    async def close(self): ...
+
+    async def invoke(self, request):
+        yield ToolCall("1", "execute", {"command": "cat secret"}, title="cat secret")
+        yield ToolResult("1", "ok", "secret-content")
+        yield TurnEnd("I have read it.")
+
+
+async def test_a_backends_own_call_is_told_once_and_its_content_only_to_an_operator(client, served):
+    async with Worker(client, [BackendAgent("coder", backend=Coder())]):
+        run = await served.start("ada", "Read it.", agent="coder")
+        for login in "ada", "olga":
+            events = [event async for event in served.events(login, run["id"])]
+            assert [e["type"] for e in events] == ["tool_call", "tool_result", "text", "completed"]
+            assert ("secret" in str(events)) == (login == "olga")
+
+
+async def test_a_wait_that_is_cut_off_is_to_be_repeated_only_with_an_id(served, shop, monkeypatch):
+    async def fail(run):
+        raise MeshUnavailableError("The broker is away.")
+
+    monkeypatch.setattr(Run, "result", fail)
+    url, body = "/api/agents/desk/runs", {"prompt": "Hi", "wait": True}
+    assert (await served["ada"].post(url, json=body | {"id": "mine"})).status_code == 503
+    reply = await served["ada"].post(url, json=body)
+    assert (reply.status_code, reply.json()["error"]["code"]) == (424, "wait_interrupted")
+    run = reply.json()["error"]["message"].split("'")[1]
+    assert (await served.run_when("ada", run, "completed"))["output"] == "You said: Hi"

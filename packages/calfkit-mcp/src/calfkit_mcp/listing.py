@@ -8,7 +8,7 @@ from mcp.types import Tool
 
 from calfkit_core.logs import get_logger
 from calfkit_core.values import json_text, json_value
-from calfkit_mcp.schemas import mended
+from calfkit_mcp.schemas import repaired
 
 logger = get_logger("mcp")
 
@@ -18,12 +18,12 @@ MAX_TOOL_CHARS = 200_000
 
 
 class Listing:
-    """The SDK refuses a whole page over one tool, so `mend` is its middleware."""
+    """The SDK refuses a whole page over one tool, so `repair` is its middleware."""
 
     def __init__(self, toolbox: str) -> None:
         self._toolbox = toolbox
         self._known: dict[str, dict[str, Any] | None] = {}
-        """By what the server wrote, so that each tool is mended, or warned of, only once."""
+        """By what the server wrote, so that each tool is repaired, or warned of, only once."""
         self._met: set[str] = set()
 
     async def read(self, client: mcp.Client) -> list[Tool]:
@@ -32,13 +32,13 @@ class Listing:
         self._met = set()
         return tools
 
-    async def mend(self, message: MCPMessage[Any], send: SendNext) -> dict[str, Any]:
+    async def repair(self, message: MCPMessage[Any], send: SendNext) -> dict[str, Any]:
         result = await send(message)
         if message.method != "tools/list" or not isinstance(result.get("tools"), list):
             return result
-        return result | {"tools": list(filter(None, map(self._mended, result["tools"])))}
+        return result | {"tools": list(filter(None, map(self._repaired, result["tools"])))}
 
-    def _mended(self, written: Any) -> dict[str, Any] | None:
+    def _repaired(self, written: Any) -> dict[str, Any] | None:
         self._met.add(text := json_text(written))
         if text not in self._known:
             try:
@@ -64,7 +64,7 @@ def _well_formed(tool: Any) -> dict[str, Any]:
     kept = {
         "name": tool["name"],
         "description": _field(tool, "description", str) or _field(tool, "title", str),
-        "inputSchema": mended(schema),
+        "inputSchema": repaired(schema),
         "annotations": {
             hint: value
             for hint in ("idempotentHint", "readOnlyHint")

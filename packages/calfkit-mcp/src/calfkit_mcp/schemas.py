@@ -32,12 +32,12 @@ _TYPES_BY_OTHER_NAMES = {
 }
 
 
-def mended(schema: Any) -> Schema:
+def repaired(schema: Any) -> Schema:
     """Return valid JSON Schema 2020-12. A rule that cannot be read is left to the server.
 
     Raises `ValueError` if the arguments are not an object.
     """
-    valid = _mended(schema)
+    valid = _repaired(schema)
     _drop_broken_references(valid)
     valid = _written_out(valid, valid)
     if not isinstance(schema, dict | None) or "object" not in valid.get("type", "object"):
@@ -84,9 +84,9 @@ def _written_out(schema: Schema, root: Schema) -> Schema:
     return whole
 
 
-def _mended(schema: Any) -> Schema:
+def _repaired(schema: Any) -> Schema:
     if not isinstance(schema, dict):
-        return _mended({"type": schema}) if isinstance(schema, str) else {}
+        return _repaired({"type": schema}) if isinstance(schema, str) else {}
     valid: Schema = {}
     for key, value in _in_this_draft(schema).items():
         if key in _SCHEMAS_BY_NAME:
@@ -105,7 +105,7 @@ def _mended(schema: Any) -> Schema:
 
 
 def _member(schema: Any) -> Schema | bool:
-    return False if schema is False else _mended(schema)
+    return False if schema is False else _repaired(schema)
 
 
 def _in_this_draft(schema: Schema) -> Schema:
@@ -148,7 +148,7 @@ def _is_schema(text: str) -> bool:
 
 
 def _drop_broken_references(root: Schema) -> None:
-    """A `$ref` stays if it leads to one of the schemas that were mended."""
+    """A `$ref` stays if it leads to one of the schemas that were repaired."""
     schemas = [root]
     for schema in schemas:
         members = [schema.get(key) for key in _ONE_SCHEMA]

@@ -78,7 +78,7 @@ class Session:
                     self.channel.open(self._parameters),
                     client_info=Implementation(name="calfkit", version=__version__),
                     message_handler=self._on_message,
-                    middleware=[self._listing.mend],
+                    middleware=[self._listing.repair],
                     cache=None,
                     # Nobody is promised the output schema, and by then the tool has had its effect.
                     validate_tool_results=False,

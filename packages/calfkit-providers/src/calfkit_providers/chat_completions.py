@@ -1,4 +1,4 @@
-"""Chat Completions as other servers speak it, mended through pydantic-ai's hooks."""
+"""Chat Completions as other servers speak it, repaired through pydantic-ai's hooks."""
 
 import json
 import re
@@ -27,7 +27,7 @@ class ChatModel(OpenAIChatModel):
 
     @property
     def streamed_response_cls(self) -> type[OpenAIStreamedResponse]:
-        return _MendedStream
+        return _RepairedStream
 
     def validate_completion(self, response: ChatCompletion) -> LenientChatCompletion:
         # A gateway that has already sent its 200 puts the status in the body.
@@ -98,7 +98,7 @@ class OllamaChatModel(ChatModel, OllamaModel):
     pass
 
 
-class _MendedStream(OpenAIStreamedResponse):
+class _RepairedStream(OpenAIStreamedResponse):
     async def validate_chunks(self) -> AsyncIterator[ChatCompletionChunk]:
         calls, usage, last, has_ended = _CallPlaces(), None, None, False
         async for last in super().validate_chunks():

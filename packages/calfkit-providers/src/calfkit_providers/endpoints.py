@@ -36,10 +36,8 @@ class Endpoint:
 
     def __init__(self, maker: Maker, base_url: str | None, api_key: str | None, owner: str) -> None:
         self._maker, self._owner = maker, owner
-        self._key_variable, self._url_variable = (
-            f"{maker.prefix}_API_KEY",
-            f"{maker.prefix}_BASE_URL",
-        )
+        self._key_variable = f"{maker.prefix}_API_KEY"
+        self._url_variable = f"{maker.prefix}_BASE_URL"
         configured = os.environ.get(self._url_variable, "").strip() or maker.usual_url
         self.url = (base_url or "").strip() or configured
         _check_url(self.url, "base_url" if base_url else self._url_variable)

@@ -79,6 +79,20 @@ def refusal_for(error: Exception) -> Refusal:
 
 
 @contextmanager
+def not_to_be_repeated(run: str) -> Iterator[None]:
+    """Covers the wait for a run that was started with no id. A 503 would start another."""
+    try:
+        yield
+    except OUTAGES:
+        raise Refusal(
+            424,
+            "wait_interrupted",
+            f"The run goes on as {run!r}, but this server can no longer follow it. Do not start "
+            "it again: ask for it by that id.",
+        ) from None
+
+
+@contextmanager
 def checking_input() -> Iterator[None]:
     """Within this, the library's errors about a value are the caller's to fix."""
     try:

@@ -16,6 +16,7 @@ from calfkit.models import FilePart, TextPart
 from calfkit.server import create_app
 from calfkit.testing import MemoryMesh, ScriptedModel
 from calfkit_server import limits
+from calfkit_server.service.approvals import ApprovalBoard
 from calfkit_server.service.hub import Hub
 from harness import eventually
 from harness.served import Balancer, Server, authenticate, listening
@@ -224,6 +225,19 @@ async def test_an_outage_and_a_stream_too_many_are_errors_that_pass(served, host
                 await ada.call_tool("desk", {"prompt": "Hi"})
         assert balancer.answered["POST"][-2:] == [503, 429]
         assert text_of(await ada.call_tool("desk", {"prompt": "Hi"})) == "You said: Hi"
+
+
+@pytest.mark.parametrize("version", ["2026-07-28"])
+async def test_an_outage_after_the_start_does_not_invite_a_second_run(served, host, monkeypatch):
+    async def fail(board):
+        raise MeshUnavailableError("The broker is away.")
+
+    monkeypatch.setattr(ApprovalBoard, "follow", fail)
+    balancer = Balancer(served)
+    async with host(balancer) as ada:
+        with pytest.raises(MCPError, match="Do not start it again"):
+            await ada.call_tool("desk", {"prompt": "Hi"})
+    assert 503 not in balancer.answered["POST"]
 
 
 def test_making_the_app_does_not_import_the_sdk():

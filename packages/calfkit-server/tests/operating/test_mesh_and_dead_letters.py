@@ -57,10 +57,10 @@ async def test_the_mesh_has_what_is_declared_seen_and_not_served(serve, get, nam
 
 
 async def test_dead_letters_are_paged_read_and_replayed(serve, get):
-    is_mended = False
+    is_repaired = False
 
     def prompt_from(record):
-        return "Hello" if is_mended else record.json()["note"]
+        return "Hello" if is_repaired else record.json()["note"]
 
     model = ScriptedModel(lambda _: "Done.")
     served = await serve(
@@ -92,7 +92,7 @@ async def test_dead_letters_are_paged_read_and_replayed(serve, get):
         True,
     )
 
-    is_mended = True
+    is_repaired = True
     for letter, status in (2, 409), (3, 404), (-1, 404), (0, 202):
         reply = await served["olga"].post(f"/api/deadletters/{letter}/replay")
         assert reply.status_code == status, reply.text

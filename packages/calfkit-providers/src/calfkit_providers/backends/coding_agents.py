@@ -26,6 +26,7 @@ _INHERITED = frozenset(
     | {"NODE_EXTRA_CA_CERTS", "SSL_CERT_DIR", "SSL_CERT_FILE"}
 )
 _INHERITED_PREFIXES = ("LC_", "XDG_")
+_ON = ("1", "true", "yes", "on")
 
 
 class AcpBackend:
@@ -107,12 +108,7 @@ class AcpBackend:
     def _environment(self) -> dict[str, str]:
         prefixes = _INHERITED_PREFIXES + self._variable_prefixes
         for switch, more in self._cloud_prefixes.items():
-            if (os.environ | self._env).get(switch, "").strip().lower() in (
-                "1",
-                "true",
-                "yes",
-                "on",
-            ):
+            if (os.environ | self._env).get(switch, "").strip().lower() in _ON:
                 prefixes += more
         inherited = {
             name: value

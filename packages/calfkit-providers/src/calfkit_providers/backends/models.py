@@ -165,7 +165,7 @@ def _as_chat(request: BackendRequest) -> ChatRequest:
 
 
 def _portable(messages: Iterable[Message]) -> Iterator[Message]:
-    """Mend what one provider says and another refuses: blank text, and odd or repeated call ids."""
+    """Fix what one provider says and another refuses: blank text, and odd or repeated call ids."""
     used: set[str] = set()
     renamed: defaultdict[str | None, deque[str]] = defaultdict(deque)
 

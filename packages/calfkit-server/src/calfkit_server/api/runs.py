@@ -1,14 +1,14 @@
 """Starting, following, cancelling and resuming a run."""
 
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from contextlib import aclosing, nullcontext
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Header, Request, Response
 from pydantic import Field, StrictBool
 
 from calfkit_client.runs.prompts import Prompt
-from calfkit_server.errors import refusal_of
+from calfkit_server.errors import not_to_be_repeated, refusal_of
 from calfkit_server.limits import MAX_ID_CHARS
 from calfkit_server.service.events import Ending, Event
 from calfkit_server.service.run import Run
@@ -56,14 +56,16 @@ async def start_run(
     """Start a run. It goes on if you leave, and if this server stops."""
     if body.wait:
         stay_open(request)
+    id = body.id or idempotency_key
     run = await access.start(
         name,
         body.content(),
-        id=body.id or idempotency_key,
+        id=id,
         conversation=body.conversation,
         progress=not body.wait if body.progress is None else body.progress,
     )
-    return await _answer(run, body.wait, request, response)
+    with nullcontext() if id else not_to_be_repeated(run.id):
+        return await _answer(run, body.wait, request, response)
 
 
 @router.get(

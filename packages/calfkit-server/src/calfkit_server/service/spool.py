@@ -55,7 +55,7 @@ class Spool:
         self._held_from: dict[int, int] = {}
         """The offset from which each block is here with no gap."""
         self._loading: int | None = None
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._bells: WeakValueDictionary[bytes, Bell] = WeakValueDictionary()
         self._moved = asyncio.Event()
         self._closed = False
@@ -145,7 +145,7 @@ class Spool:
 
     async def _hold(self, block: int, position: int) -> None:
         if not self._has(block, position):
-            async with self._turn:
+            async with self._lock:
                 if not self._has(block, position):
                     await self._load(block)
         if block in self._sizes:

@@ -15,7 +15,6 @@ from calfkit_core.formats.run_events import (
     ToolResultEvent,
 )
 from calfkit_core.formats.wire import ReplyMessage
-from calfkit_core.values import json_text
 from calfkit_server.service import events
 from calfkit_server.service.views import Viewer, answer_of
 
@@ -28,8 +27,6 @@ class Teller:
     def __init__(self, viewer: Viewer) -> None:
         self._viewer = viewer
         self._text = AnswerText()
-        self._asked: dict[str, dict[str, backend.ToolCall]] = {}
-        """By frame. Only a result shows that a call was one that a coding agent ran by itself."""
 
     def tell(self, said: StepEvent | ReplyMessage) -> Iterator[events.Event]:
         return self._end(said) if isinstance(said, ReplyMessage) else self._step(said)
@@ -40,7 +37,6 @@ class Teller:
         where: dict[str, Any] = {"agent": step.emitter, "depth": step.depth}
         match step:
             case ToolCallEvent(tool_call_id=call_id, name=name):
-                self._asked.pop(step.frame_id, None)
                 args = self._private(step.args)
                 yield events.ToolCall(call_id=call_id, name=name, args=args, **where)
             case ToolResultEvent(tool_call_id=call_id, name=name, outcome=outcome):
@@ -62,22 +58,9 @@ class Teller:
     def _progress(self, step: ProgressEvent, where: dict[str, Any]) -> Iterator[events.Event]:
         if text := self._text.feed(step):
             yield events.Text(text=text)
-        match step.event:
-            case backend.RetryEvent(attempt, delay, reason):
-                why = self._private(reason)
-                yield events.Retry(attempt=attempt, delay=delay, reason=why, **where)
-            case backend.ToolCall() as call:
-                self._asked.setdefault(step.frame_id, {})[call.id] = call
-            case backend.ToolResult(call_id, "ok" | "error" as status, content):
-                if asked := self._asked.get(step.frame_id, {}).pop(call_id, None):
-                    # A coding agent names a call by its title, which quotes the arguments.
-                    where |= {"call_id": call_id, "name": self._private(asked.name) or "tool"}
-                    yield events.ToolCall(args=self._private(asked.args), **where)
-                    yield events.ToolResult(
-                        outcome="success" if status == "ok" else "failed",
-                        result=self._private(json_text(content)),
-                        **where,
-                    )
+        if isinstance(retry := step.event, backend.RetryEvent):
+            why = self._private(retry.reason)
+            yield events.Retry(attempt=retry.attempt, delay=retry.delay, reason=why, **where)
 
     def _private(self, value: Any) -> Any:
         return value if self._viewer.is_operator else None

@@ -68,15 +68,5 @@ def prune(silent_for: float | None, destination: Destination) -> None:
 
 def _topics_of(targets: list[str], app_dir: Path) -> list[str]:
     own = topics_for_nodes(load_nodes(targets, app_dir)) if targets else []
-    return list(
-        dict.fromkeys(
-            [
-                *own,
-                *topics.SHARED,
-                *topics.RUN_INDEX,
-                topics.INBOX_LEASES,
-                topics.CONVERSATIONS,
-                INBOX,
-            ]
-        )
-    )
+    of_clients = topics.INBOX_LEASES, topics.CONVERSATIONS, INBOX
+    return list(dict.fromkeys([*own, *topics.SHARED, *topics.RUN_INDEX, *of_clients]))

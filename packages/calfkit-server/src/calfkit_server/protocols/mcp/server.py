@@ -14,7 +14,7 @@ from mcp.server.subscriptions import InMemorySubscriptionBus, ListenHandler, Too
 from pydantic import BaseModel, ValidationError
 
 from calfkit_core.version import __version__
-from calfkit_server.errors import Refusal, refusal_of
+from calfkit_server.errors import Refusal, not_to_be_repeated, refusal_of
 from calfkit_server.protocols.decisions import settle
 from calfkit_server.protocols.mcp import tools
 from calfkit_server.service.access import Access
@@ -113,7 +113,9 @@ async def _call_tool(
             # A start that is cut half way could leave a run that nobody cancels.
             if not isinstance(run := await asyncio.shield(finding), Run):
                 return run
-            return await _follow(ctx, run, paused or _Paused(run=run.id), call.input_responses)
+            is_known = paused or tools.is_named(call)
+            with nullcontext() if is_known else not_to_be_repeated(run.id):
+                return await _follow(ctx, run, paused or _Paused(run=run.id), call.input_responses)
         except asyncio.CancelledError:
             exchange.unanswered = None if tools.is_named(call) else finding
             raise
