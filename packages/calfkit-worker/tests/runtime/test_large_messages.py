@@ -189,7 +189,7 @@ async def test_large_record_of_another_system_is_dead_lettered_and_replayed_whol
 
 
 async def test_large_calls_wait_for_room_in_order_while_small_ones_go_on(client, monkeypatch):
-    monkeypatch.setattr(pieces, "MAX_ENCODED_BYTES", 5 * MIB)
+    monkeypatch.setattr("calfkit_client.broker.room.MAX_ENCODED_BYTES", 5 * MIB)
     hold, begun = Hold(), []
 
     async def run(ctx):
