@@ -33,11 +33,12 @@ async def test_page_runs_as_written(tmp_path, processes):
         return (await shell.ck("-ec", f"{session}\n{command}", program=["bash"])).stdout
 
     async def run_until(command, shown):
-        return shows(shown, output := await run(command)) and output
+        print(command, output := await run(command))
+        return shows(shown, output) and output
 
     try:
         await run(serve_nodes)
-        words = *serve_http.split(), "--port", bind.partition(":")[2]
+        words = *serve_http.split(), "--bind", bind
         server = processes.spawn("env", *words, env=shell.env, cwd=tmp_path)
         await server.wait_for(bind)
         session += "\n".join(re.findall(r"^export .*", server.output, re.MULTILINE))
@@ -59,7 +60,7 @@ async def test_page_runs_as_written(tmp_path, processes):
         }
         for command, code in refusals.items():
             assert json.loads(await run(command))["error"]["code"] == code
-        await server.stop()
+        assert await server.stop() == 0
         assert "Traceback" not in server.output + await run("ck dev logs")
         await run(stop)
     finally:

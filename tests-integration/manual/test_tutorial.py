@@ -70,7 +70,7 @@ async def test_refund_that_is_approved_while_its_worker_is_dead_is_paid(dev, pro
 
 
 @pytest.mark.slow
-def test_broken_tool_is_found_in_the_trace_and_the_log(dev):
+async def test_broken_tool_is_found_and_its_run_is_resumed(dev):
     edit(dev.folder / "desk.py", "order['paid']", "order['price']")
     dev.run("dev", "run", "-d", "desk.py:nodes")
 
@@ -81,3 +81,9 @@ def test_broken_tool_is_found_in_the_trace_and_the_log(dev):
     assert f"{trace.splitlines()[-1]}\n```" in PAGE
     [place] = re.findall(r'desk.py", line .*', dev.run("dev", "logs", "lookup_order").stdout)
     assert place in PAGE
+
+    dev.run("dev", "stop")
+    edit(dev.folder / "desk.py", "order['price']", "order['paid']")
+    dev.run("dev", "run", "-d", "desk.py:nodes")
+    dev.run("runs", "resume", advice.split()[-1])
+    await eventually(lambda: dev.json("runs", "list", "--status", "completed"), 60)

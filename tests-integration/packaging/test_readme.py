@@ -16,14 +16,17 @@ def block(start):
     return re.search(rf"```\w+\n({re.escape(start)}.*?)```", README, re.DOTALL)[1]
 
 
-async def test_demo_installs_no_development_tool(environment, processes):
-    options, _, rest = block(".ci/uv run").partition(" ck demo")
-    assert rest
+@pytest.mark.parametrize(
+    ("flags", "ending"), [("", "The run survived."), (" --console", "Console:")]
+)
+async def test_demo_installs_no_development_tool(environment, processes, flags, ending):
+    [options] = re.findall(rf"^(\.ci/uv run .*) ck demo{flags}$", README, re.MULTILINE)
     # The installer needs the user's settings, and the demo must not see them.
     environment.shell(f"UV_PROJECT_ENVIRONMENT=$VIRTUAL_ENV {options} true", in_clone=True)
     assert not {"pytest", "mypy", "ruff", "nox", "playwright"} & environment.distributions()
-    demo = processes.spawn(environment.bin / "ck", "demo")
-    assert await demo.wait(300) == 0 and "The run survived." in demo.output
+    demo = processes.spawn(environment.bin / "ck", "demo", *flags.split())
+    await demo.wait_for(ending, timeout=300)
+    assert await (demo.stop() if flags else demo.wait()) == 0
 
 
 async def test_agent_is_served_after_uv_add(environment, processes):
