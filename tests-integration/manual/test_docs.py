@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import typer.main
+import yaml
 
 from calfkit import FaultTypes, exceptions
 from calfkit_cli.main import app
@@ -117,17 +118,17 @@ def test_commands_exist(page):
                     assert (ROOT / word.partition(":")[0]).exists()
 
 
-@pytest.mark.parametrize("page", pages_with("json"))
-def test_json_parses(page):
-    for block in blocks(page, "json"):
-        json.loads(block)
+@pytest.mark.parametrize(("language", "load"), [("json", json.loads), ("yaml", yaml.safe_load)])
+def test_settings_and_replies_parse(language, load):
+    found = [load(block) for page in PAGES for block in blocks(page, language)]
+    assert found and all(isinstance(each, dict) for each in found)
 
 
 def test_every_block_is_code_that_is_checked_or_else_a_picture():
     languages = {found[1] for page in PAGES for found in FENCE.finditer(page.read_text())}
     assert languages <= {"python", "sh", "text", "json", "js", "mermaid", "dockerfile", "yaml"}
-    for language in "dockerfile", "yaml":  # cli/test_probes.py runs these.
-        assert [page.stem for page in PAGES for _ in blocks(page, language)] == ["deployment"]
+    # cli/test_probes.py runs this one.
+    assert [page.stem for page in PAGES for _ in blocks(page, "dockerfile")] == ["deployment"]
     # The server's test_agui_client.py runs these.
     assert {page.stem for page in PAGES if blocks(page, "js")} == {"server-agui"}
 
