@@ -24,6 +24,7 @@ PARTS = {
     "idle": "scale",
     "conversations": "scale",
     "run_index": "scale",
+    "operating": "scale",
     "streams": "scale",
     "soak": "scale",
     "imports": "starting",

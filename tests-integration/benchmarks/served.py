@@ -29,6 +29,11 @@ class Server:
         self._http = http
         self._agent_path = agent_path
 
+    async def read(self, path, **query):
+        login = {"Authorization": "Bearer operator"}
+        async with self._http.get(f"/api/{path}", params=query, headers=login) as response:
+            return await response.json()
+
     async def start(self, prompt, **fields):
         body = {"prompt": prompt, **fields}
         async with self._http.post(f"{self._agent_path}/runs", json=body) as response:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-PARTS = ["client", "core", "mcp", "mesh", "providers", "worker"]
+PARTS = ["client", "core", "mcp", "mesh", "providers", "server", "worker"]
 NAMES = ["calfkit", *(f"calfkit_{part}" for part in PARTS)]
 MANIFEST = Path(__file__).parents[2] / "pyproject.toml"
 VERSION = tomllib.loads(MANIFEST.read_text())["project"]["version"]

@@ -6,29 +6,32 @@ from pathlib import Path
 import pytest
 
 from calfkit import Client, StatelessAgent, Tools, Worker, agent_tool
+from harness.operator import Operator, link_in
 from harness.provider import Provider, call
 from harness.tansu import TansuBroker
 
 pytestmark = pytest.mark.timeout(1200)
 PROGRAMS = Path(__file__).parent / "programs"
+CONSOLE = Path(__file__).parents[2] / "packages/calfkit-server/src/calfkit_server/console/static"
 
 # pip knows nothing of the workspace, so it is told where each of our packages is.
 WHOLE = {
-    "uv-clone": 'uv pip install ".[mesh]"',
+    "uv-clone": 'uv pip install ".[mesh,server]"',
     "pip-clone": "pip install . packages/calfkit-*",
-    "uv-git": 'uv pip install "calfkit[mesh] @ git+$REPO"',
-    "uv-project": 'uv add "calfkit[mesh] @ git+$REPO"',
+    "uv-git": 'uv pip install "calfkit[mesh,server] @ git+$REPO"',
+    "uv-project": 'uv add "calfkit[mesh,server] @ git+$REPO"',
     "pip-git": 'pip install "git+$REPO" '
-    '"git+$REPO#subdirectory=packages/calfkit-"{core,client,worker,providers,mcp,mesh}',
-    "uv-wheels": 'uv pip install --no-config --find-links dist "$(echo dist/calfkit-*.whl)[mesh]"',
-    "pip-wheels": 'pip install --find-links dist "$(echo dist/calfkit-*.whl)[mesh]"',
+    '"git+$REPO#subdirectory=packages/calfkit-"{core,client,worker,providers,mcp,mesh,server}',
+    "uv-wheels": "uv pip install --no-config --find-links dist "
+    '"$(echo dist/calfkit-*.whl)[mesh,server]"',
+    "pip-wheels": 'pip install --find-links dist "$(echo dist/calfkit-*.whl)[mesh,server]"',
 }
 CLIENT = {
     "uv-git": 'uv pip install "calfkit-client @ git+$REPO#subdirectory=packages/calfkit-client"',
     "pip-clone": "pip install packages/calfkit-{core,client}",
     "uv-wheels": "uv pip install --no-config dist/calfkit_{core,client}-*.whl",
 }
-HEAVY = {"pydantic-ai-slim", "faststream", "openai", "anthropic", "mcp"}
+HEAVY = {"pydantic-ai-slim", "faststream", "openai", "anthropic", "mcp", "fastapi"}
 
 
 @pytest.fixture
@@ -62,10 +65,26 @@ async def output_of(process):
     return process.output
 
 
+async def check_console(http):
+    """It goes by the checkout, since git and the build both leave out what `.gitignore` names."""
+    assert (await http.get("/")).content == (CONSOLE / "index.html").read_bytes()
+    files = [path for path in CONSOLE.rglob("*") if path.suffix in (".js", ".mjs", ".css", ".svg")]
+    assert files
+    for path in files:
+        reply = await http.get(f"/console/{path.relative_to(CONSOLE).as_posix()}")
+        assert reply.content == path.read_bytes(), path
+
+
 @pytest.mark.parametrize("way", WHOLE)
-async def test_whole_install_runs_the_demo_and_an_agent(install, way, processes, provider, mesh):
+async def test_whole_install_runs_the_demos_and_an_agent(install, way, processes, provider, mesh):
     installed = install(WHOLE[way])
-    assert "agent-client-protocol" not in installed.distributions()
+    assert not {"agent-client-protocol", "a2a-sdk"} & installed.distributions()
+    shop = processes.spawn(installed.bin / "ck", "demo", "--console")
+    await shop.wait_for("Ctrl-C", timeout=300)
+    async with Operator(link_in(shop.output)) as operator:
+        await check_console(operator)
+        assert (await operator.read("runs"))["runs"]
+    assert await shop.stop() == 0
     await output_of(processes.spawn(installed.bin / "ck", "demo"))
     program = processes.spawn(installed.python, PROGRAMS / "whole.py", env=provider.env | mesh)
     assert await output_of(program) == "It is 5.\n"
@@ -98,11 +117,22 @@ async def test_name_whose_package_is_absent_says_what_to_install(install, proces
         "from calfkit import Worker": "calfkit-worker",
         "from calfkit.testing import MemoryMesh": "calfkit-worker",
         "from calfkit import OpenAIModelClient": "calfkit-providers",
+        "from calfkit.server import create_app": "calfkit[server]",
         "from calfkit.mcp import MCPToolboxNode": "calfkit-mcp",
     }.items():
         program = processes.spawn(python, "-c", statement)
         assert await program.wait() == 1
         assert f"Install {missing!r}" in program.output.splitlines()[-1]
+
+
+async def test_server_alone_needs_no_worker(install, processes, mesh):
+    installed = install("uv pip install --no-config dist/calfkit_{core,client,server}-*.whl")
+    assert not (HEAVY - {"mcp", "fastapi"}) & installed.distributions()
+    program = processes.spawn(installed.python, PROGRAMS / "web.py", env=mesh)
+    await program.wait_for("Console: ")
+    async with Operator(link_in(program.output), "any") as operator:
+        await check_console(operator)
+        assert (await operator.read("mesh"))["nodes"] == []
 
 
 async def test_worker_alone_serves_a_tool(install, processes, provider, mesh):

@@ -11,7 +11,7 @@ from calfkit.server import Caller, create_app
 
 
 async def authenticate(request):
-    return Caller("bench")
+    return Caller("bench", operator=request.headers.get("authorization") == "Bearer operator")
 
 
 async def main(address, namespace, port):

@@ -1,3 +1,4 @@
+import json
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -147,3 +148,7 @@ async def test_a_bulk_resume_does_the_confirmed_failures_once_and_no_others(serv
     await served.run_when("olga", "two", "completed")
     assert (await resume([two]))["resumed"] == []
     assert shop.calls.count(("collect", True)) == 1
+    garbled = json.dumps({"runs": [two | {"id": "\ud800"}]})
+    headers = {"Content-Type": "application/json"}
+    reply = await served["olga"].post("/api/resumable", content=garbled, headers=headers)
+    assert reply.is_client_error

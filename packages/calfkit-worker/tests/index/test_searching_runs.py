@@ -1,7 +1,11 @@
+import asyncio
+import time
+
 import pytest
 
 from calfkit.testing import MemoryMesh
 from calfkit_client.client import connection_of
+from calfkit_client.index import reader
 from calfkit_client.index.search import RunFilter, cursor_after
 from harness.control import neighbour
 
@@ -42,3 +46,18 @@ async def test_a_cursor_that_no_page_gave_is_refused(desk, cursor):
     async with MemoryMesh(desk()) as client:
         with pytest.raises(ValueError, match="is no cursor"):
             await connection_of(client).index.find(RunFilter(), 1, cursor)
+
+
+async def test_a_count_reads_back_in_strides_and_lets_other_questions_in(desk, monkeypatch):
+    monkeypatch.setattr(reader, "_STRIDE", 2)
+    async with MemoryMesh(desk()) as client:
+        for number in range(9):
+            await client.agent("desk").execute("Hello", correlation_id=f"run-{number}")
+        async with neighbour(client) as cold:
+            index, counted = connection_of(cold).index, []
+            counting = asyncio.create_task(index.count(RunFilter(), counted.extend))
+            await asyncio.sleep(0)
+            assert await index.find(RunFilter(status="failed", since=time.time() + 3600), 1) == []
+            assert not counted
+            await counting
+    assert [status for _, status, *_ in counted] == ["completed"] * 9

@@ -128,7 +128,7 @@ class Access:
                 agent=agent, conversations=chats, status=status, id_prefixes=(self.scope.prefix,)
             )
         await self.hub.approvals.sync()
-        found = filter(self.hub.was_called, await self.connection.index.find(wanted, limit))
+        found = await self.hub.find(wanted, limit, called=True)
         return [Run(self.hub, self.viewer, Trail.of(history)) for history in found]
 
     def meanings(self, id: str) -> list[str]:

@@ -6,6 +6,7 @@ from calfkit_client.client import Client, connections_on
 from calfkit_client.connection import Connection
 from calfkit_client.control.directory import AgentInfo, Mesh
 from calfkit_client.index.history import RunHistory
+from calfkit_client.index.search import RunFilter, cursor_after
 from calfkit_client.loops import Connections
 from calfkit_core.formats.topics import SERVER_INBOX
 from calfkit_server.limits import BROKER_PATIENCE
@@ -43,6 +44,20 @@ class Hub:
     async def history(self, run: str, agent: str) -> RunHistory | None:
         found = await self.histories(run)
         return next((each for each in reversed(found) if each.start.agent == agent), None)
+
+    async def find(
+        self, wanted: RunFilter, limit: int, cursor: str | None = None, *, called: bool
+    ) -> list[RunHistory]:
+        """Search the index. With `called`, keep to the runs that `was_called` is true of."""
+        await self.check_broker()
+        found: list[RunHistory] = []
+        while len(found) < limit:
+            page = await self.connection.index.find(wanted, limit, cursor)
+            found += filter(self.was_called, page) if called else page
+            if len(page) < limit:
+                break
+            cursor = cursor_after(page[-1])
+        return found[:limit]
 
     def was_called(self, run: RunHistory) -> bool:
         """Whether a caller began it. The later runs of a chain have its id, but are not theirs."""

@@ -41,16 +41,7 @@ async def find_runs(
         with checking_input():
             place_in(cursor)
     mine = mine or not access.caller.operator
-    wanted = in_mesh(access, wanted, mine=mine)
-    await access.hub.check_broker()
-    found: list[RunHistory] = []
-    while len(found) < limit:
-        page = await access.connection.index.find(wanted, limit, cursor)
-        found += filter(access.hub.was_called, page) if mine else page
-        if len(page) < limit:
-            break
-        cursor = cursor_after(page[-1])
-    return found[:limit]
+    return await access.hub.find(in_mesh(access, wanted, mine=mine), limit, cursor, called=mine)
 
 
 def in_mesh(access: Access, wanted: RunFilter, *, mine: bool = False) -> RunFilter:

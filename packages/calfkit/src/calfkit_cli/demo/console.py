@@ -52,6 +52,7 @@ def demo_console() -> None:
     say("The models are scripted, so no key or network is needed. The rest is real.\n")
     set_up_logging()
     logging.getLogger("calfkit").setLevel(logging.CRITICAL)  # Its failures are all on purpose.
+    logging.getLogger("calfkit.server").setLevel(logging.WARNING)
     with start_broker() as broker, listen_nearby() as listener:
         say(f"A broker is at {broker.address}, in process {broker.process.pid}. Starting runs...")
         asyncio.run(_serve(broker.address, listener))

@@ -48,8 +48,9 @@ def ensure_console(state: DevState, job: Job) -> DevConsole:
 
 def stop_idle_consoles(state: DevState) -> None:
     with state.locked():
-        busy = {worker.job.namespace for worker in state.running_workers()}
-        idle = [state.console(name) for name in {w.job.namespace for w in state.workers()} - busy]
+        known = {worker.job.namespace or "" for worker in state.workers()}
+        busy = {worker.job.namespace or "" for worker in state.running_workers()}
+        idle = list(map(state.console, known - busy))
     for console in idle:
         if console and console.process:
             console.process.stop()

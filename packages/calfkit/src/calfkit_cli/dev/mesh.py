@@ -108,13 +108,13 @@ class DevMesh:
                 worker = DevWorker(folder, job, ProcessIdentity.of(pid))
                 worker.save()
             console = ensure_console(self._state, job) if with_console and has_server() else None
+        if detach:
+            self._wait_until_serving(worker)
         if console:
             note(f"Console: {console.link}")
         elif with_console:
             note(f"There is no console. {MISSING_EXTRA}")
-        if detach:
-            self._wait_until_serving(worker)
-        else:
+        if not detach:
             supervise(job)
 
     def stop_workers(self, names: list[str]) -> None:
