@@ -1,9 +1,16 @@
 """What a turn costs, at the user's prices or at the listed ones."""
 
+from datetime import UTC, datetime
+from itertools import product
+
 import pytest
 from genai_prices import Usage, calc_price
+from genai_prices.data_snapshot import get_snapshot
+from pydantic_ai.messages import ModelResponse
+from pydantic_ai.usage import RequestUsage
 
 from calfkit import Budget, FaultTypes, OpenAIModelClient, Pricing, StatelessAgent
+from calfkit_turns.prices import list_price
 from harness.provider import APIS, Reply, call
 
 CACHED = Reply("Hi.", usage=(101_000, 200), cached=(100_000, 0))
@@ -35,6 +42,34 @@ async def test_known_model_needs_no_pricing(host, provider, api):
     listed = calc_price(used, model.model_name, provider_id=model.system).total_price
     cost = await cost_of(host, model, budget=Budget(max_cost_usd=5))
     assert cost == pytest.approx(float(listed))
+
+
+def test_remembered_list_prices_are_those_of_the_list():
+    def listed(response):
+        try:
+            return float(response.cost().total_price)
+        except (LookupError, ValueError):
+            return None
+
+    models = [(maker.id, model) for maker in get_snapshot().providers for model in maker.models]
+    varying = [each for each in models if each[1].price_variants or type(each[1].prices) is list]
+    uses = [
+        {"input_tokens": 12_345, "output_tokens": 678},
+        {"input_tokens": 900_000, "cache_read_tokens": 70_000, "cache_write_tokens": 5000},
+        {"input_tokens": 500, "input_audio_tokens": 300, "output_tokens": 9},
+        {"input_tokens": 5, "cache_read_tokens": 70},
+    ]
+    terms = [(0, {}), (12, {}), (12, {"service_tier": "priority"})]
+    for (maker, model), (hour, details), use in product(models[::50] + varying[::5], terms, uses):
+        response = ModelResponse(
+            [],
+            usage=RequestUsage(**use),
+            model_name=model.id,
+            provider_name=maker,
+            provider_details=details,
+            timestamp=datetime(2026, 12, 1, hour, 15, 30, tzinfo=UTC),
+        )
+        assert list_price(response) == pytest.approx(listed(response)), response
 
 
 async def test_unknown_model_has_no_cost_and_takes_no_cost_cap(host, provider):

@@ -14,6 +14,7 @@ from pydantic_ai.usage import RequestUsage
 from calfkit_core.budget import Pricing
 from calfkit_core.events import Usage
 from calfkit_turns.members import members_of
+from calfkit_turns.prices import Tokens, list_price
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,15 +43,9 @@ class Bill:
             return usage
         if pricing is None:
             return replace(usage, cost_usd=self.list_price) if usage.cost_usd is None else usage
-        read, written = self.cache_read_tokens, self.cache_write_tokens
-        inputs = [
-            (max((usage.input_tokens or 0) - read - written, 0), None),
-            (read, pricing.cache_read_per_million),
-            (written, pricing.cache_write_per_million),
-        ]
-        cost = sum(n * (pricing.input_per_million if rate is None else rate) for n, rate in inputs)
-        cost += (usage.output_tokens or 0) * pricing.output_per_million
-        return replace(usage, cost_usd=cost / 1e6)
+        counts = usage.input_tokens or 0, usage.output_tokens or 0
+        tokens = Tokens(*counts, self.cache_read_tokens, self.cache_write_tokens)
+        return replace(usage, cost_usd=tokens.cost_at(pricing))
 
 
 def bill_for(response: ModelResponse) -> Bill:
@@ -77,7 +72,7 @@ def has_list_price(model: Model | str) -> bool:
         ModelResponse([], usage=usage, model_name=name, provider_name=system, provider_url=url)
         for name, system, url in named
     )
-    return all(_list_price(sample) is not None for sample in samples)
+    return all(list_price(sample) is not None for sample in samples)
 
 
 def _bill(response: ModelResponse) -> Bill:
@@ -86,16 +81,7 @@ def _bill(response: ModelResponse) -> Bill:
     if not (used.input_tokens or used.output_tokens):
         return Bill()
     usage = Usage(used.input_tokens or None, used.output_tokens or None, used.total_tokens)
-    return Bill(usage, used.cache_read_tokens, used.cache_write_tokens, _list_price(response))
-
-
-def _list_price(response: ModelResponse) -> float | None:
-    if response.usage.cost is not None:
-        return float(response.usage.cost)
-    try:
-        return float(response.cost().total_price)
-    except (LookupError, ValueError):
-        return None
+    return Bill(usage, used.cache_read_tokens, used.cache_write_tokens, list_price(response))
 
 
 _bills: ContextVar[list[Bill]] = ContextVar("calfkit_bills")

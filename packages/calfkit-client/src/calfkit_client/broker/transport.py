@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from calfkit_client.broker.clock import Clock
@@ -9,6 +10,8 @@ from calfkit_core.exceptions import MissingTopicsError
 from calfkit_core.limits import check_count
 
 Headers: TypeAlias = Sequence[tuple[str, bytes]]
+
+_LONGEST_ID = 256
 
 
 class TopicPartition(NamedTuple):
@@ -289,10 +292,17 @@ class Transport(Protocol):
 
 def partition_of(key: bytes, count: int) -> int:
     """Place a key as Kafka's own clients do."""
+    return (_hash_of_id if len(key) <= _LONGEST_ID else _hash_of)(key) % count
+
+
+def _hash_of(key: bytes) -> int:
     from aiokafka.partitioner import murmur2
 
-    placed: int = (murmur2(key) & 0x7FFFFFFF) % count
-    return placed
+    return int(murmur2(key) & 0x7FFFFFFF)
+
+
+_hash_of_id = lru_cache(1024)(_hash_of)
+"""The hash is written in Python, and a run's id is placed several times."""
 
 
 async def describe_one(transport: Transport, topic: str) -> TopicInfo | None:
