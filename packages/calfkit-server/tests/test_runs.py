@@ -175,3 +175,17 @@ async def test_a_server_that_starts_later_has_an_earlier_answer(client, served):
 async def test_a_login_has_the_same_ids_in_every_release(served):
     run = await served.start("ada", "Hello.", id="r1")
     assert run["correlation_id"] == "wrpxyneih4gkxn6r.r1"
+
+
+async def test_an_id_that_is_used_again_after_its_week_never_gives_the_earlier_answer(monkeypatch):
+    monkeypatch.setattr(receipts, "_KEPT_FOR", 60)
+    mesh = MemoryMesh(*Shop().nodes)
+    async with mesh as client, Server(client) as server:
+        await server.start("ada", "One.", id="same", wait=True)
+        await server.run_when("ada", "same", "completed")
+        await mesh.advance(120)
+        await server.start("ada", "Two.", id="same")
+        # The agent happens to remember the id, and so refuses it.
+        retried = await server.start("ada", "Two.", id="same", wait=True)
+        assert (retried["output"], retried["error"]["type"]) == (None, "calf.run.duplicate")
+        assert (await server["ada"].get("/api/runs/same")).json()["output"] is None

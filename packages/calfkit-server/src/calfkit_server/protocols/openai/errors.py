@@ -45,7 +45,7 @@ def naming(run: str) -> dict[str, str]:
     return {"x-request-id": quote(run, safe="")}
 
 
-def refusal_for(failed: Failed, run: str) -> Refusal:
+def refusal_of_fault(failed: Failed, run: str) -> Refusal:
     """It is never a 5xx, which clients and gateways would try again as another run."""
     code = _CALLERS_FAULTS.get(failed.error.type)
     message = f"{failed.error.message} (Run {run})"
@@ -53,7 +53,7 @@ def refusal_for(failed: Failed, run: str) -> Refusal:
 
 
 def error_of(refusal: Refusal) -> OpenAIError:
-    kinds = {424: "server_error", 429: "rate_limit_error", 503: "server_error"}
+    kinds = {429: "rate_limit_error"} | dict.fromkeys((424, 500, 503), "server_error")
     problem = OpenAIProblem(
         message=refusal.message,
         code="model_not_found" if refusal.status == 404 else refusal.code,

@@ -10,8 +10,8 @@ from pydantic import BaseModel, Field
 
 from calfkit_core.events import Usage
 from calfkit_core.faults import FaultTypes
-from calfkit_server.errors import refusal_of
-from calfkit_server.protocols.openai.errors import error_of, refusal_for
+from calfkit_server.errors import refusal_for
+from calfkit_server.protocols.openai.errors import error_of, refusal_of_fault
 from calfkit_server.service.events import Completed, Ending, Failed, Text
 from calfkit_server.service.run import Run
 from calfkit_server.service.views import File
@@ -51,7 +51,7 @@ class Choice(BaseModel):
             message = OutputMessage(content=ending.text or "", files=ending.files)
             return cls(message=message, finish_reason="stop")
         if ending.text is None:
-            raise refusal_for(ending, run.id)
+            raise refusal_of_fault(ending, run.id)
         if ending.error.type == FaultTypes.MODEL_REFUSED:
             message = OutputMessage(content=ending.text or None, refusal=ending.error.message)
             return cls(message=message, finish_reason="content_filter")
@@ -105,9 +105,7 @@ async def chunks(run: Run, with_usage: bool) -> AsyncGenerator[str, None]:
                 elif isinstance(event, Completed | Failed):
                     choice, usage = Choice.of(event, run), CompletionUsage.of(event.usage)
     except Exception as error:
-        if (refusal := refusal_of(error)) is None:
-            raise
-        yield sse(error_of(refusal).model_dump_json())
+        yield sse(error_of(refusal_for(error)).model_dump_json())
         return
     if rest := choice.message.model_dump(exclude={"role", "content"}, exclude_none=True):
         yield chunk(**rest)
