@@ -5,8 +5,9 @@ import base64
 
 from calfkit import Agent, Worker
 from calfkit.testing import MemoryMesh, ScriptedModel
+from calfkit_server.service import receipts
 from calfkit_server.service.receipts import Receipts
-from harness.served import Server
+from harness.served import Server, Shop
 from harness.waiting import eventually
 
 

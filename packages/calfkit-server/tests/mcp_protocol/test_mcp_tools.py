@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import socket
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -15,6 +16,7 @@ from calfkit.exceptions import MeshUnavailableError
 from calfkit.models import FilePart, TextPart
 from calfkit.server import create_app
 from calfkit.testing import MemoryMesh, ScriptedModel
+from calfkit_cli.serve import hosting
 from calfkit_server import limits
 from calfkit_server.service.approvals import ApprovalBoard
 from calfkit_server.service.hub import Hub
@@ -171,6 +173,22 @@ async def test_a_call_goes_on_at_another_server_when_its_own_dies(served, replic
         shop.release.set()
         assert text_of(await calling) == "It is done."
     assert len(shop.calls) == 1
+
+
+@pytest.mark.parametrize("version", ["2026-07-28"])
+async def test_a_server_that_stops_is_not_taken_for_a_cancel(served, shop, host):
+    listener, ready = socket.create_server(("127.0.0.1", 0)), asyncio.Event()
+    server = hosting._Server(served.app, ready.set)
+    serving = asyncio.create_task(server.serve([listener]))
+    await ready.wait()
+    async with host(SimpleNamespace(url=f"http://127.0.0.1:{listener.getsockname()[1]}")) as ada:
+        calling, run = await start_holding(ada, shop)
+        server.stop()
+        await serving
+        with pytest.raises(MCPError):
+            await calling
+    shop.release.set()
+    await served.run_when("ada", run, "completed")
 
 
 async def test_a_host_hears_when_its_tools_change(served, client, version, host):

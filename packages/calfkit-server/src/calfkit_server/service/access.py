@@ -27,7 +27,7 @@ from calfkit_server.limits import BROKER_PATIENCE, MAX_ID_CHARS, MAX_LISTED_RUNS
 from calfkit_server.service import starting
 from calfkit_server.service.approvals import AlreadySettled, Settled, view_of
 from calfkit_server.service.hub import Hub
-from calfkit_server.service.reports import Trail
+from calfkit_server.service.reports import CLOCK_SKEW, Trail
 from calfkit_server.service.run import Run
 from calfkit_server.service.transcripts import ChatMessage, messages_of
 from calfkit_server.service.views import Approval, Viewer
@@ -222,6 +222,10 @@ class Access:
         sent = [receipt for receipt in receipts if receipt.is_sent]
         if self.scope.owns(run):
             found = list(filter(self.hub.was_called, found))
+        if sent and not sent[0].attempt:
+            # An id is free again once its receipts have gone, which is before the index forgets it.
+            taken_at = sent[0].at - CLOCK_SKEW
+            found = [old for old in found if not old.last.end or old.last.timing.latest > taken_at]
         if history := found[-1] if found else None:
             sent = [receipt for receipt in sent if receipt.agent == history.start.agent]
         latest = max(sent, key=lambda receipt: receipt.attempt or 0, default=None)
