@@ -200,6 +200,12 @@ def vendor(session: nox.Session) -> None:
 
 
 @nox.session(python=False, default=False)
+def screenshots(session: nox.Session) -> None:
+    """Redraw the README's picture of the console. Given a folder, put one of every view there."""
+    run_module(session, "console.screenshots", *map(os.path.abspath, session.posargs))
+
+
+@nox.session(python=False, default=False)
 def bump(session: nox.Session) -> None:
     """Raise every package's version and pins together: nox -s bump -- 1.1.0"""
     old = Version(tomllib.loads(MANIFESTS[0].read_text())["project"]["version"])
