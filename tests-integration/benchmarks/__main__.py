@@ -26,6 +26,7 @@ PARTS = {
     "run_index": "scale",
     "operating": "scale",
     "streams": "scale",
+    "console": "scale",
     "soak": "scale",
     "imports": "starting",
     "dev_loop": "starting",

@@ -13,19 +13,21 @@ async def served(rig, mesh):
     port = free_port()
     process = rig.spawn("server", json.dumps(mesh.where | {"port": port}))
     await process.wait_for("Uvicorn running", timeout=120)
+    url = f"http://127.0.0.1:{port}"
     async with aiohttp.ClientSession(
-        f"http://127.0.0.1:{port}",
+        url,
         connector=aiohttp.TCPConnector(limit=0),
         timeout=aiohttp.ClientTimeout(total=600),
         raise_for_status=True,
     ) as http:
-        yield Server(process.pid, http, f"/api/agents/{mesh.name}")
+        yield Server(process.pid, url, http, f"/api/agents/{mesh.name}")
     process.kill()
 
 
 class Server:
-    def __init__(self, pid, http, agent_path):
+    def __init__(self, pid, url, http, agent_path):
         self.pid = pid
+        self.url = url
         self._http = http
         self._agent_path = agent_path
 

@@ -11,6 +11,7 @@ from calfkit import (
     Interactive,
     Messaging,
     Pricing,
+    ProvisioningConfig,
     Retry,
     Schedule,
     ToolAllowlist,
@@ -69,7 +70,9 @@ class Desk:
 
     @asynccontextmanager
     async def serving(self, address):
-        async with Client.connect(address) as client, Worker(client, self._nodes()):
+        # Tansu spends CPU on each partition that is read, even if it is idle.
+        client = Client.connect(address, provisioning=ProvisioningConfig(num_partitions=1))
+        async with client, Worker(client, self._nodes()):
             self.client = client
             yield self
 
@@ -162,7 +165,8 @@ class Desk:
     async def _billing(self, request):
         await self._take(0.55)
         prompt, results = _turn_so_far(request)
-        return "It was charged twice." if results else tool_call("list_charges", order=prompt)
+        order = prompt.split()[-1].strip("?")
+        return "It was charged twice." if results else tool_call("list_charges", order=order)
 
     async def _returns(self, request):
         await self._take(0.6)
@@ -186,7 +190,7 @@ def _scripts(order, result):
         "Narrate": ["**First** half … and the second half."],
         "Hi,": [
             ["Let me look at that order.", tool_call("find_order", order="A-1042")],
-            tool_call("message_agent", name="billing", message="What was A-1042 charged?"),
+            tool_call("message_agent", name="billing", message="What was charged for A-1042?"),
             tool_call("refund", order="A-1042", euros=49, account=40017733),
             SETTLED,
         ],

@@ -35,6 +35,7 @@ async def customers(desk):
 
 async def take(address, folder):
     async with Desk(pace=1).serving(address) as desk, Server(desk.client) as server:
+        await (await desk.start("Return A-1", "ticket-4789")).result()
         await customers(desk)
         await prepare(desk)
         desk.pace = 0
@@ -47,6 +48,7 @@ async def take(address, folder):
                         if folder:
                             await page.screenshot(path=folder / f"{view}-{width}-{theme}.png")
                         elif view == "run":
+                            await page.set_viewport_size(DESKTOP | {"height": 1000})
                             await page.screenshot(path=PICTURE)
 
 

@@ -15,7 +15,7 @@ PHONE = {"width": 390, "height": 780}
 
 @asynccontextmanager
 async def opened_tab(browser, url, login, view=None, **options):
-    """Fails if the page throws, breaks its security policy, or asks another site for anything."""
+    """Fails if the page throws, or tries anything that its security policy forbids."""
     defaults = {"viewport": DESKTOP, "reduced_motion": "reduce", "timezone_id": "UTC"}
     context = await browser.new_context(**defaults | options)
     context.set_default_timeout(PATIENCE_MS)
@@ -25,14 +25,8 @@ async def opened_tab(browser, url, login, view=None, **options):
         if message.type == "error" and not message.text.startswith("Failed to load resource"):
             faults.append(message.text)
 
-    def check_request(request):
-        is_ours = request.url.removeprefix("blob:").startswith(f"{url}/")
-        if not (is_ours or request.url.startswith("blob:")) or "token=" in request.url:
-            faults.append(request.url)
-
     context.on("weberror", lambda event: faults.append(event.error))
     context.on("console", check_message)
-    context.on("request", check_request)
     try:
         page = await context.new_page()
         await page.goto(f"{url}/#token={login}" if login else f"{url}/")

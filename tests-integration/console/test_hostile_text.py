@@ -1,4 +1,4 @@
-"""Markup in every field stays text. Each tab also fails on a script's error or a foreign request."""
+"""Markup in every field stays text."""
 
 from contextlib import suppress
 from urllib.parse import quote

@@ -22,8 +22,11 @@ async def test_links_token_leaves_the_address_and_lasts_until_signing_out(visit,
     await expect(page).to_have_url(f"{server.url}/#/mesh")
     entries = await page.evaluate("navigation.entries().map(entry => entry.url)")
     assert entries == [page.url]
+    asked = []
+    page.on("request", lambda request: asked.append(request.url))
     await page.reload()
     await says(page, "1 schedule")
+    assert [url for url in asked if "olga" in url or not url.startswith(f"{server.url}/")] == []
     assert await page.context.cookies() == []
     assert await page.evaluate("localStorage.length") == 0
 

@@ -1,5 +1,6 @@
 """Debian's Chromium, which can reach only loopback."""
 
+import shutil
 from contextlib import asynccontextmanager
 
 from playwright.async_api import async_playwright, expect
@@ -11,6 +12,7 @@ PATIENCE_MS = 60_000
 _OFFLINE = [
     "--disable-background-networking",
     "--disable-component-update",
+    "--disable-gpu",
     "--no-proxy-server",
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
@@ -20,7 +22,9 @@ expect.set_options(timeout=PATIENCE_MS)
 
 @asynccontextmanager
 async def chromium():
-    program = require("chromium", "What runs in a browser", "Install Chromium.")
+    # The whole browser builds a window for each test, which takes several times the CPU.
+    light = shutil.which("chromium-headless-shell")
+    program = light or require("chromium", "What runs in a browser", "Install Chromium.")
     async with async_playwright() as playwright:
         browser = await playwright.chromium.launch(executable_path=program, args=_OFFLINE)
         try:

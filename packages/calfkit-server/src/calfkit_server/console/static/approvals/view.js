@@ -1,6 +1,7 @@
 /** The inbox of calls that wait for a person. */
 
 import { useLayoutEffect, useRef } from "preact/hooks";
+import { Entries, useProgress } from "../chat/turn.js";
 import { go, link } from "../parts/address.js";
 import { classes, html } from "../parts/html.js";
 import { Icon } from "../parts/icon.js";
@@ -11,11 +12,12 @@ import * as api from "../server/api.js";
 import { useLive } from "../server/live.js";
 import { Value } from "../text/code.js";
 import { counted, moment, whole } from "../text/figures.js";
-import { formatJson } from "../text/json.js";
+import { briefly } from "../text/json.js";
 import { ApprovalCard, keyOf, Settlement } from "./card.js";
 
 /** @typedef {import("../server/shapes.js").Approval} Approval */
 
+const STEPS_SHOWN = 12;
 const ROOM_FOR_BOTH = matchMedia("(width >= 960px)");
 
 /** @param {import("../shell/views.js").ViewProps} props */
@@ -54,7 +56,7 @@ function Entry({ approval: { id, tool, agent, args, requested_at }, isChosen }) 
   return html`<a href=${link(["approvals", id])} aria-current=${isChosen || undefined}>
     <span class="clipped"><strong><bdi>${tool}</bdi></strong> <span class="muted">${agent}</span></span>
     <span class="muted small">${requested_at && html`<${Elapsed} since=${requested_at} />`}</span>
-    <code class="clipped muted">${args !== null && formatJson(args, 0).slice(0, 200)}</code>
+    <code class="clipped muted">${args !== null && briefly(args)}</code>
   </a>`;
 }
 
@@ -94,6 +96,8 @@ function Context({ approval: { run, agent, requested_at } }) {
     (found) => (found ? 0 : 2000),
   );
   const prompt = content.data?.runs.at(-1)?.prompt;
+  const progress = useProgress(run);
+  const earlier = progress.entries.filter(({ kind }) => kind !== "approval").slice(-STEPS_SHOWN);
   const facts = {
     Run: html`<a class="mono" href=${link(["runs", run])}>${run}</a>`,
     Agent: agent,
@@ -102,6 +106,12 @@ function Context({ approval: { run, agent, requested_at } }) {
   return html`<section class="card padded stack">
     <h2>Context</h2>
     ${prompt && html`<${Labelled} title="The run's prompt"><${Value} value=${prompt} /><//>`}
+    ${
+      earlier.length > 0 &&
+      html`<${Labelled} title="What it has said and done">
+        <div class="stack"><${Entries} progress=${{ ...progress, entries: earlier }} /></div>
+      <//>`
+    }
     <${Facts} of=${facts} />
   </section>`;
 }

@@ -9,7 +9,7 @@ import { Failure } from "../server/request.js";
 import { follow } from "../server/stream.js";
 import { Value } from "../text/code.js";
 import { Files } from "../text/files.js";
-import { formatJson } from "../text/json.js";
+import { briefly } from "../text/json.js";
 import { Said } from "../text/markdown.js";
 import { advanced, BEGUN, isOpen } from "./entries.js";
 
@@ -68,7 +68,7 @@ function ToolCall({ call: { name, args, within, outcome, result }, isOpen }) {
     <span class="call-state ${state}"><${Icon} name=${state} /></span>
     <span class="clipped">
       ${within && html`<span class="muted">${within} › </span>`}<strong><bdi>${name}</bdi></strong>
-      ${args !== null && html` <code class="muted">${formatJson(args, 0).slice(0, 200)}</code>`}
+      ${args !== null && html` <code class="muted">${briefly(args)}</code>`}
     </span>
     <span class="muted small">${outcome === "success" ? "done" : outcome}</span>
   `;

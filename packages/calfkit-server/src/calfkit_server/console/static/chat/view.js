@@ -110,7 +110,8 @@ function Recent({ runs, current }) {
   const turns = runs.filter(({ conversation, is_erased }) => conversation && !is_erased);
   const conversations = [...Map.groupBy(turns, ({ conversation }) => conversation ?? "")];
   return html`<nav class="recent" aria-label="Your conversations">
-    <h2 class="muted small">${conversations.length > 0 ? "Your conversations" : "No conversations yet"}</h2>
+    <h2 class="muted small">Your conversations</h2>
+    ${!turns.some(({ conversation }) => conversation === current) && html`<p aria-current="true">This chat</p>`}
     ${conversations.map(
       ([id, [latest, ...earlier]]) =>
         latest &&

@@ -1,10 +1,24 @@
-import { useMemo } from "preact/hooks";
+import { useLayoutEffect, useMemo, useRef, useState } from "preact/hooks";
 import { link } from "../parts/address.js";
 import { classes, html } from "../parts/html.js";
 import { Icon } from "../parts/icon.js";
 import { compact, counted } from "../text/figures.js";
 import { EDGE_KINDS, NODE_KINDS } from "./kinds.js";
 import { layOut, NODE } from "./layout.js";
+
+// Any smaller and the names cannot be read, so then it scrolls.
+const LEAST_ZOOM = 0.68;
+
+function useWidth() {
+  const element = useRef(/** @type {HTMLElement | null} */ (null));
+  const [width, setWidth] = useState(Number.POSITIVE_INFINITY);
+  useLayoutEffect(() => {
+    const observer = new ResizeObserver(([entry]) => entry && setWidth(entry.contentRect.width));
+    if (element.current) observer.observe(element.current);
+    return () => observer.disconnect();
+  }, []);
+  return { element, width };
+}
 
 /** @param {{ mesh: import("../server/shapes.js").Mesh, selected?: string }} props */
 export function Graph({ mesh, selected }) {
@@ -15,14 +29,16 @@ export function Graph({ mesh, selected }) {
   const drawn = Object.entries(EDGE_KINDS).filter(([kind]) =>
     mesh.edges.some((e) => e.kind === kind),
   );
+  const room = useWidth();
+  const zoom = Math.max(LEAST_ZOOM, Math.min(1, (room.width - 1) / width));
 
-  return html`<section class="card graph" aria-label="Who calls whom">
+  return html`<section class="card graph" aria-label="Who calls whom" ref=${room.element}>
     <div class="graph-scroll">
-      <div class="graph-sheet" style=${{ width: `${width}px`, height: `${height}px` }}>
+      <div class="graph-sheet" style=${{ width: `${width}px`, height: `${height}px`, zoom }}>
         <svg width=${width} height=${height} aria-hidden="true">
           <marker id="arrow" viewBox="0 0 8 8" refX="8" refY="4" markerWidth="8" markerHeight="8"
             markerUnits="userSpaceOnUse" orient="auto-start-reverse">
-            <path d="M0 .5 8 4 0 7.500z" />
+            <path d="M0 .5 8 4 0 7.5z" />
           </marker>
           ${edges.map(
             ({ edge, path, isBackward }) =>

@@ -15,4 +15,5 @@ export const EDGE_KINDS = {
   consult: { from: "Consults", to: "Consulted by" },
   handoff: { from: "Hands off to", to: "Takes over from" },
   starts: { from: "Starts", to: "Started by" },
+  feeds: { from: "Publishes to", to: "Subscribes to" },
 };

@@ -4,7 +4,7 @@ import { Cell } from "./cell.js";
 
 /**
  * @typedef {Record<string, string | number | null | undefined>} Query
- * @typedef {{ path: string[], query: Record<string, string | undefined> }} Address
+ * @typedef {{ path: string[], query: Record<string, string | undefined>, hash: string }} Address
  */
 
 export const address = new Cell(current());
@@ -17,6 +17,7 @@ function current() {
   return {
     path: path.split("/").filter(Boolean).map(decoded),
     query: Object.fromEntries(new URLSearchParams(query)),
+    hash: location.hash,
   };
 }
 
@@ -53,6 +54,8 @@ export function link(path, query) {
  * @param {{ replace?: boolean }} options With `replace`, Back skips the place that is left.
  */
 export function go(target, { replace = false } = {}) {
+  // The browser tells of a new address late, and a view that it has left must not overwrite it.
+  if (replace && location.hash !== address.value.hash) return;
   history[replace ? "replaceState" : "pushState"](null, "", target);
   address.set(current());
 }

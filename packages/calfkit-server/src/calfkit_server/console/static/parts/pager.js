@@ -22,6 +22,7 @@ export function Pager({ cursor, next, children }) {
     turnTo(next);
   }
 
+  if (!cursor && !next) return html`<p class="pager"><span class="muted">${children}</span></p>`;
   const hasNewer = cursor !== undefined && cameFrom.has(cursor);
   return html`<nav class="pager" aria-label="Pages">
     <span class="muted">${children}</span>

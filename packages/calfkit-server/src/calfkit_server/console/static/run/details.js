@@ -48,7 +48,7 @@ function Words({ run, span }) {
     const isMissing = isCall && (input === null || (span.outcome === "success" && output === null));
     return html`
       ${input !== null && html`<${Labelled} title="Input"><${Value} value=${input} /><//>`}
-      ${output !== null && html`<${Labelled} title="Output"><${Value} value=${output} /><//>`}
+      ${output && html`<${Labelled} title="Output"><${Value} value=${output} /><//>`}
       ${fault && html`<${Labelled} title="Fault"><${FaultReport} fault=${fault} /><//>`}
       ${isMissing && html`<${Missing} unread=${unread} />`}
     `;

@@ -100,6 +100,11 @@ function reveal(scroller, row) {
   if (!scroller || row < 0) return;
   const least = (row + 1) * ROW - scroller.clientHeight;
   scroller.scrollTop = Math.min(row * ROW, Math.max(least, scroller.scrollTop));
+  // The page may have to scroll too. The row may not be drawn yet, so its place stands in for it.
+  const top = scroller.getBoundingClientRect().top + row * ROW - scroller.scrollTop;
+  const covered = Number.parseFloat(getComputedStyle(scroller).scrollMarginBottom);
+  const floor = innerHeight - covered;
+  scrollBy(0, Math.min(top, Math.max(0, top + 2 * ROW - floor)));
 }
 
 /**

@@ -55,7 +55,10 @@ const TRENDS = [
   {
     title: "Cost",
     figure: (f) => cost(f.cost_usd),
-    note: (f) => (f.cost_usd && f.runs ? `${cost(f.cost_usd / f.runs)} a run` : ""),
+    note: ({ cost_usd, runs, unpriced_runs }) => {
+      if (unpriced_runs) return `${compact(unpriced_runs)} unpriced`;
+      return cost_usd ? `${cost(cost_usd / runs)} a run` : "";
+    },
     as: "bars",
     tones: { cost_usd: "accent" },
   },

@@ -134,6 +134,7 @@ export interface Figures {
   input_tokens: number;
   output_tokens: number;
   total_tokens: number;
+  unpriced_runs: number;
   cost_usd: number | null;
 }
 
@@ -229,7 +230,7 @@ export interface MeshNode {
 export interface MeshEdge {
   source: string;
   target: string;
-  kind: "call" | "consult" | "handoff" | "starts";
+  kind: "call" | "consult" | "handoff" | "starts" | "feeds";
   calls: number;
 }
 

@@ -27,7 +27,7 @@ export function App() {
   const login = useLive(api.login, [bearer]);
   useLayoutEffect(() => rejections.subscribe(login.reload), []);
   if (login.error?.status === 401) {
-    return html`<main class="alone"><${SignIn} isRefused=${bearer !== null} /></main>`;
+    return html`<main class="alone"><${SignIn} isRefused=${bearer !== null} onGiven=${login.reload} /></main>`;
   }
   const known = login.isStale ? undefined : login.data;
   if (known) return html`<${Console} key=${known.id} login=${known} />`;

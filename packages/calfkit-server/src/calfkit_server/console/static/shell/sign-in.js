@@ -4,8 +4,8 @@ import { html } from "../parts/html.js";
 import { useTitle } from "../parts/page.js";
 import { token, tokenInLink } from "../server/token.js";
 
-/** @param {{ isRefused: boolean }} props */
-export function SignIn({ isRefused }) {
+/** @param {{ isRefused: boolean, onGiven: () => void }} props */
+export function SignIn({ isRefused, onGiven }) {
   const [typed, setTyped] = useState("");
   useTitle("Sign in");
 
@@ -13,6 +13,7 @@ export function SignIn({ isRefused }) {
   function submit(event) {
     event.preventDefault();
     token.set(tokenInLink(typed.trim()) || typed.trim());
+    onGiven();
   }
 
   return html`<form class="card sign-in stack" onSubmit=${submit}>

@@ -32,6 +32,18 @@ export function formatJson(value, indent = 2) {
 }
 
 /**
+ * The beginning of a call's arguments, for one line of a list.
+ * @param {unknown} args
+ */
+export function briefly(args) {
+  const whole = formatJson(args, 1).slice(0, 300);
+  return whole
+    .replace(/^\{|\n\}$/g, "")
+    .replace(/\n *(?:"(\w+)"(:))?/g, " $1$2")
+    .trim();
+}
+
+/**
  * Give the object or list that a text holds, if it holds one.
  * @param {string} text
  * @returns {object | undefined}
