@@ -123,6 +123,10 @@ def test_limits_of_a_client():
 def test_limits_of_a_server():
     assert stated("A server") == {
         "A request's body": [server.MAX_BODY_BYTES, server.MAX_BODY_VALUES, limits.MAX_JSON_DEPTH],
+        "The bodies of all open requests": [
+            server.MAX_HELD_BYTES,
+            server.MAX_HELD_BYTES_PER_CALLER,
+        ],
         "Open streams, and requests that wait for a run": [
             server.MAX_OPEN_STREAMS,
             server.MAX_STREAMS_PER_CALLER,

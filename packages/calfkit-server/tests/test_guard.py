@@ -1,5 +1,6 @@
 """What is refused before it reaches a route."""
 
+import asyncio
 import json
 
 import httpx2
@@ -8,8 +9,11 @@ from starlette.applications import Starlette
 from starlette.routing import Mount
 
 from calfkit.server import Caller, create_app
+from calfkit.testing import MemoryMesh
+from calfkit_server import limits
 from calfkit_server.limits import MAX_BODY_BYTES
 from harness.served import Server, authenticate, listening
+from harness.waiting import eventually
 
 START = "/api/agents/desk/runs"
 JSON = {"Content-Type": "application/json"}
@@ -68,6 +72,43 @@ async def test_a_bad_body_is_refused_with_its_cause(served, shop):
     ]:
         assert refusal(await served["ada"].post(START, content=body, headers=headers)) == expected
     assert shop.model.requests == []
+
+
+async def test_a_login_that_reads_the_body_is_within_the_limit_too(client):
+    async def by_signature(request):
+        return Caller("ada") if b"signed" in await request.body() else None
+
+    async def too_much():
+        for _ in range(MAX_BODY_BYTES // 2**20 + 1):
+            yield b" " * 2**20
+
+    async with Server(client, authenticate=by_signature) as served:
+        assert (await served.start("", "signed", wait=True))["output"] == "You said: signed"
+        assert refusal(await served[""].post(START, content=too_much())) == (413, "too_large")
+
+
+async def test_one_login_cannot_fill_the_memory_with_requests_that_wait(client, shop, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_HELD_BYTES_PER_CALLER", 3000)
+    body = {"prompt": "x" * 2000}
+    async with Server(client) as served:
+        waiting = asyncio.create_task(served.start("ada", "hold " + "x" * 2000, wait=True))
+        await eventually(lambda: shop.calls)
+        assert refusal(await served["ada"].post(START, json=body)) == (429, "too_much_at_once")
+        assert (await served["bob"].post(START, json=body)).status_code == 202
+        shop.release.set()
+        await waiting
+        assert (await served["ada"].post(START, json=body)).status_code == 202
+
+
+async def test_an_error_in_making_deps_is_not_told_to_the_caller(shop):
+    def make_deps():
+        raise ValueError("The secret-vault is shut.")
+
+    async with MemoryMesh(*shop.nodes, deps_factory=make_deps) as client:
+        app = create_app(client, authenticate=authenticate)
+        async with listening(app) as url, Server.at(url) as served:
+            reply = await served["ada"].post(START, json={"prompt": "Hello."})
+    assert (reply.status_code, "secret" in reply.text) == (500, False)
 
 
 async def test_a_body_as_windows_saves_it_is_read(served):

@@ -190,3 +190,13 @@ async def test_an_id_that_is_used_again_after_its_week_never_gives_the_earlier_a
         retried = await server.start("ada", "Two.", id="same", wait=True)
         assert (retried["output"], retried["error"]["type"]) == (None, "calf.run.duplicate")
         assert (await server["ada"].get("/api/runs/same")).json()["output"] is None
+
+
+async def test_a_request_that_the_agent_remembers_longer_gets_its_first_answer(monkeypatch):
+    monkeypatch.setattr(receipts, "_KEPT_FOR", 60)
+    mesh = MemoryMesh(*Shop().nodes)
+    async with mesh as client, Server(client) as server:
+        await server.start("ada", "One.", id="same", wait=True)
+        await mesh.advance(120)
+        await server.start("ada", "One.", id="same")
+        assert (await server.run_when("ada", "same", "completed"))["output"] == "You said: One."

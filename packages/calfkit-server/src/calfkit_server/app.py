@@ -19,7 +19,6 @@ from calfkit_server.service.hub import Hubs
 from calfkit_server.web.guard import Authenticate, Guard
 from calfkit_server.web.replies import REFUSALS, answer_in_our_form
 from calfkit_server.web.sites import Sites
-from calfkit_server.web.streams import CountStreams
 
 
 def create_app(
@@ -45,7 +44,6 @@ def create_app(
     _add_routes(app)
     app.router.routes += console.routes
     answer_in_our_form(app)
-    app.add_middleware(CountStreams)
     app.add_middleware(Guard, Hubs(client), sites, authenticate)
     if sites.origins:
         app.add_middleware(

@@ -44,7 +44,9 @@ def start_of(
     prompt: Prompt,
     options: RunOptions,
     conversation: ConversationRef | None,
+    deps: dict[str, Any] | None = None,
 ) -> CallMessage:
+    """`deps` are from `deps_of`, for a caller that must tell its errors from those of the rest."""
     if conversation and options.get("message_history") is not None:
         raise TypeError("A conversation keeps its own history. Leave out message_history=.")
     if unknown := options.keys() - RunOptions.__annotations__.keys():
@@ -55,7 +57,8 @@ def start_of(
     correlation_id = start_id if given_id is None else check_correlation_id(given_id)
     if connection.transport.sends_pieces:
         check_size(prompt)
-    state, deps = _state(prompt, options), _deps(connection, options.get("deps"))
+    state = _state(prompt, options)
+    deps = deps_of(connection, options.get("deps")) if deps is None else deps
     seconds = check_seconds("deadline", options.get("deadline"))
     if (delay := options.get("delay")) is not None:
         check_delay("delay", delay)
@@ -106,7 +109,7 @@ def _state(prompt: Prompt, options: RunOptions) -> State:
     return State(message_history=history, temp_instructions=instructions)
 
 
-def _deps(connection: Connection, given: object) -> dict[str, Any]:
+def deps_of(connection: Connection, given: object) -> dict[str, Any]:
     factory, merged = connection.settings.deps_factory, dict[str, Any]()
     for what, deps in ("What deps_factory gives", factory() if factory else None), ("deps", given):
         if not isinstance(deps, Mapping | None):

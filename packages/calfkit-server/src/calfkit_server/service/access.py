@@ -14,7 +14,7 @@ from calfkit_client.index.search import RunFilter
 from calfkit_client.runs.catalog import failed_run
 from calfkit_client.runs.gateway import Conversation
 from calfkit_client.runs.prompts import Prompt
-from calfkit_client.runs.starts import RunOptions, digest_of, start_of
+from calfkit_client.runs.starts import RunOptions, deps_of, digest_of, start_of
 from calfkit_core.content.history import HistoryItem
 from calfkit_core.events import Allow, Deny
 from calfkit_core.exceptions import ApprovalNotPendingError, ClientTimeoutError, NodeFaultError
@@ -86,13 +86,13 @@ class Access:
         options = RunOptions(
             correlation_id=run,
             message_history=history,
-            deps=self.caller.deps,
             temp_instructions=instructions,
             progress=progress,
         )
+        deps = deps_of(self.connection, self.caller.deps)
         with checking_input():
             ref = ConversationRef(id=turn_of) if turn_of else None
-            call = start_of(self.connection, prompt, options, ref)
+            call = start_of(self.connection, prompt, options, ref, deps)
         # A login's deps may change between a request and its retry, which is the same request.
         digest = digest_of(run, call.state, {}, ref) if id and call.state else None
         call = call.model_copy(update={"wants_state": None, "digest": digest})

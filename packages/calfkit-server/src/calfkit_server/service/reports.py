@@ -74,6 +74,9 @@ class Trail:
     def has_ended(self) -> bool:
         return bool(self.history and self.history.last.end)
 
+    def is_ended_by(self, history: RunHistory) -> bool:
+        return bool(history.last.end) and (history.last.attempt or 0) >= self.attempt
+
 
 async def reports(hub: Hub, trail: Trail) -> AsyncGenerator[Report, None]:
     """Follow the servers' inbox, and go by the index where that cannot give the reply."""
@@ -115,13 +118,15 @@ async def reply_of(hub: Hub, history: RunHistory) -> ReplyMessage:
 
 
 async def reply_so_far(hub: Hub, trail: Trail, since: float) -> ReplyMessage | None:
-    """Return the reply if the servers' inbox has it."""
+    """Return the reply if the servers' inbox has it, or says that the index does."""
     async with aclosing(_from_inbox(hub, trail, since)) as found:
         async for report in found:
             if isinstance(report.said, ReplyMessage):
                 return report.said
             if report.said is None and not trail.has_ended:
-                break
+                return None
+    if trail.history is None and (history := await hub.history(trail.run, trail.agent)):
+        return await reply_of(hub, history) if trail.is_ended_by(history) else None
     return None
 
 
@@ -193,7 +198,7 @@ async def _from_index(hub: Hub, trail: Trail, *, with_steps: bool) -> AsyncGener
                 for number, (at, step) in enumerate(steps[told:], told):
                     yield Report(step, _ms(at), number)
                 told, rows_seen = max(told, len(steps)), len(rows)
-            if history and history.last.end and (history.last.attempt or 0) >= trail.attempt:
+            if history and trail.is_ended_by(history):
                 yield Report(await reply_of(hub, history), _ms(history.last.timing.latest), _LAST)
         yield Report(None)
         await asyncio.sleep(_LOOK_EVERY)

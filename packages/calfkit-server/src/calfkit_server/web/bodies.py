@@ -1,9 +1,11 @@
 """Reads a request's body within the limits, so that no route meets one that is too much."""
 
 import codecs
+from collections.abc import Callable
 
 from pydantic_core import from_json
 from starlette.requests import Request
+from starlette.types import Message, Receive
 
 from calfkit_core.limits import MAX_JSON_DEPTH
 from calfkit_core.values import check_message_depth
@@ -11,13 +13,26 @@ from calfkit_server.errors import Refusal
 from calfkit_server.limits import MAX_BODY_BYTES, MAX_BODY_VALUES
 
 
-async def read_body(request: Request) -> bytes:
+def within_limit(receive: Receive) -> Receive:
+    """Refuse a body that is too large to whoever reads it, `authenticate` included."""
+    size = 0
+
+    async def counting() -> Message:
+        nonlocal size
+        message = await receive()
+        _check_size(size := size + len(message.get("body", b"")))
+        return message
+
+    return counting
+
+
+async def read_body(request: Request, hold: Callable[[int], None]) -> bytes:
     """Return a body that is empty, or is JSON."""
     declared = request.headers.get("content-length", "")
     _check_size(int(declared) if declared.isdecimal() and len(declared) < 20 else 0)
-    chunks, size = [], 0
+    chunks = []
     async for chunk in request.stream():
-        _check_size(size := size + len(chunk))
+        hold(len(chunk))
         chunks.append(chunk)
     if body := b"".join(chunks).removeprefix(codecs.BOM_UTF8):
         _check_type(request.headers.get("content-type", ""))

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
 from typing import Annotated, TypeAlias
 
 from fastapi import Depends
@@ -13,13 +14,15 @@ from calfkit_server.callers import Caller
 from calfkit_server.errors import Refusal, refusal_of
 from calfkit_server.service.access import Access
 from calfkit_server.service.hub import Hubs
-from calfkit_server.web.bodies import read_body
+from calfkit_server.web.allowances import Allowances, Holdings
+from calfkit_server.web.bodies import read_body, within_limit
 from calfkit_server.web.replies import reply_to
 from calfkit_server.web.sites import Sites
 
 Authenticate: TypeAlias = Callable[[Request], Awaitable[Caller | None]]
 
 _ACCESS = "calfkit.access"
+_HOLDINGS = "calfkit.holdings"
 _PUBLIC = ("/", "/openapi.json")
 _PUBLIC_FOLDER = "/console/"
 _HEADERS = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
@@ -28,6 +31,11 @@ _HEADERS = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
 def access_of(request: HTTPConnection) -> Access:
     access: Access = request.scope[_ACCESS]
     return access
+
+
+def holdings_of(request: HTTPConnection) -> Holdings:
+    holdings: Holdings = request.scope[_HOLDINGS]
+    return holdings
 
 
 async def _any_login(request: Request) -> Access:
@@ -50,6 +58,7 @@ class Guard:
         self._app = app
         self._hubs = hubs
         self._sites = sites
+        self._allowances = Allowances()
         self._authenticate = authenticate
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -69,7 +78,9 @@ class Guard:
             await send(message)
 
         try:
-            await self._app(scope, await self._admit(Request(scope, receive)), answer)
+            with ExitStack() as stack:
+                request = Request(scope, within_limit(receive))
+                await self._app(scope, await self._admit(request, stack), answer)
         except ClientDisconnect:
             pass
         except Exception as error:
@@ -78,12 +89,15 @@ class Guard:
             await reply_to(refusal)(scope, receive, answer)
         return None
 
-    async def _admit(self, request: Request) -> Receive:
+    async def _admit(self, request: Request, stack: ExitStack) -> Receive:
         self._sites.check(request)
         if _is_public(request):
             return request.receive
-        request.scope[_ACCESS] = Access(self._hubs.current(), await self._caller_of(request))
-        unread = [await read_body(request)]
+        caller = await self._caller_of(request)
+        holdings = stack.enter_context(Holdings(self._allowances, caller.id))
+        request.scope[_ACCESS] = Access(self._hubs.current(), caller)
+        request.scope[_HOLDINGS] = holdings
+        unread = [await read_body(request, holdings.take_bytes)]
 
         async def receive() -> Message:
             if unread:

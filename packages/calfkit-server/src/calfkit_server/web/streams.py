@@ -1,68 +1,23 @@
 """Requests that stay open: streams of events, and plain ones that wait for a run to end."""
 
 import asyncio
-from collections import Counter
-from collections.abc import AsyncGenerator, Awaitable, Iterator, Mapping
-from contextlib import ExitStack, aclosing, contextmanager
+from collections.abc import AsyncGenerator, Awaitable, Mapping
+from contextlib import aclosing
 from typing import TypeVar
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
 from calfkit_server import limits
-from calfkit_server.errors import Refusal
-from calfkit_server.web.guard import access_of
+from calfkit_server.web.guard import holdings_of
 
 _T = TypeVar("_T")
-_UNCOUNTED = "calfkit.uncounted"
-
-
-class OpenStreams:
-    """Counts them, so that no one caller can take them all."""
-
-    def __init__(self) -> None:
-        self._total = 0
-        self._by_caller: Counter[str] = Counter()
-
-    @contextmanager
-    def counting(self, caller: str) -> Iterator[None]:
-        for whose, count, most in (
-            ("This login", self._by_caller[caller], limits.MAX_STREAMS_PER_CALLER),
-            ("The server", self._total, limits.MAX_OPEN_STREAMS),
-        ):
-            if count >= most:
-                message = f"{whose} has {most:,} streams open, which is the limit. Try again later."
-                raise Refusal(429, "too_many_streams", message, {"Retry-After": "5"})
-        self._total += 1
-        self._by_caller[caller] += 1
-        try:
-            yield
-        finally:
-            self._total -= 1
-            self._by_caller[caller] -= 1
-            if not self._by_caller[caller]:
-                del self._by_caller[caller]
 
 
 def stay_open(request: Request) -> None:
     """Count a request as a stream until it ends, or refuse it. Call it before a run is started."""
-    if (held := request.scope.pop(_UNCOUNTED, None)) is not None:
-        streams, stack = held
-        stack.enter_context(streams.counting(access_of(request).caller.id))
-
-
-class CountStreams:
-    """Ends the count of a request however the request ends."""
-
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
-        self._streams = OpenStreams()
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with ExitStack() as stack:
-            scope[_UNCOUNTED] = self._streams, stack
-            await self._app(scope, receive, send)
+    holdings_of(request).take_stream()
 
 
 async def unless_gone(request: Request, work: Awaitable[_T]) -> _T:
