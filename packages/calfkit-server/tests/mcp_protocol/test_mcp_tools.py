@@ -239,7 +239,7 @@ async def test_an_outage_and_a_stream_too_many_are_errors_that_pass(served, host
             patch.setattr(limits, "MAX_STREAMS_PER_CALLER", 0)
             with pytest.raises(MCPError, match="cannot use its broker"):
                 await ada.list_tools()
-            with pytest.raises(MCPError, match="streams open"):
+            with pytest.raises(MCPError, match="open streams"):
                 await ada.call_tool("desk", {"prompt": "Hi"})
         assert balancer.answered["POST"][-2:] == [503, 429]
         assert text_of(await ada.call_tool("desk", {"prompt": "Hi"})) == "You said: Hi"

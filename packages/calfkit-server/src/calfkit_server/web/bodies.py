@@ -43,7 +43,7 @@ async def read_body(request: Request, hold: Callable[[int], None]) -> bytes:
 def _check_size(size: int) -> None:
     if size > MAX_BODY_BYTES:
         message = f"The body is over {MAX_BODY_BYTES // 2**20} MiB. Send less."
-        raise Refusal(413, "too_large", message, {"Connection": "close"})
+        raise Refusal(413, "too_large", message)
 
 
 def _check_type(given: str) -> None:
