@@ -17,7 +17,9 @@ async def authenticate(request):
 async def main(address, namespace, port):
     async with Client.connect(address, namespace=namespace) as client:
         app = create_app(client, authenticate=authenticate)
-        config = uvicorn.Config(app, "127.0.0.1", port, access_log=False, timeout_keep_alive=120)
+        # Restate brings another HTTP parser, which uvicorn would prefer to the server's own.
+        options = {"http": "httptools", "access_log": False, "timeout_keep_alive": 120}
+        config = uvicorn.Config(app, "127.0.0.1", port, **options)
         await uvicorn.Server(config).serve()
 
 
