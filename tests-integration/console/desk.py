@@ -160,7 +160,7 @@ class Desk:
         prompt, results = _turn_so_far(request)
         word, _, order = prompt.partition(" ")
         script = _scripts(order, results[-1] if results else "").get(word, [prompt])
-        return script[len(results)]
+        return script[min(len(results), len(script) - 1)]
 
     async def _billing(self, request):
         await self._take(0.55)
@@ -186,6 +186,7 @@ def _scripts(order, result):
         "Refund": [["I will ask a colleague.", pay], f"Outcome: {result}"],
         "Collect": [tool_call("book_pickup", order=order), "It will be fetched."],
         "Return": [consult, handoff],
+        "Survey": [[tool_call("find_order", order=f"A-{n}") for n in range(100)], "All are there."],
         "Label": [handoff],
         "Narrate": ["**First** half … and the second half."],
         "Hi,": [

@@ -40,6 +40,21 @@ async def test_answer_streams_as_markdown_and_a_reload_loses_nothing(desk, visit
     await expect(answers(page)).to_have_text(whole)
 
 
+async def test_hidden_tab_gives_up_its_connection_and_catches_up_when_shown(desk, visit):
+    set_hidden = """value => {
+        Object.defineProperty(document, "hidden", { value, configurable: true });
+        document.dispatchEvent(new Event("visibilitychange"));
+    }"""
+    page = await visit("chat/support")
+    await send(page, "Narrate")
+    await expect(answers(page)).to_have_text("First half …")
+    async with page.expect_event("requestfailed", lambda request: request.url.endswith("/events")):
+        await page.evaluate(set_hidden, True)
+    desk.release.set()
+    await page.evaluate(set_hidden, False)
+    await expect(answers(page)).to_have_text("First half … and the second half.")
+
+
 async def test_approval_is_decided_in_the_chat_and_a_turn_is_stopped(desk, visit):
     page = await visit("chat/support")
     await send(page, "Refund A-2")

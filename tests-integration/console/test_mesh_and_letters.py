@@ -36,7 +36,7 @@ async def test_tangled_mesh_is_laid_out_with_no_node_on_another(visit):
     edges = [{"source": names[a], "target": names[b]} for a, b in pairs]
     page = await visit()
     drawn = await page.evaluate(
-        "async mesh => (await import('./console/mesh/layout.js')).layOut(...mesh)",
+        "async mesh => (await import('./console/any/mesh/layout.js')).layOut(...mesh)",
         [[{"id": name, "kind": "agent"} for name in names], edges],
     )
     assert len(drawn["nodes"]) == 30

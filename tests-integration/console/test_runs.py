@@ -113,6 +113,16 @@ async def test_timeline_is_nested_and_to_scale_with_each_steps_input_and_output(
     await expect(details(page)).to_contain_text(re.compile(r"\d+ in, \d+ outCost\$0\.0"))
 
 
+async def test_long_run_draws_only_the_steps_in_sight_and_reaches_its_last(desk, visit):
+    await finish(desk, "Survey", "long")
+    page = await visit("runs/long")
+    await says(page, "103 steps")
+    assert await page.get_by_role("treeitem").count() < 100
+    await page.get_by_role("tree").press("End")
+    await expect(step(page, "Model turn 2")).to_be_in_viewport()
+    await expect(details(page)).to_contain_text("All are there.")
+
+
 async def test_run_says_what_it_waits_for_and_grows_live(desk, visit):
     page = await visit("runs/growing")
     await says(page, "There is no such run")

@@ -67,11 +67,12 @@ async def output_of(process):
 
 async def check_console(http):
     """It goes by the checkout, since git and the build both leave out what `.gitignore` names."""
-    assert (await http.get("/")).content == (CONSOLE / "index.html").read_bytes()
-    files = [path for path in CONSOLE.rglob("*") if path.suffix in (".js", ".mjs", ".css", ".svg")]
+    assert "<title>Calfkit</title>" in (await http.get("/")).text
+    served = ".js", ".mjs", ".css", ".svg", ".woff2"
+    files = [path for path in CONSOLE.rglob("*") if path.suffix in served]
     assert files
     for path in files:
-        reply = await http.get(f"/console/{path.relative_to(CONSOLE).as_posix()}")
+        reply = await http.get(f"/console/any/{path.relative_to(CONSOLE).as_posix()}")
         assert reply.content == path.read_bytes(), path
 
 

@@ -36,7 +36,7 @@ LIST_TOOLS = {"jsonrpc": "2.0", "id": 1, "method": "tools/list"}
 ROWS = [
     Row("GET /openapi.json", 200, 200, 200, nobody=200),
     Row("GET /", 200, 200, 200, nobody=200),
-    Row("GET /console/{file}", 200, 200, 200, "/console/main.js", nobody=200),
+    Row("GET /console/{edition}/{file}", 200, 200, 200, "/console/1/main.js", nobody=200),
     Row("GET /api/me", 200, 200, 200),
     Row("GET /v1/models", 200, 200, 200),
     Row("GET /v1/models/{name}", 404, 200, 200, "/v1/models/labeller"),

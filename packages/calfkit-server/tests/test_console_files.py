@@ -1,5 +1,7 @@
 """The console's files, as HTTP sees them. `tests-integration/console` has it in a browser."""
 
+import re
+
 import pytest
 
 
@@ -14,17 +16,18 @@ async def test_page_may_not_be_framed_or_load_from_elsewhere(served):
     assert others == {"'none'", "'self'", "'script'", "blob:"}
 
 
-async def test_file_that_the_browser_has_is_not_sent_again(served):
-    first = await served[""].get("/console/main.js")
-    assert first.headers["content-type"].startswith("text/javascript")
-    held = {"If-None-Match": first.headers["etag"]}
-    assert (await served[""].get("/console/main.js", headers=held)).status_code == 304
-    assert (await served[""].get("/console/shell/app.js", headers=held)).status_code == 200
+async def test_browser_may_keep_a_file_only_under_the_url_that_this_release_gave(served):
+    page = await served[""].get("/")
+    [url] = re.findall(r'src="(.*main\.js)"', page.text)
+    own, other = await served[""].get(f"/{url}"), await served[""].get("/console/earlier/main.js")
+    assert own.headers["content-type"].startswith("text/javascript")
+    assert "immutable" in own.headers["cache-control"]
+    assert page.headers["cache-control"] == other.headers["cache-control"] == "no-store"
 
 
 @pytest.mark.parametrize("name", ["%2e%2e/files.py", "%2e%2e%2f%2e%2e%2fapp.py", "%00", "shell"])
 async def test_nothing_but_the_consoles_files_is_served(served, name):
-    assert (await served[""].get(f"/console/{name}")).status_code == 404
+    assert (await served[""].get(f"/console/1/{name}")).status_code == 404
 
 
 async def test_list_of_approvals_can_be_cut_short_and_still_counts_all(served):

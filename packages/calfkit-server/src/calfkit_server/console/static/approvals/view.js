@@ -108,7 +108,7 @@ function Context({ approval: { run, agent, requested_at } }) {
     ${prompt && html`<${Labelled} title="The run's prompt"><${Value} value=${prompt} /><//>`}
     ${
       earlier.length > 0 &&
-      html`<${Labelled} title="What it has said and done">
+      html`<${Labelled} title="Its steps so far">
         <div class="stack"><${Entries} progress=${{ ...progress, entries: earlier }} /></div>
       <//>`
     }

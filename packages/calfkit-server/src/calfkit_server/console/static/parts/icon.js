@@ -50,3 +50,8 @@ export function Icon({ name }) {
     <path d=${PATHS[name]} />
   </svg>`;
 }
+
+/** @param {{ size: number }} props */
+export function Logo({ size }) {
+  return html`<img src=${import.meta.resolve("../icon.svg")} alt="" width=${size} height=${size} />`;
+}

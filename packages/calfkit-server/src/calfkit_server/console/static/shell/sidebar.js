@@ -1,7 +1,7 @@
 import { link } from "../parts/address.js";
 import { Button } from "../parts/button.js";
 import { html } from "../parts/html.js";
-import { Icon } from "../parts/icon.js";
+import { Icon, Logo } from "../parts/icon.js";
 import { signOut, token } from "../server/token.js";
 import { compact } from "../text/figures.js";
 import { Shortcuts } from "./shortcuts.js";
@@ -15,7 +15,7 @@ import { ThemeSwitch } from "./theme.js";
  */
 export function Sidebar({ login, views, current, waiting }) {
   return html`<header class="sidebar">
-    <a class="brand" href="#/"><img src="console/icon.svg" alt="" width="24" height="24" />Calfkit</a>
+    <a class="brand" href="#/"><${Logo} size=${24} />Calfkit</a>
     <nav aria-label="Views">
       ${views.map(
         (view) =>

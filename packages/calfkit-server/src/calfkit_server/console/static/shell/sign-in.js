@@ -1,6 +1,7 @@
 import { useState } from "preact/hooks";
 import { Button } from "../parts/button.js";
 import { html } from "../parts/html.js";
+import { Logo } from "../parts/icon.js";
 import { useTitle } from "../parts/page.js";
 import { token, tokenInLink } from "../server/token.js";
 
@@ -17,7 +18,7 @@ export function SignIn({ isRefused, onGiven }) {
   }
 
   return html`<form class="card sign-in stack" onSubmit=${submit}>
-    <img src="console/icon.svg" alt="" width="40" height="40" />
+    <${Logo} size=${40} />
     <h1>Sign in to Calfkit</h1>
     <p class="muted">Paste your token, or the link that <code>ck serve</code> printed.</p>
     <label class="field">
