@@ -13,6 +13,7 @@ _OFFLINE = [
     "--disable-background-networking",
     "--disable-component-update",
     "--disable-gpu",
+    "--font-render-hinting=none",
     "--no-proxy-server",
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
