@@ -64,7 +64,7 @@ def types(session: nox.Session) -> None:
 @nox.session(python=False)
 def unit(session: nox.Session) -> None:
     """Each package's own tests, and those of the examples."""
-    run(session, "pytest", "-o", f"testpaths={UNIT_PATHS}", "--numprocesses=2", *session.posargs)
+    run(session, "pytest", "-o", f"testpaths={UNIT_PATHS}", "--numprocesses=3", *session.posargs)
 
 
 @nox.session(python=False)

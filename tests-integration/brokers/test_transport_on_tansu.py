@@ -31,6 +31,7 @@ async def test_racing_writers_lose_no_record_to_a_live_reader(opened, transport,
     assert [record.offset for record in seen] == list(range(2000))
 
 
+@pytest.mark.slow
 async def test_delivery_goes_on_after_30_000_batches(opened, transport):
     topic = await new_topic(transport, 2)
     long, short = TopicPartition(topic, 0), TopicPartition(topic, 1)

@@ -94,6 +94,7 @@ async def test_detached_worker_is_reloaded_for_the_successor_of_a_killed_broker(
     assert dev.run("call", "a", "Hello").stdout == "first\n"
 
 
+@pytest.mark.slow
 async def test_reachable_broker_is_used_and_never_stopped(dev, tansu_broker, processes):
     host = "--host", tansu_broker.address
     dev.write("app.py", APP.replace('"ab"', "['dev_a', 'dev_b']"))
@@ -161,6 +162,7 @@ def test_without_the_extra_it_takes_a_named_binary_or_says_what_to_install(dev):
     assert dev.json("dev", "mesh", "status")["pid"]
 
 
+@pytest.mark.slow
 async def test_the_console_lasts_as_long_as_a_worker_and_keeps_its_link(dev, processes):
     def consoles():
         [state] = dev.folder.glob(".home/**/console-.json")

@@ -32,6 +32,7 @@ def project(tmp_path, tansu_broker):
     return shell
 
 
+@pytest.mark.slow
 def test_flag_reaches_workers_their_own_clients_and_the_commands_that_are_printed(project):
     name, staging = project.node, unique("staging")
     try:

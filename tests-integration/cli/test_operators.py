@@ -227,6 +227,7 @@ async def test_secured_cluster_is_reached_through_the_named_client(
 
 
 @pytest.mark.xdist_group("kafka")
+@pytest.mark.slow
 async def test_manuals_grants_confine_ck_to_a_namespace(tmp_path, secure_broker, processes):
     page = (Path(__file__).parents[2] / "docs/deployment.md").read_text()
     for operations, groups, name in re.findall(r"\| Staging \| (.+) \| (The groups )?`(.+)`", page):

@@ -138,6 +138,7 @@ async def test_three_processes_make_one_trace_and_metrics_without_any_content(tr
     }
 
 
+@pytest.mark.slow
 async def test_content_is_traced_when_asked_for(traced_run):
     _, output = await traced_run(OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT=" True ")
     spans = json.dumps(exported(output, "SPAN"))

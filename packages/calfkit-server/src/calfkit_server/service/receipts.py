@@ -28,6 +28,7 @@ class Receipts:
             "CREATE INDEX by_run ON receipts (run); CREATE INDEX by_time ON receipts (at)"
         )
         self._has_topic = False
+        self._awaited: dict[str, asyncio.Event] = {}
         self._watch: asyncio.Task[Watch] | None = None
         connection.close_with(self.close)
 
@@ -44,8 +45,21 @@ class Receipts:
     async def of(self, run: str) -> list[Receipt]:
         """Return a run's receipts, in the order in which they were written."""
         await self._sync()
-        rows = self._db.execute("SELECT value FROM receipts WHERE run = ? ORDER BY rowid", [run])
-        return [Receipt.model_validate_json(value) for (value,) in rows]
+        return self._read(run)
+
+    async def claim(self, run: str, receipt: Receipt) -> list[Receipt]:
+        """Write a receipt, and return the run's once that one has been read back."""
+        if not (self._watch and self._watch.done()):
+            await self._sync()
+        self._forget_expired()
+        read_back = self._awaited[receipt.start_id] = asyncio.Event()
+        try:
+            await self.write(run, receipt)
+            async with asyncio.timeout(BROKER_PATIENCE):
+                await read_back.wait()
+        finally:
+            del self._awaited[receipt.start_id]
+        return self._read(run)
 
     async def starting_with(self, prefix: str) -> list[tuple[str, float]]:
         """Return these runs with when each was first accepted, the newest first."""
@@ -55,6 +69,10 @@ class Receipts:
             "GROUP BY run ORDER BY min(at) DESC LIMIT 1000"
         )
         return self._db.execute(query, [prefix, prefix + "\U0010ffff"]).fetchall()
+
+    def _read(self, run: str) -> list[Receipt]:
+        rows = self._db.execute("SELECT value FROM receipts WHERE run = ? ORDER BY rowid", [run])
+        return [Receipt.model_validate_json(value) for (value,) in rows]
 
     async def _require_topic(self) -> None:
         if not self._has_topic:
@@ -68,6 +86,9 @@ class Receipts:
             # The first reading may be long, so it goes on when a request gives up.
             self._watch = opening = self._watch or asyncio.create_task(self._open())
             await (await asyncio.shield(opening)).sync()
+        self._forget_expired()
+
+    def _forget_expired(self) -> None:
         expired = self._connection.transport.now() - _KEPT_FOR
         self._db.execute("DELETE FROM receipts WHERE at < ?", [expired])
 
@@ -88,8 +109,10 @@ class Receipts:
 
     def _add(self, run: str, value: bytes | None) -> None:
         with suppress(ValidationError):
-            at = Receipt.model_validate_json(value or b"").at
-            self._db.execute("INSERT INTO receipts VALUES (?, ?, ?)", (run, at, value))
+            receipt = Receipt.model_validate_json(value or b"")
+            self._db.execute("INSERT INTO receipts VALUES (?, ?, ?)", (run, receipt.at, value))
+            if read_back := self._awaited.get(receipt.start_id):
+                read_back.set()
 
     def _wipe(self) -> None:
         self._has_topic = False

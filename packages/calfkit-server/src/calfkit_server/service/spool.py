@@ -5,6 +5,7 @@ A stream holds only its position, so a slow one costs no memory, and none has a 
 """
 
 import asyncio
+import time
 from collections import OrderedDict
 from collections.abc import Sequence
 from contextlib import closing, suppress
@@ -26,6 +27,7 @@ _BLOCK = 1024
 """How many offsets are read, kept and dropped together."""
 _KEPT_BYTES = 128 * 1024 * 1024
 _PAGE_BYTES = 32 * 1024
+_JUST_NOW = 0.02
 
 
 class Bell(asyncio.Event):
@@ -42,6 +44,7 @@ class Spool:
         self.end = 0
         self.losses = 0
         self._heard_to = 0
+        self._heard_at = -inf
         self._connection = connection
         self._partition = TopicPartition(connection.inbox.topic, 0)
         self._reader = RangeReader(connection.transport, BROKER_PATIENCE, QUICK_TO_MOVE)
@@ -73,10 +76,19 @@ class Spool:
         self.end = self.end or stop  # From then on, the inbox's reader moves it.
         return stop
 
-    async def offset_at(self, time: float) -> int:
+    async def position(self) -> tuple[int, int]:
+        """Return `losses`, and an offset that no later record is before, if the broker is there.
+
+        On a busy server, the records that keep coming show that, and the broker is not asked.
+        """
+        is_there = self.end and time.monotonic() - self._heard_at < _JUST_NOW
+        offset = self.end if is_there else await self.open()
+        return self.losses, offset
+
+    async def offset_at(self, moment: float) -> int:
         stop = await self.open()
         async with asyncio.timeout(BROKER_PATIENCE):
-            found = await self._connection.transport.offset_at(self._partition, time)
+            found = await self._connection.transport.offset_at(self._partition, moment)
         return stop if found is None else min(found, stop)
 
     async def catch_up(self, run: str) -> None:
@@ -120,6 +132,7 @@ class Spool:
             self.end = max(self.end, record.offset + 1)
             self.ring(record.key or b"")
             self._heard_to = record.offset + 1
+        self._heard_at = time.monotonic()
         self._moved.set()
 
     def on_loss(self) -> None:

@@ -21,8 +21,7 @@ _TIME_TO_SEND = 6 * BROKER_PATIENCE
 
 async def start_new(hub: Hub, agent: str, call: CallMessage) -> Trail:
     """Start a run under an id that nobody has seen, and that a retry would not have."""
-    offset = await hub.spool.open()
-    position = hub.spool.losses, offset
+    position = await hub.spool.position()
     if not await hub.is_online(agent):
         raise not_found("agent", agent)
     receipt = _receipt_of(hub, agent, call)
@@ -42,12 +41,10 @@ async def start_new(hub: Hub, agent: str, call: CallMessage) -> Trail:
 async def start_once(hub: Hub, agent: str, call: CallMessage) -> Trail | None:
     """Start a run under its caller's id. Return `None` if that has been done already."""
     run, own = call.correlation_id, _receipt_of(hub, agent, call)
-    offset = await hub.spool.open()
-    position = hub.spool.losses, offset
+    position = await hub.spool.position()
     if not await hub.is_online(agent) and not await hub.receipts.of(run):
         raise not_found("agent", agent)
-    await hub.receipts.write(run, own)
-    receipts = await hub.receipts.of(run) or [own]
+    receipts = await hub.receipts.claim(run, own) or [own]
     first = receipts[0]
     if (first.agent, first.digest) != (agent, call.digest):
         message = "This id was used for another request, so nothing was started. Give a new one."
