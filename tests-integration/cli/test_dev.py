@@ -117,6 +117,7 @@ def test_chat_starts_a_broker_and_says_how_to_start_an_agent(dev):
     dev.run("dev", "mesh", "status")
 
 
+@pytest.mark.slow
 def test_process_that_was_given_a_recorded_pid_is_never_signalled(dev, processes):
     dev.run("dev", "run", "-d", "app:a")
     [broker_file] = dev.folder.rglob("broker.json")

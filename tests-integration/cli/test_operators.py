@@ -192,6 +192,7 @@ async def test_topics_are_created_as_they_are_listed(operator):
 
 
 @pytest.mark.xdist_group("kafka")
+@pytest.mark.slow
 async def test_secured_cluster_is_reached_through_the_named_client(
     tmp_path, secure_broker, processes
 ):

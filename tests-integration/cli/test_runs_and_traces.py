@@ -118,6 +118,7 @@ DEPOT = """
 """
 
 
+@pytest.mark.slow
 async def test_trace_is_whole_after_its_worker_was_killed(desk, own_mesh, processes):
     client, there = own_mesh
     program = desk.write("depot.py", DEPOT)
@@ -232,6 +233,7 @@ def test_bad_filters_are_refused_before_any_broker_is_asked(shell, args, advice)
     assert advice in shell.refuses("runs", *args, status=2)
 
 
+@pytest.mark.slow
 async def test_no_command_shows_the_text_of_an_erased_conversation(desk, own_mesh):
     client, flags = own_mesh
 
