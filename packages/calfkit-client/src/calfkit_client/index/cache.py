@@ -70,6 +70,8 @@ class RowCache:
         self._parsed_steps = 0
         self._open: dict[str, dict[tuple[str, str], RunStatus]] = {}
         """Whether an open run was running or waiting, until there is another row of it."""
+        self._folded: dict[str, list[RunHistory]] = {}
+        """The run that was last asked for, since a look-up asks several times."""
         self._has_warned = False
 
     def close(self) -> None:
@@ -79,6 +81,7 @@ class RowCache:
         for table in "runs", "steps", "completions", "erasures", "calls":
             self._db.execute(f"DELETE FROM {table}")
         self._records, self._parsed_steps, self._open = [], 0, {}
+        self._folded = {}
 
     def add(self, record: Record) -> None:
         self._records.append(record)
@@ -91,6 +94,7 @@ class RowCache:
         for record in records:
             run, value = (record.key or b"").decode(errors="replace"), record.value or b""
             self._open.pop(run, None)
+            self._folded.pop(run, None)
             if record.topic == RUNS and _COMPLETED in value:
                 completions.append((run, value))
             elif record.headers and ERASURE_HEADER in dict(record.headers):
@@ -119,7 +123,10 @@ class RowCache:
             "SELECT value FROM steps WHERE run = :id UNION SELECT value FROM runs WHERE id = :id "
             "UNION SELECT value FROM completions WHERE run = :id"
         )
-        return self._fold(value for (value,) in self._db.execute(query, {"id": run}))
+        if run not in self._folded:
+            rows = self._db.execute(query, {"id": run})
+            self._folded = {run: self._fold(value for (value,) in rows)}
+        return self._folded[run].copy()
 
     def prepare(self, query: Query) -> bool:
         """Parse some of the rows that a search needs. Return whether those were the last."""

@@ -1,6 +1,6 @@
 /** One run. An operator gets its timeline, and anyone else the events that they may see. */
 
-import { useState } from "preact/hooks";
+import { useEffect, useState } from "preact/hooks";
 import { ApprovalCards } from "../approvals/card.js";
 import { isOpen } from "../chat/entries.js";
 import { Entries, useProgress } from "../chat/turn.js";
@@ -32,10 +32,13 @@ export function Run({ path: [id = ""], query, login }) {
   // An ended run's state holds its whole answer, so only its timeline is watched for a resume.
   const live = useLive(
     (signal) => api.run(id, signal),
-    [changes, timed?.status, timed?.ended_at],
+    [changes],
     (run) => (run && !isOpen(run) ? 0 : 1000),
   );
   const run = live.data;
+  useEffect(() => {
+    if (run && timed && !isOpen(run) && run.ended_at !== timed.ended_at) live.reload();
+  }, [timed?.ended_at, run?.ended_at]);
   const changed = () => setChanges((count) => count + 1);
   const canResume = run?.status === "failed" && (timed?.can_resume ?? !login.operator);
 
