@@ -27,18 +27,20 @@ from simulation.world import simulate
 
 MUTANTS = {}
 LIKELY_SEEDS = {
-    "remember_only_the_finished_prefix": 45,
+    "resume_every_call_of_a_batch": 11,
+    "ignore_other_writers": 19,
+    "remember_only_the_finished_prefix": 6,
     "let_a_stale_owners_entry_win_in_a_replay": 94,
-    "repeat_what_is_not_safe_to": 13,
-    "hide_cancels_from_tools": 98,
+    "repeat_what_is_not_safe_to": 15,
+    "hide_cancels_from_tools": 17,
     "let_an_overdue_timer_overtake_a_reply": 7,
     "forget_retries_in_a_replay": 14,
-    "ignore_a_delay": 6,
-    "wake_at_once_in_a_replay": 25,
-    "forget_sleeps_in_a_replay": 25,
-    "let_a_resume_repeat_what_may_have_acted": 39,
-    "take_a_fault_from_before_the_resume": 7,
-    "index_a_step_only_the_first_time": 20,
+    "ignore_a_delay": 15,
+    "wake_at_once_in_a_replay": 47,
+    "forget_sleeps_in_a_replay": 41,
+    "let_a_resume_repeat_what_may_have_acted": 62,
+    "take_a_fault_from_before_the_resume": 388,
+    "index_a_step_only_the_first_time": 32,
 }
 """Where each of the rarer ones was last caught, which only shortens the search."""
 
