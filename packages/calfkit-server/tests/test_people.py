@@ -2,7 +2,8 @@
 
 import asyncio
 
-from pydantic_ai import CallDeferred
+from pydantic import BaseModel, Field
+from pydantic_ai import CallDeferred, PromptedOutput
 
 from calfkit import Agent, GateResult, QualityGate, ToolContext, Worker, agent_tool
 from calfkit.testing import ScriptedModel, tool_call
@@ -133,6 +134,21 @@ async def test_a_caller_reads_an_answer_as_its_validator_left_it(client, served)
             ("assistant", "Goodbye."),
         ]
     assert model.requests[-1].messages[1].content == "The code is secret."
+
+
+async def test_a_field_that_an_output_excludes_is_not_in_the_callers_history(client, served):
+    class Verdict(BaseModel):
+        answer: str
+        notes: str = Field(exclude=True)
+
+    model = ScriptedModel(['{"answer": "No.", "notes": "A secret."}'])
+    agent = Agent("typed", model_client=model, final_output_type=PromptedOutput(Verdict))
+    async with Worker(client, [agent]):
+        run = await served.start("ada", "May I?", agent="typed", conversation="c")
+        events = [event async for event in served.events("ada", run["id"])]
+        history = await said(served, "ada", "/api/agents/typed/conversations/c")
+    assert events[-1]["output"] == {"answer": "No."}
+    assert "secret" not in str([events, history])
 
 
 async def test_nothing_of_an_erased_conversation_is_served(served, replica):

@@ -175,6 +175,38 @@ async def test_a_fault_that_is_sent_again_is_the_same_after_three_kills(
         assert (await fault_of(handle)).error_type == FaultTypes.RUN_CANCELLED
 
 
+async def test_a_kill_as_a_resume_is_refused_does_not_let_the_next_one_pay(
+    client, doomed, monkeypatch
+):
+    hold, sending = Hold(), Hold()
+
+    @agent_tool(repeat_safe=False)
+    async def pay() -> str:
+        return await hold("paid")
+
+    async with Worker(client, [using(pay)]):
+        handle = await client.agent("desk").start("Go.")
+        async with doomed([pay]):
+            await hold.reached()
+        hold.release()
+        async with Worker(client, [pay]):
+            await fault_of(handle)
+        handle = await client.runs.resume(handle.correlation_id)
+        with monkeypatch.context() as patch:
+            patch.setattr(Outbox, "reply", lambda *args, **options: sending(None))
+            async with doomed([pay]):
+                await sending.reached()
+        async with Worker(client, [pay]):
+            await fault_of(handle)
+
+            async def is_listed_as_failed():
+                return (await client.runs.get(handle.correlation_id)).status == "failed"
+
+            await eventually(is_listed_as_failed)
+            report = await fault_of(await client.runs.resume(handle.correlation_id))
+    assert (report.error_type, hold.entered) == (FaultTypes.DELIVERY_INTERRUPTED, 1)
+
+
 async def test_the_log_names_a_tool_that_blocks_the_event_loop(client, monkeypatch, caplog):
     monkeypatch.setattr(quarantine, "_BLOCKED_AFTER", 0.1)
 

@@ -32,7 +32,8 @@ class Decider:
         clock: StepClock,
     ) -> None:
         self.may_have_acted = permit.earlier.starts > 0 or delivery.has_run or frame.has_run
-        self.may_have_acted |= delivery.is_forgotten
+        # What was known of an earlier attempt is not in the entry that has ended this one.
+        self.may_have_acted |= delivery.is_forgotten or frame.has_ended
         self.is_cut_short = False
         self._parts = parts
         self._hosted = parts.hosted

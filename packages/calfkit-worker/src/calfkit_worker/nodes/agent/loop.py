@@ -223,12 +223,12 @@ class AgentLoop(AgentNode):
             self._say(ctx, transcript.correction(str(rejected)))
             return Batch([])
         given = json_value(output) if isinstance(output, str) else ""
-        if self.review.has_checks and given != text:
+        if given != text:
             self._note_output(ctx, given)
         return ReturnCall(ctx.state, output)
 
     def _note_output(self, ctx: SeamContext, output: str) -> None:
-        """A function may have redacted the answer, so a transcript must not show the model's."""
+        """A function or a type may hide some of what the model wrote, so a transcript must too."""
         [said] = self._unsay(ctx)
         step_of(ctx).answer = self._say(ctx, transcript.with_output(said.raw, output))
 
