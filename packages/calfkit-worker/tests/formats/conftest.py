@@ -23,7 +23,8 @@ def golden():
 
 @pytest.fixture
 def values(golden):
-    lines = golden("values.v1.jsonl") + golden("values.v2.jsonl") + golden("server.v1.jsonl")
+    files = "values.v1", "values.v2", "server.v1", "added-fields"
+    lines = [line for name in files for line in golden(f"{name}.jsonl")]
     return lambda name: [line["value"] for line in lines if line["schema"] == name]
 
 
