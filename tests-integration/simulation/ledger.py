@@ -248,7 +248,8 @@ class Ledger:
             self.ticks.on_fired(name)
         run = self.runs[name]
         run.earliest_deadline = run.earliest_deadline or call.get("deadline")
-        run.not_before = run.not_before or call.get("not_before")
+        # Of two starts, the one that was made first may be sent last.
+        run.not_before = min(filter(None, [run.not_before, call.get("not_before")]), default=None)
 
     def _on_output(self, message, value):
         kind, attempt = message["kind"], message.get("attempt", 0)
