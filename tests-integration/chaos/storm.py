@@ -40,11 +40,15 @@ class Storm:
         self._struck_at = None
         self._routes = {}
         self._dead_brokers = []
+        self._partitions_in_use = 0
         self._tables = cycle(TABLES)
 
     async def begin(self):
         await self.replenish()
-        for topic in await self._cluster.layout():
+        layout = await self._cluster.layout()
+        # The runs have chosen ids, so they stay on these partitions when more are added.
+        self._partitions_in_use = len(layout[f"calf.journal.{self.shop.agent}"])
+        for topic in layout:
             if topic.startswith("calf.journal.") and topic.endswith(self.shop.suffix):
                 await configure(self._cluster, topic, EAGER_COMPACTION)
 
@@ -172,7 +176,7 @@ class Storm:
         await shop.order(runs, *TURNS)
         await shop.until_called("charge", runs)
         transport, topic = connection_of(shop.client).transport, f"calf.journal.{shop.agent}"
-        size = (await transport.describe([topic]))[topic].partitions
+        size = self._partitions_in_use
         journal = [TopicPartition(topic, number) for number in range(size)]
         ends = [(await transport.offsets(partition)).stop for partition in journal]
 
