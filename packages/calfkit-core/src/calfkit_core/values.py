@@ -57,7 +57,7 @@ def json_value(value: Any, what: str = "The value") -> Any:
         raise ValueError(f"{what} cannot be written as JSON: {error}") from None
     finally:
         is_users_value.reset(token)
-    _check_depth(copy, MAX_JSON_DEPTH, what)
+    check_depth(copy, MAX_JSON_DEPTH, what)
     return copy
 
 
@@ -87,10 +87,10 @@ def _exactly(value: Any, what: str, where: str, levels: int) -> Any:
 def check_message_depth(data: bytes, limit: int = MAX_MESSAGE_DEPTH) -> None:
     """Refuse a message that could not be read back once a journal entry is wrapped around it."""
     if data.count(b"[") + data.count(b"{") > limit:
-        _check_depth(from_json(data), limit, "The message")
+        check_depth(from_json(data), limit, "The message")
 
 
-def _check_depth(value: Any, limit: int, what: str) -> None:
+def check_depth(value: Any, limit: int, what: str) -> None:
     level = [value]
     for _ in range(limit + 1):
         containers = [item for item in level if isinstance(item, dict | list)]

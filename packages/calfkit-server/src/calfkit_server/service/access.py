@@ -53,6 +53,10 @@ class Access:
         if not self.caller.operator:
             raise Refusal(403, "forbidden", "Only an operator may do this.")
 
+    def require_agent(self, name: str) -> None:
+        if not self.caller.may_call(name):
+            raise not_found("agent", name)
+
     async def agents(self) -> list[AgentInfo]:
         online = await self.hub.agents()
         return [online[name] for name in sorted(online) if self.caller.may_call(name)]
@@ -78,8 +82,7 @@ class Access:
 
         With no `id`, a new one is made, which `ids_starting` finds by its `id_prefix`.
         """
-        if not self.caller.may_call(agent):
-            raise not_found("agent", agent)
+        self.require_agent(agent)
         fresh = self._own("id", id_prefix + new_id()) if id_prefix else self.scope.new_id()
         run = fresh if id is None else self._own("id", id)
         turn_of = None if conversation is None else self._own("conversation", conversation)
@@ -143,8 +146,7 @@ class Access:
 
     async def resume(self, id: str) -> Run:
         run = await self.run(id)
-        if not self.caller.may_call(run.agent):
-            raise not_found("agent", run.agent)
+        self.require_agent(run.agent)
         only = run.agent if self.scope.owns(run.correlation_id) else None
         return await self.resume_found(await failed_run(self.connection, run.correlation_id, only))
 

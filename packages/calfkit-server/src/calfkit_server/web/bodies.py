@@ -8,7 +8,7 @@ from starlette.requests import Request
 from starlette.types import Message, Receive
 
 from calfkit_core.limits import MAX_JSON_DEPTH
-from calfkit_core.values import check_message_depth
+from calfkit_core.values import check_depth
 from calfkit_server.errors import Refusal
 from calfkit_server.limits import MAX_BODY_BYTES, MAX_BODY_VALUES
 
@@ -24,6 +24,16 @@ def within_limit(receive: Receive) -> Receive:
         return message
 
     return counting
+
+
+def replaying(body: bytes, receive: Receive) -> Receive:
+    """Give a body that has been read to its next reader."""
+    unread = [body]
+
+    async def replay() -> Message:
+        return {"type": "http.request", "body": unread.pop()} if unread else await receive()
+
+    return replay
 
 
 async def read_body(request: Request, hold: Callable[[int], None]) -> bytes:
@@ -61,12 +71,12 @@ def _check_json(body: bytes) -> None:
         message = f"The body has over {MAX_BODY_VALUES:,} commas and brackets. Send less."
         raise Refusal(413, "too_large", message)
     try:
-        from_json(body, allow_inf_nan=False)
+        value = from_json(body, allow_inf_nan=False)
     except ValueError as error:
         if "recursion" in str(error):
             raise Refusal(400, "too_deep", too_deep) from None
         raise Refusal(400, "malformed", f"The body is not JSON in UTF-8: {error}.") from None
     try:
-        check_message_depth(body, MAX_JSON_DEPTH)
+        check_depth(value, MAX_JSON_DEPTH, "The body")
     except ValueError:
         raise Refusal(400, "too_deep", too_deep) from None

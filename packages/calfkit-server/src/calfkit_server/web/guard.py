@@ -15,7 +15,7 @@ from calfkit_server.errors import Refusal, refusal_of
 from calfkit_server.service.access import Access
 from calfkit_server.service.hub import Hubs
 from calfkit_server.web.allowances import Allowances, Holdings
-from calfkit_server.web.bodies import read_body, within_limit
+from calfkit_server.web.bodies import read_body, replaying, within_limit
 from calfkit_server.web.replies import reply_to
 from calfkit_server.web.sites import Sites
 
@@ -97,14 +97,7 @@ class Guard:
         holdings = stack.enter_context(Holdings(self._allowances, caller.id))
         request.scope[_ACCESS] = Access(self._hubs.current(), caller)
         request.scope[_HOLDINGS] = holdings
-        unread = [await read_body(request, holdings.take_bytes)]
-
-        async def receive() -> Message:
-            if unread:
-                return {"type": "http.request", "body": unread.pop()}
-            return await request.receive()
-
-        return receive
+        return replaying(await read_body(request, holdings.take_bytes), request.receive)
 
     async def _caller_of(self, request: Request) -> Caller:
         given: object = self._authenticate(request)

@@ -5,7 +5,7 @@ import asyncio
 from fastapi import APIRouter, Request, Response
 
 from calfkit_core.optional import require
-from calfkit_server.errors import Refusal, not_found
+from calfkit_server.errors import Refusal
 from calfkit_server.service.access import Access
 from calfkit_server.web.guard import AccessDep
 
@@ -30,8 +30,7 @@ async def call(access: AccessDep, name: str, request: Request) -> Response:
 
 
 async def _prepare(access: Access, name: str) -> None:
-    if not access.caller.may_call(name):
-        raise not_found("agent", name)
+    access.require_agent(name)
     try:
         await asyncio.to_thread(require, "a2a.server.routes", "A2A")
     except ModuleNotFoundError as error:

@@ -7,7 +7,7 @@ from ag_ui import core
 from ag_ui.encoder import EventEncoder
 from fastapi import APIRouter, Request, Response
 
-from calfkit_server.errors import Refusal, not_found, refusal_for
+from calfkit_server.errors import Refusal, refusal_for
 from calfkit_server.protocols.agui import interrupts, requests
 from calfkit_server.protocols.agui.stream import Translator
 from calfkit_server.service.access import Access
@@ -25,8 +25,7 @@ _encode = EventEncoder().encode
 async def run_agent(
     access: AccessDep, name: str, asked: core.RunAgentInput, request: Request
 ) -> Response:
-    if not access.caller.may_call(name):
-        raise not_found("agent", name)
+    access.require_agent(name)
     requests.check_supported(asked)
     stay_open(request)
     if asked.resume:

@@ -20,6 +20,7 @@ from calfkit_server.protocols.mcp import streams, tools
 from calfkit_server.protocols.mcp.server import AgentServer, Exchange
 from calfkit_server.protocols.mcp.sessions import Session
 from calfkit_server.service.run import Run
+from calfkit_server.web.bodies import replaying
 from calfkit_server.web.guard import access_of
 from calfkit_server.web.streams import EventStream, stay_open
 
@@ -129,16 +130,11 @@ class _FromSdk(Response):
     ) -> None:
         super().__init__()
         self._exchange = Exchange(access_of(request))
-        self._unread = [body]
+        self._asked = body
         self._may_stream = may_stream
         self._session = session
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def read() -> Message:
-            if self._unread:
-                return {"type": "http.request", "body": self._unread.pop()}
-            return await receive()
-
         async def write(message: Message) -> None:
             if message["type"] == "http.response.start":
                 self._complete(message)
@@ -151,7 +147,7 @@ class _FromSdk(Response):
             max_request_body_size=MAX_BODY_BYTES,
         )
         async with manager.run():
-            await manager.handle_request(scope, read, write)
+            await manager.handle_request(scope, replaying(self._asked, receive), write)
         # From 2026 a client cancels by leaving. A server that stops does not come this far.
         if self._exchange.unanswered:
             with suppress(Refusal, *OUTAGES):
