@@ -5,10 +5,11 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_PAGE_CACHE_KIB = 1024
+_CACHE_KIB = 256
+"""The system caches the file too, so more would save little, and take many runs to fill."""
 
 
-def open_scratch() -> sqlite3.Connection:
+def open_scratch(cache_kib: int = _CACHE_KIB) -> sqlite3.Connection:
     """Open an empty database whose file has no name, so that nothing in it outlives its owner."""
     try:
         tempfile.gettempdir()
@@ -17,9 +18,13 @@ def open_scratch() -> sqlite3.Connection:
     else:
         path = ""
     scratch = sqlite3.connect(path, isolation_level=None)
-    scratch.executescript(f"PRAGMA journal_mode = OFF; PRAGMA cache_size = -{_PAGE_CACHE_KIB}")
-    scratch.execute("PRAGMA secure_delete = ON")
+    scratch.executescript("PRAGMA journal_mode = OFF; PRAGMA secure_delete = ON")
+    limit_cache(scratch, cache_kib)
     return scratch
+
+
+def limit_cache(scratch: sqlite3.Connection, kib: int = _CACHE_KIB) -> None:
+    scratch.execute(f"PRAGMA cache_size = -{kib}")
 
 
 @contextmanager
@@ -38,6 +43,5 @@ def scrub(scratch: sqlite3.Connection) -> None:
 
     SQLite writes out a nameless database only at a commit that finds its cache largely dirty.
     """
-    scratch.executescript(
-        f"PRAGMA cache_size = 1; PRAGMA user_version = 1; PRAGMA cache_size = -{_PAGE_CACHE_KIB}"
-    )
+    scratch.executescript("PRAGMA cache_size = 1; PRAGMA user_version = 1")
+    limit_cache(scratch)

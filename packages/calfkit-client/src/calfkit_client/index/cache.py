@@ -24,13 +24,12 @@ logger = get_logger("client")
 
 BATCH = 2000
 """How many rows are handled before the event loop gets a turn."""
-_PAGE_CACHE_KIB = 32 * 1024
+_CACHE_KIB = 2048
 _COMPLETED = b'"end":{"status":"completed"'
 
 _FIGURES = "input_tokens, output_tokens, total_tokens, cost, is_unpriced"
 _CHANGING = f"status, started, handoffs, step, ended, conversation, {_FIGURES}, value".split(", ")
 _SCHEMA = f"""
-PRAGMA cache_size = -{_PAGE_CACHE_KIB};
 CREATE TABLE runs (id, agent, frame, {", ".join(_CHANGING)});
 CREATE UNIQUE INDEX runs_by_id ON runs (id, agent, frame);
 CREATE INDEX runs_by_start ON runs (started, id, agent, status);
@@ -64,7 +63,7 @@ class RowCache:
     """
 
     def __init__(self) -> None:
-        self._db: sqlite3.Connection = open_scratch()
+        self._db: sqlite3.Connection = open_scratch(_CACHE_KIB)
         self._db.executescript(_SCHEMA)
         self._records: list[Record] = []
         self._parsed_steps = 0

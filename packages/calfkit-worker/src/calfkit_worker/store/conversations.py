@@ -13,7 +13,7 @@ from calfkit_worker.store.fenced_log import FencedLog, decode
 
 _DECODED_BYTES = 2 * 1024 * 1024
 """Of turns. The last conversation that was used stays decoded, however large it is."""
-_EMPTY_BYTES = 200
+_MOST_DECODED = 32
 
 _SCHEMA = """
 CREATE TABLE turns (serial INTEGER PRIMARY KEY, conversation, frame UNIQUE, keep, keys, value);
@@ -127,7 +127,7 @@ class Conversations:
             rows = self._db.execute(f"{query} ORDER BY serial", [conversation]).fetchall()
             turns = [decode(keys.split(), value, Turn) for keys, value in rows]
             self._decoded[conversation] = {turn.frame_id: turn for turn in turns}
-            self._count(conversation, _EMPTY_BYTES + sum(len(value) for _, value in rows))
+            self._count(conversation, sum(len(value) for _, value in rows))
         self._decoded.move_to_end(conversation)
         return self._decoded[conversation]
 
@@ -135,7 +135,7 @@ class Conversations:
         self._sizes[conversation] = self._sizes.get(conversation, 0) + size
         self._decoded_bytes += size
         self._decoded.move_to_end(conversation)
-        while self._decoded_bytes > _DECODED_BYTES and len(self._decoded) > 1:
+        while len(self._decoded) > (1 if self._decoded_bytes > _DECODED_BYTES else _MOST_DECODED):
             self._forget(next(iter(self._decoded)))
 
     def _forget(self, conversation: str) -> None:

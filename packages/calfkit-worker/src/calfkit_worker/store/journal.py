@@ -11,7 +11,7 @@ from pydantic import Field
 from calfkit_core.exceptions import TopicConfigError
 from calfkit_core.ids import new_id
 from calfkit_core.limits import MAX_MESSAGE_DEPTH
-from calfkit_core.scratch import at_once, open_scratch, scrub
+from calfkit_core.scratch import at_once, limit_cache, open_scratch, scrub
 from calfkit_worker.contract.node import Node
 from calfkit_worker.engine import turns
 from calfkit_worker.engine.entries import (
@@ -36,6 +36,7 @@ from calfkit_worker.store.key_queues import KeyQueues
 from calfkit_worker.store.marks import Marks
 from calfkit_worker.store.offsets import OffsetTracker
 
+_RESTORE_CACHE_KIB = 1024
 _GARBAGE_DELAY = 1.0
 _PROGRESS_DELAY = 0.25
 _ROLL_DELAY = 15 * 60.0
@@ -65,7 +66,7 @@ class Journal:
     """
 
     def __init__(self, log: FencedLog, node: Node, now: Callable[[], float]) -> None:
-        self._scratch = open_scratch()
+        self._scratch = open_scratch(_RESTORE_CACHE_KIB)
         self.frames = OpenFrames(self._scratch, node, now)
         self.marks = Marks(self._scratch, node)
         self.keys = KeyQueues(self._scratch)
@@ -113,6 +114,7 @@ class Journal:
         with at_once(self._scratch):
             await self._reopen_all()
         self.frames.build_indexes()
+        limit_cache(self._scratch)
         await self._append()
 
     async def _take_in(self, values: Iterable[tuple[Keys, bytes]]) -> Progress | None:
