@@ -29,7 +29,8 @@ from calfkit_client.broker.transport import TopicPartition
 from calfkit_client.client import connection_of
 from calfkit_client.control.deadletters import read_dead_letters
 from calfkit_client.timeline.words import read_traces
-from calfkit_core.formats.topics import RUN_INDEX
+from calfkit_core.exceptions import ForbiddenTopicError
+from calfkit_core.formats.topics import RUN_INDEX, SERVER_INBOX, SERVER_RECEIPTS
 from harness import eventually, unique
 from harness.control import fault_of, output_of, pending
 from harness.served import Server
@@ -37,8 +38,7 @@ from harness.transports import new_topic, values
 
 pytestmark = pytest.mark.xdist_group("kafka")
 
-PAGES = [Path(__file__).parents[2] / "docs" / name for name in ("deployment.md", "server.md")]
-USERS = "caller", "agent", "tool"
+DOCS = Path(__file__).parents[2] / "docs"
 
 
 def make_nodes():
@@ -53,10 +53,10 @@ def make_nodes():
     return StatelessAgent(unique("clerk"), model_client=ScriptedModel(model), tools=[tool]), tool
 
 
-def least_grants(agent, tool):
+def least_grants(agent, tool, *more_pages):
     """What the manual says that each user needs, once the topics exist."""
     grants = defaultdict(list)
-    text = "".join(page.read_text() for page in PAGES)
+    text = "".join((DOCS / page).read_text() for page in ("deployment.md", *more_pages))
     rows = re.findall(r"^\| (Agent|Tool|Caller|Server) \| (.+) \| (.+) \|$", text, re.M)
     for user, operations, resources in rows:
         kind = "group" if resources.startswith("The group") else "topic"
@@ -149,7 +149,8 @@ async def test_least_grants_serve_runs_and_a_missing_one_is_named(secure_broker,
         await Worker(log_in("agent"), [agent]).start()
     await secure_broker.allow("agent", [group])
 
-    caller, desk, tools = (log_in(user, enable_idempotence=True) for user in USERS)
+    desk, tools = (log_in(user, enable_idempotence=True) for user in ("agent", "tool"))
+    caller = log_in("caller", enable_idempotence=True, inbox_topic="calf.inbox.web")
     clerk = caller.agent(agent.name)
     async with Worker(desk, [agent]), Worker(tools, [tool]):
         # An inbox that the worker may not see must not pass for one whose client has left.
@@ -204,7 +205,7 @@ async def test_a_server_serves_with_its_grants_and_workers_with_theirs(
 ):
     agent, tool = make_nodes()
     await provision_topics(secure_broker.admin_address, topics_for_nodes([agent, tool]))
-    grants, users = least_grants(agent.name, tool.name), ("agent", "tool", "server")
+    grants, users = least_grants(agent.name, tool.name, "server.md"), ("agent", "tool", "server")
     await asyncio.gather(*(secure_broker.allow(f"web-{user}", grants[user]) for user in users))
     desk, tools, server = (log_in(f"web-{user}") for user in users)
     async with Worker(desk, [agent]), Worker(tools, [tool]), Server(server) as served:
@@ -213,6 +214,14 @@ async def test_a_server_serves_with_its_grants_and_workers_with_theirs(
         assert [event async for event in served.events("ada", "r1")][-1]["output"] == "3"
         assert (await served.run_when("ada", "r1", "completed"))["output"] == "3"
         assert caplog.text == ""
+        await (operator := log_in()).agent(agent.name).execute("Add.", timeout=60)
+
+    await secure_broker.allow("caller", grants["caller"])
+    caller = connection_of(log_in("caller")).transport
+    await caller.start()
+    for topic in SERVER_INBOX, SERVER_RECEIPTS, operator.inbox_topic:
+        with pytest.raises(ForbiddenTopicError):
+            await caller.offsets(TopicPartition(topic, 0))
 
 
 def make_shop(space, keys):

@@ -3,10 +3,16 @@
 import asyncio
 import base64
 
-from calfkit import Agent, Worker
+import pytest
+
+from calfkit import Agent, FaultTypes, Worker
 from calfkit.testing import MemoryMesh, ScriptedModel
-from calfkit_server.service import receipts
+from calfkit_client.client import connection_of
+from calfkit_client.control.deadletters import read_dead_letters
+from calfkit_core.exceptions import ForbiddenTopicError
+from calfkit_server.service import receipts, reports
 from calfkit_server.service.receipts import Receipts
+from calfkit_worker.testing.transport import MemoryTransport
 from harness.served import Server, Shop
 from harness.waiting import eventually
 
@@ -200,3 +206,34 @@ async def test_a_request_that_the_agent_remembers_longer_gets_its_first_answer(m
         await mesh.advance(120)
         await server.start("ada", "One.", id="same")
         assert (await server.run_when("ada", "same", "completed"))["output"] == "You said: One."
+
+
+async def test_a_grant_on_callers_inboxes_covers_no_topic_of_the_servers(served, client):
+    await served.start("ada", "track it", id="r1", wait=True)
+    topics = {topic for topic, _ in connection_of(client).broker.broker.logs}
+    assert {"calf.server.inbox", "calf.server.receipts"} <= topics
+    assert not any(topic.startswith("calf.inbox.") for topic in topics)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "kept"), [("track it", b"It is done."), ("collect it", b"carrier is down")]
+)
+async def test_a_reply_that_its_worker_may_not_send_is_an_error_and_is_kept(
+    served, client, monkeypatch, caplog, prompt, kept
+):
+    send = MemoryTransport.send
+
+    async def refuse(self, topic, *args, **options):
+        if topic == "calf.server.inbox":
+            raise ForbiddenTopicError([topic], "This user may not write to it.")
+        return await send(self, topic, *args, **options)
+
+    monkeypatch.setattr(MemoryTransport, "send", refuse)
+    monkeypatch.setattr(reports, "_QUIET", 0.05)
+    monkeypatch.setattr(reports, "_REPLY_LAG", 0.05)
+    run = await served.start("ada", prompt, wait=True)
+    fault = FaultTypes.DELIVERY_FAILED if prompt == "track it" else FaultTypes.EXCEPTION
+    assert (run["status"], run["error"]["type"]) == ("failed", fault)
+    [letter] = await eventually(lambda: read_dead_letters(connection_of(client).transport))
+    assert kept in letter.record.value
+    assert "'calf.server.inbox'" in caplog.text

@@ -29,6 +29,8 @@ MAX_DELAY_DAYS = 3650
 MIN_TICK_SECONDS = 0.01
 LATE_ANSWER_PATIENCE = 10.0
 """How long a conversation waits to learn what became of the calls of a turn that was cut off."""
+CLOCK_SKEW = 30.0
+"""How many seconds the clocks of a mesh's machines may differ by."""
 MAX_SPARE_THREADS = 3
 MAX_INDEXED_ERROR_CHARS = 200
 MAX_EXCERPT_CHARS = 32_000

@@ -63,14 +63,14 @@ class Topics:
             configs |= _COMPACTION_TUNING | given | {"cleanup.policy": "compact"}
         else:
             configs |= given
-            if names.is_own(topic) or topic.startswith(names.EPHEMERAL_INBOX):
+            if names.is_own(topic) or names.is_made_by_reader(topic):
                 configs["cleanup.policy"] = "delete"  # A run's messages all have the same key.
         if topic in (names.AGENTS, names.CAPABILITIES):
             # A replica that was killed leaves its last heartbeat behind.
             configs |= {"cleanup.policy": "compact,delete", "retention.ms": str(_DAY_MS)}
         if topic in (names.DEAD_LETTERS, *names.RUN_INDEX):
             configs["retention.ms"] = str(30 * _DAY_MS)
-        if names.is_shared(topic) or topic.startswith(names.EPHEMERAL_INBOX):
+        if names.is_shared(topic) or names.is_made_by_reader(topic):
             partitions = 1
         ours = configs.keys() - given.keys() - {"cleanup.policy"}
         optional = ours & _COMPACTION_TUNING.keys(), ours - _COMPACTION_TUNING.keys()

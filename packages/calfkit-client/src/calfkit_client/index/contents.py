@@ -25,7 +25,7 @@ from calfkit_core.faults import ErrorReport
 from calfkit_core.formats import wire
 from calfkit_core.formats.run_events import StepEvent
 from calfkit_core.formats.run_rows import EXCERPT_HEADER, Excerpt, RunRow
-from calfkit_core.formats.topics import EPHEMERAL_INBOX, NodeTopics
+from calfkit_core.formats.topics import NodeTopics, is_made_by_reader
 from calfkit_core.formats.wire import (
     CallMessage,
     Decision,
@@ -89,7 +89,7 @@ class Contents:
 
     async def answer(self, run: RunHistory) -> Result | None:
         last = run.last
-        if last.inbox is None or last.inbox.startswith(EPHEMERAL_INBOX):
+        if last.inbox is None or is_made_by_reader(last.inbox):
             excerpt = await self._excerpt(last) if last.end else None
             return (excerpt.fault or excerpt.answer) if excerpt else None
         reply = last.end and await self._find(

@@ -23,12 +23,12 @@ from calfkit_core.exceptions import (
     MissingTopicsError,
 )
 from calfkit_core.formats.topics import RUN_INDEX, RUN_STEPS, RUNS
+from calfkit_core.limits import CLOCK_SKEW
 
 # A reader moves to another offset only once its fetch in flight is answered.
 QUICK_TO_MOVE = KTableReaderTuning(fetch_max_wait_ms=10)
 
 _AGES = [60.0 * 8**power for power in range(6)]
-_CLOCK_SKEW = 30.0
 _STRIDE = 5 * BATCH
 _FOLDS_AT_ONCE = 200
 
@@ -119,7 +119,7 @@ class RunIndex:
         """Say of each run whether its conversation was erased after the time that is given."""
         async with self._caught_up([RUNS]):
             await self._reach(min(at for _, at in written), RUNS)
-            return [at <= self._cache.erased_at(run) + _CLOCK_SKEW for run, at in written]
+            return [at <= self._cache.erased_at(run) + CLOCK_SKEW for run, at in written]
 
     async def _prepare(self, query: Query) -> None:
         while not self._cache.prepare(query):  # noqa: ASYNC110
@@ -196,7 +196,7 @@ class RunIndex:
 
     async def _reach(self, time: float, *topics: str, at_most: int = maxsize) -> bool:
         """Have every row of the runs that began at this time or later. Say if it got that far."""
-        since, is_there = max(time - _CLOCK_SKEW, 0), True
+        since, is_there = max(time - CLOCK_SKEW, 0), True
         for topic in topics:
             window = self._windows.get(topic)
             if window and since < window.since and window.read.start > window.first_stored:

@@ -14,7 +14,7 @@ from calfkit_client.timeline.tree import Branch, Trace, descend
 from calfkit_core.content.parts import text_of
 from calfkit_core.faults import ErrorReport, render_fault_for_model
 from calfkit_core.formats.run_rows import RunRow
-from calfkit_core.formats.topics import EPHEMERAL_INBOX
+from calfkit_core.formats.topics import is_made_by_reader
 
 
 class Traces(NamedTuple):
@@ -40,7 +40,7 @@ def contents_of(connection: Connection, runs: Sequence[RunHistory]) -> aclosing[
 
 def unread_topics(connection: Connection, contents: Contents) -> list[str]:
     """Name those that are gone or may not be read. It is usual for an unnamed inbox to be gone."""
-    lasting = (topic for topic in contents.unread if not topic.startswith(EPHEMERAL_INBOX))
+    lasting = (topic for topic in contents.unread if not is_made_by_reader(topic))
     return sorted(map(connection.namespace.topic, lasting))
 
 

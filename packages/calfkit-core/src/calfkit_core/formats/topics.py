@@ -25,9 +25,9 @@ TOKEN_KEYS = "calf.tokenkeys"
 """A table that only the tools which defer their calls use, and whoever answers those."""
 
 EPHEMERAL_INBOX = "calf.inbox."
-SERVER_INBOX = EPHEMERAL_INBOX + "server"
-"""The inbox that all servers share. It has no lease, and so is never removed."""
-SERVER_RECEIPTS = SERVER_INBOX + ".receipts"
+SERVER_INBOX = "calf.server.inbox"
+"""The inbox that all servers share. A caller's grant on the other inboxes must not cover it."""
+SERVER_RECEIPTS = "calf.server.receipts"
 JOURNAL = "calf.journal."
 
 _OWN = re.compile(
@@ -101,6 +101,11 @@ def is_reserved_name(name: str) -> bool:
 
 def is_shared(topic: str) -> bool:
     return topic in (*SHARED, *RUN_INDEX, BOOKMARKS, INBOX_LEASES, CONVERSATIONS, TOKEN_KEYS)
+
+
+def is_made_by_reader(topic: str) -> bool:
+    """Whether a client or a server makes this topic for itself, so that no worker ever does."""
+    return topic.startswith(EPHEMERAL_INBOX) or topic in (SERVER_INBOX, SERVER_RECEIPTS)
 
 
 def is_compacted(topic: str) -> bool:

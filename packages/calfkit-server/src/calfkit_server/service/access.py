@@ -21,13 +21,14 @@ from calfkit_core.exceptions import ApprovalNotPendingError, ClientTimeoutError,
 from calfkit_core.formats.topics import agent_input
 from calfkit_core.formats.wire import ConversationRef, Decision
 from calfkit_core.ids import new_id
+from calfkit_core.limits import CLOCK_SKEW
 from calfkit_server.callers import Caller, Scope
 from calfkit_server.errors import Refusal, checking_input, not_found
 from calfkit_server.limits import BROKER_PATIENCE, MAX_ID_CHARS, MAX_LISTED_RUNS
 from calfkit_server.service import starting
 from calfkit_server.service.approvals import AlreadySettled, Settled, view_of
 from calfkit_server.service.hub import Hub
-from calfkit_server.service.reports import CLOCK_SKEW, Trail
+from calfkit_server.service.reports import Trail
 from calfkit_server.service.run import Run
 from calfkit_server.service.transcripts import ChatMessage, messages_of
 from calfkit_server.service.views import Approval, Viewer

@@ -1,6 +1,7 @@
 """What a server holds open on the mesh, however many callers and streams it has."""
 
 import asyncio
+import time
 
 from calfkit_client.client import Client, connections_on
 from calfkit_client.connection import Connection
@@ -14,6 +15,8 @@ from calfkit_server.service.approvals import ApprovalBoard
 from calfkit_server.service.receipts import Receipts
 from calfkit_server.service.spool import Spool
 
+_BETWEEN_LOOKS = 0.5
+
 
 class Hub:
     """All of it is a copy of what the broker has, so another server can take over at any time."""
@@ -24,6 +27,13 @@ class Hub:
         self.spool = Spool(connection)
         self.receipts = Receipts(connection)
         self.approvals = ApprovalBoard(connection, self.spool.ring)
+        self._next_look = 0.0
+
+    def take_turn_to_look(self) -> bool:
+        """Let few of the streams that hear nothing ask the index why, however many there are."""
+        if is_due := (now := time.monotonic()) >= self._next_look:
+            self._next_look = now + _BETWEEN_LOOKS
+        return is_due
 
     async def check_broker(self) -> None:
         """Raise soon if the broker is away, before work that may rightly take long."""

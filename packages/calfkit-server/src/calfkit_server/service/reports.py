@@ -1,6 +1,7 @@
 """Reads what one run has reported, from its first step to its reply."""
 
 import asyncio
+import random
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
@@ -10,6 +11,8 @@ from calfkit_client.broker.pieces import whole
 from calfkit_client.inbox.feed import Arrival
 from calfkit_client.index.contents import Contents
 from calfkit_client.index.history import FrameHistory, RunHistory
+from calfkit_client.index.run_info import RunStatus
+from calfkit_client.index.search import RunFilter
 from calfkit_core.content.parts import ContentPart, text_of
 from calfkit_core.faults import ErrorReport, FaultTypes
 from calfkit_core.formats.rows import Receipt
@@ -22,16 +25,20 @@ from calfkit_core.formats.wire import (
     ReplyMessage,
     WireMessage,
 )
-from calfkit_core.limits import MAX_EXCERPT_CHARS
+from calfkit_core.limits import CLOCK_SKEW, MAX_EXCERPT_CHARS
 from calfkit_server.errors import OUTAGES
 from calfkit_server.service.hub import Hub
+from calfkit_server.service.spool import Bell
 from calfkit_server.service.views import ANSWER_GONE
 
-CLOCK_SKEW = 30.0
 _LOOK_EVERY = 1.0
 _REPLY_LAG = 2.0
 """A run's last row and its reply are sent together, and either may land first."""
 _LATEST_REPLY = 120.0
+_QUIET = 5.0
+_FAULTED: tuple[RunStatus, ...] = ("failed", "cancelled")
+_LOOKALIKES = 100
+"""Other runs' ids may begin with a run's."""
 _LAST = 10**17
 
 
@@ -157,12 +164,39 @@ async def _from_inbox(
             continue
         bell = spool.bell(trail.run)
         yield Report(None)
-        try:
-            async with asyncio.timeout(_REPLY_LAG if trail.has_ended else None):
-                await bell.wait()
-        except TimeoutError:
+        if not await _more_comes(hub, trail, bell):
             return
         position = max(position, bell.quiet_until)
+
+
+async def _more_comes(hub: Hub, trail: Trail, bell: Bell) -> bool:
+    """Wait for news of a run. There is none from a worker that may not write the inbox."""
+    has_ended = trail.has_ended
+    while not bell.is_set():
+        # At random, so that streams which began together each get a turn to look.
+        patience = _REPLY_LAG if has_ended else _QUIET * random.uniform(1, 2)
+        try:
+            async with asyncio.timeout(patience):
+                await bell.wait()
+        except TimeoutError:
+            if has_ended:
+                return False
+            has_ended = hub.take_turn_to_look() and await _has_faulted(hub, trail)
+    return True
+
+
+async def _has_faulted(hub: Hub, trail: Trail) -> bool:
+    """A run whose reply was refused has. Such ends are little to read, unlike a run's steps."""
+    since = trail.since - CLOCK_SKEW
+    with suppress(*OUTAGES):
+        for status in _FAULTED:
+            wanted = RunFilter(
+                agent=trail.agent, status=status, since=since, id_prefixes=(trail.run,)
+            )
+            for history in await hub.find(wanted, _LOOKALIKES, called=False):
+                if history.last.correlation_id == trail.run and trail.is_ended_by(history):
+                    return True
+    return False
 
 
 def _is_beyond_reach(message: WireMessage, trail: Trail, inbox: str) -> bool:

@@ -8,20 +8,13 @@ from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 from calfkit_core.formats.wire import ReplyMessage
+from calfkit_core.limits import CLOCK_SKEW
 from calfkit_server.errors import Refusal
 from calfkit_server.limits import BROKER_PATIENCE
 from calfkit_server.service.approvals import view_of
 from calfkit_server.service.events import Completed, Ending, Event, Running, Waiting
 from calfkit_server.service.hub import Hub
-from calfkit_server.service.reports import (
-    CLOCK_SKEW,
-    Report,
-    Trail,
-    reply_of,
-    reply_so_far,
-    reports,
-    rows_of,
-)
+from calfkit_server.service.reports import Report, Trail, reply_of, reply_so_far, reports, rows_of
 from calfkit_server.service.telling import Teller, ending_of
 from calfkit_server.service.views import Approval, RunState, RunSummary, Viewer
 

@@ -18,7 +18,7 @@ from calfkit_core.formats.run_rows import (
     Successor,
     Timing,
 )
-from calfkit_core.formats.topics import EPHEMERAL_INBOX, RUN_STEPS, RUNS
+from calfkit_core.formats.topics import RUN_STEPS, RUNS, is_made_by_reader
 from calfkit_core.formats.wire import (
     LAST_MOMENT,
     CallMessage,
@@ -136,7 +136,7 @@ def excerpt_of(frame: Frame, entry: Entry) -> Excerpt | None:
     }
     if call.is_root and entry.call and call.inbox is None:
         fields["prompt"] = call.body
-    if call.is_root and end and (call.inbox is None or call.inbox.startswith(EPHEMERAL_INBOX)):
+    if call.is_root and end and (call.inbox is None or is_made_by_reader(call.inbox)):
         fields |= {"answer": end.parts and public_parts(end.parts), "fault": end.report}
     if all(value is None for value in fields.values()):
         return None

@@ -6,6 +6,7 @@ from calfkit_client.broker.transport import Record
 from calfkit_core.faults import ErrorReport, FaultTypes
 from calfkit_core.formats import wire
 from calfkit_core.formats.wire import CallMessage, DuplicateMessage, Envelope
+from calfkit_core.limits import CLOCK_SKEW
 from calfkit_worker.engine import endings
 from calfkit_worker.engine.entries import Closed
 from calfkit_worker.engine.frame import Frame
@@ -14,8 +15,6 @@ from calfkit_worker.runtime.intake import Delivery
 from calfkit_worker.services.outbox import REFUSED
 from calfkit_worker.store.journal import Journal
 from calfkit_worker.store.marks import WINDOWS
-
-_CLOCK_SKEW = 30.0
 
 
 async def admit(hosted: HostedNode, journal: Journal, delivery: Delivery) -> Frame | None:
@@ -58,7 +57,7 @@ def _may_be_forgotten(journal: Journal, record: Record, call: CallMessage) -> bo
         return False
     if record.offset < lost.end and journal.offsets["input"].topic_id == lost.topic_id:
         return True
-    is_repeat = call.first_sent is not None and call.first_sent < lost.at + _CLOCK_SKEW
+    is_repeat = call.first_sent is not None and call.first_sent < lost.at + CLOCK_SKEW
     would_be_known = record.timestamp / 1000 < lost.at + WINDOWS.not_repeat_safe
     return would_be_known and bool(is_repeat or call.attempt)
 

@@ -38,7 +38,7 @@ async def remaking(topics: Topics, topic: str, write: Callable[[], Awaitable[Non
     try:
         await write()
     except MissingTopicsError:
-        if topic.startswith(names.EPHEMERAL_INBOX):
+        if names.is_made_by_reader(topic):
             raise
         await (topics.remake if names.is_own(topic) else topics.expect)([topic])
         await write()
@@ -286,4 +286,4 @@ def _undeliverable(what: str, error: Exception, origin_node_id: str | None = Non
 def _client_has_closed(error: Exception) -> bool:
     if not isinstance(error, MissingTopicsError) or isinstance(error, ForbiddenTopicError):
         return False
-    return error.topics[0].startswith(names.EPHEMERAL_INBOX)
+    return names.is_made_by_reader(error.topics[0])
