@@ -39,7 +39,7 @@ def run_module(session: nox.Session, *arguments: str) -> None:
 
 
 def check_console(session: nox.Session, program: str, *arguments: str) -> None:
-    run_module(session, "harness.npm")
+    run_module(session, "harness.web.npm")
     path = Path("node_modules/.bin", program).absolute()
     with session.chdir("packages/calfkit-server"):
         session.run(str(path), *arguments)

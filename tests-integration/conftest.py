@@ -5,11 +5,11 @@ from types import SimpleNamespace
 
 import pytest
 
+from harness.brokers.tansu import TansuBroker
+from harness.brokers.transports import Transports
 from harness.kafka import KafkaBroker, SecureKafkaBroker
 from harness.processes import Processes
 from harness.provider import Provider
-from harness.tansu import TansuBroker
-from harness.transports import Transports
 
 EXTERNAL = os.environ.get("CALFKIT_TEST_BROKER", "").strip()
 OWN_BROKERS = {"tansu": TansuBroker, "kafka": KafkaBroker}

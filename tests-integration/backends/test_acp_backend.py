@@ -18,7 +18,7 @@ from calfkit.backends import (
 from calfkit.events import Allow, Deny, TextChunk, ToolCall, ToolResult, Usage
 from calfkit_core.permissions import AllowAll, DenyAll, Interactive, approvals_through
 from harness import eventually
-from harness.acp_agent import OPTION_KINDS, acp_command, has_ended
+from harness.nodes.acp_agent import OPTION_KINDS, acp_command, has_ended
 
 CALL = {"toolCallId": "c1", "title": "Run it"}
 

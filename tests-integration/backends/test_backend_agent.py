@@ -31,7 +31,7 @@ from calfkit.events import Allow, Deny, Message, ToolCallSpec, Usage
 from calfkit.testing import MemoryMesh
 from calfkit_client.client import connection_of
 from harness import eventually, unique
-from harness.acp_agent import acp_command, has_ended
+from harness.nodes.acp_agent import acp_command, has_ended
 from harness.provider import API_KEY, BAD_KEY, TOO_LONG, Failure, Gate, Reply, call
 
 EXAMPLE = Path(__file__).parents[2] / "docs" / "examples" / "coding_agent.py"

@@ -9,7 +9,7 @@ from calfkit import backends
 from calfkit.backends import BackendTransportError
 from calfkit.events import ErrorEvent, TextChunk, TextRequest, ToolCall, TurnEnd, Usage
 from calfkit_core.permissions import AllowAll
-from harness.acp_agent import acp_command
+from harness.nodes.acp_agent import acp_command
 from harness.provider import API_KEY, BAD_KEY, Call, Gate, Provider, Reply
 
 COUNTED = ["respond", {"usage": {"inputTokens": 7, "outputTokens": 3, "totalTokens": 10}}]

@@ -12,10 +12,10 @@ from calfkit import Client
 from calfkit_client.broker.ranges import read_range
 from calfkit_client.broker.transport import TopicPartition
 from calfkit_client.client import connection_of
+from harness.brokers.tansu import TansuBroker
 from harness.kafka import KafkaBroker
 from harness.names import free_port, unique
 from harness.processes import Processes
-from harness.tansu import TansuBroker
 
 
 class Rig(AsyncExitStack):

@@ -11,7 +11,7 @@ from calfkit.provisioning import provision_topics
 from calfkit_client.client import connection_of
 from harness import unique
 from harness.authoring import agent
-from harness.other_systems import refuse_settings
+from harness.brokers.other_systems import refuse_settings
 
 pytestmark = pytest.mark.xdist_group("kafka")
 

@@ -9,8 +9,8 @@ from calfkit_client.broker.transport import KTableReaderTuning, TopicPartition
 from calfkit_core.exceptions import TopicConfigError
 from harness import eventually, unique
 from harness.authoring import agent
-from harness.other_systems import produce, produce_undecodable, transaction
-from harness.transports import new_topic, values
+from harness.brokers.other_systems import produce, produce_undecodable, transaction
+from harness.brokers.transports import new_topic, values
 
 pytestmark = pytest.mark.xdist_group("kafka")
 

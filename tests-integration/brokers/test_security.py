@@ -32,9 +32,9 @@ from calfkit_client.timeline.words import read_traces
 from calfkit_core.exceptions import ForbiddenTopicError
 from calfkit_core.formats.topics import RUN_INDEX, SERVER_INBOX, SERVER_RECEIPTS
 from harness import eventually, unique
+from harness.brokers.transports import new_topic, values
 from harness.control import fault_of, output_of, pending
 from harness.served import Server
-from harness.transports import new_topic, values
 
 pytestmark = pytest.mark.xdist_group("kafka")
 

@@ -6,8 +6,8 @@ from calfkit_client.broker.table import Table
 from calfkit_client.broker.transport import GroupInfo, TopicPartition, TopicSpec
 from calfkit_core.values import Versioned
 from harness import eventually, unique
-from harness.other_systems import add_partitions, remove_records
-from harness.transports import new_topic
+from harness.brokers.other_systems import add_partitions, remove_records
+from harness.brokers.transports import new_topic
 
 on_kafka = pytest.mark.xdist_group("kafka")
 

@@ -12,7 +12,7 @@ from calfkit_client.broker.transport import TopicInfo, TopicPartition, TopicSpec
 from calfkit_core.exceptions import MissingTopicsError, TopicConfigError
 from calfkit_core.values import Versioned
 from harness import eventually, unique
-from harness.transports import MAX_MESSAGE_BYTES, new_topic, values
+from harness.brokers.transports import MAX_MESSAGE_BYTES, new_topic, values
 
 
 class Price(Versioned):

@@ -7,7 +7,7 @@ from aiokafka.protocol.fetch import FetchRequest
 
 from calfkit_client.broker.transport import KTableReaderTuning, TopicPartition
 from harness import eventually, unique
-from harness.transports import new_topic, values
+from harness.brokers.transports import new_topic, values
 
 pytestmark = pytest.mark.xdist_group("tansu")
 

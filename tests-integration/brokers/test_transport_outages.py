@@ -13,9 +13,9 @@ from ktables import KafkaTable
 from calfkit_client.broker.transport import KTableReaderTuning, TopicPartition
 from calfkit_core.exceptions import MeshUnavailableError
 from harness import eventually, unique
+from harness.brokers.other_systems import remove_records
+from harness.brokers.transports import new_topic, values
 from harness.names import free_port
-from harness.other_systems import remove_records
-from harness.transports import new_topic, values
 
 pytestmark = pytest.mark.slow_on_tansu
 

@@ -11,8 +11,8 @@ from calfkit import Client, FaultTypes, NodeFaultError
 from calfkit.exceptions import TopicConfigError
 from calfkit_client.client import connection_of
 from harness import eventually, unique
-from harness.shop import PATIENCE, Shop, named
-from harness.transports import new_topic
+from harness.brokers.transports import new_topic
+from harness.nodes.shop import PATIENCE, Shop, named
 
 
 @pytest.fixture

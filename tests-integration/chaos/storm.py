@@ -10,8 +10,8 @@ from calfkit.exceptions import MeshUnavailableError
 from calfkit_client.broker.ranges import read_range
 from calfkit_client.broker.transport import TopicPartition
 from calfkit_client.client import connection_of
-from harness.other_systems import add_partitions, admin_of, configure
-from harness.shop import PATIENCE, named
+from harness.brokers.other_systems import add_partitions, admin_of, configure
+from harness.nodes.shop import PATIENCE, named
 from harness.waiting import eventually
 
 TURNS = ["quote", "quote"], ["charge"], ["quote"]

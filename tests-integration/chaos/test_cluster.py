@@ -4,9 +4,9 @@ import asyncio
 import signal
 import time
 
+from harness.brokers.tansu import TansuBroker
 from harness.kafka import KafkaBroker
-from harness.shop import PATIENCE, Shop
-from harness.tansu import TansuBroker
+from harness.nodes.shop import PATIENCE, Shop
 
 STOP_BOUND = 35
 

@@ -7,7 +7,7 @@ from statistics import median
 import pytest
 
 from chaos.storm import TURNS, Storm
-from harness.shop import Shop
+from harness.nodes.shop import Shop
 
 # Faults that are joined by a + strike together.
 SHORT = [

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
+from harness.brokers.tansu import TansuBroker
 from harness.ck import Shell
 from harness.names import free_port
 from harness.processes import Processes
-from harness.tansu import TansuBroker
 
 
 @pytest.fixture

@@ -8,8 +8,8 @@ import pytest
 from calfkit_cli.processes import ProcessIdentity
 from harness import eventually
 from harness.ck import Terminal
-from harness.operator import Operator, link_in
 from harness.provider import BAD_KEY, Provider, by_turn, call
+from harness.web.operator import Operator, link_in
 
 pytestmark = pytest.mark.xdist_group("cli")
 

@@ -9,7 +9,7 @@ import pytest
 
 from calfkit_cli.output.problems import UsageProblem
 from calfkit_cli.serve.listening import Address, listen_nearby
-from harness.operator import Operator, link_in
+from harness.web.operator import Operator, link_in
 
 pytestmark = pytest.mark.xdist_group("cli")
 

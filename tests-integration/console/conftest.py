@@ -7,9 +7,9 @@ import pytest_asyncio
 
 from console.desk import Desk
 from console.tabs import opened_tab
-from harness.browser import chromium
+from harness.brokers.tansu import TansuBroker
 from harness.served import Server
-from harness.tansu import TansuBroker
+from harness.web.browser import chromium
 
 shared = pytest_asyncio.fixture(scope="package", loop_scope="session")
 each_test = pytest_asyncio.fixture(loop_scope="session")

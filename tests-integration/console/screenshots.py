@@ -12,10 +12,10 @@ from calfkit import NodeFaultError
 from console.desk import Desk
 from console.tabs import DESKTOP, PHONE, opened_tab
 from console.tour import prepare, walk
-from harness.browser import chromium
-from harness.npm import ROOT
+from harness.brokers.tansu import TansuBroker
 from harness.served import Server
-from harness.tansu import TansuBroker
+from harness.web.browser import chromium
+from harness.web.npm import ROOT
 
 PICTURE = ROOT / "docs/images/console.png"
 LOOKS = list(product(["light", "dark"], {"desktop": DESKTOP, "phone": PHONE}.items()))

@@ -5,8 +5,8 @@ from contextlib import asynccontextmanager
 import pytest
 from playwright.async_api import expect
 
-from harness.browser import PATIENCE_MS
-from harness.npm import node_modules
+from harness.web.browser import PATIENCE_MS
+from harness.web.npm import node_modules
 
 MARKS = [pytest.mark.asyncio(loop_scope="session"), pytest.mark.xdist_group("console")]
 DESKTOP = {"width": 1360, "height": 860}

@@ -2,7 +2,7 @@ from playwright.async_api import expect
 
 from console.tabs import DESKTOP, MARKS, PHONE, details, says, serious_faults, show, step
 from console.tour import prepare, walk
-from harness.browser import button
+from harness.web.browser import button
 
 pytestmark = MARKS
 

@@ -4,8 +4,8 @@ import re
 from playwright.async_api import expect
 
 from console.tabs import MARKS, says
-from harness.browser import button
 from harness.waiting import eventually
+from harness.web.browser import button
 
 pytestmark = MARKS
 ACCOUNT = 12345678901234567891

@@ -4,7 +4,7 @@ from playwright.async_api import expect
 
 from console.desk import PICTURE
 from console.tabs import MARKS, says, send, thread
-from harness.browser import button
+from harness.web.browser import button
 
 pytestmark = MARKS
 

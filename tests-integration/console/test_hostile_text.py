@@ -9,8 +9,8 @@ from calfkit import Agent, Deny, NodeFaultError, Worker
 from calfkit.testing import ScriptedModel
 from console.desk import HOSTILE
 from console.tabs import MARKS, details, says, send, serious_faults, show, step, thread
-from harness.browser import button
 from harness.waiting import eventually
+from harness.web.browser import button
 
 pytestmark = MARKS
 

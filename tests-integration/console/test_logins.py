@@ -7,8 +7,8 @@ from starlette.routing import Mount, Route
 
 from calfkit.server import create_app
 from console.tabs import MARKS, rows, says, send, show, thread
-from harness.browser import button
 from harness.served import LOGINS, listening
+from harness.web.browser import button
 
 pytestmark = MARKS
 

@@ -3,8 +3,8 @@ from itertools import combinations
 from playwright.async_api import expect
 
 from console.tabs import MARKS, details, rows, says
-from harness.browser import button
 from harness.waiting import eventually
+from harness.web.browser import button
 
 pytestmark = MARKS
 

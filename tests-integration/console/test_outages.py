@@ -3,9 +3,9 @@ from playwright.async_api import expect
 
 from calfkit import Client
 from console.tabs import MARKS, says, send, show, thread
+from harness.brokers.tansu import TansuBroker
 from harness.names import free_port
 from harness.served import Server
-from harness.tansu import TansuBroker
 
 pytestmark = MARKS
 

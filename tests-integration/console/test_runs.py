@@ -6,8 +6,8 @@ from playwright.async_api import expect
 
 from calfkit import Allow, NodeFaultError
 from console.tabs import MARKS, details, rows, says, show, step
-from harness.browser import button
 from harness.waiting import eventually
+from harness.web.browser import button
 
 pytestmark = MARKS
 

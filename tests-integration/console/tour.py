@@ -7,8 +7,8 @@ from playwright.async_api import expect
 
 from calfkit import Allow, NodeFaultError
 from console.tabs import details, rows, says, send, show, step, thread
-from harness.browser import button
 from harness.waiting import eventually
+from harness.web.browser import button
 
 COMPLAINT = "Hi, I think that I paid twice for my kettle. Could you check order A-1042?"
 

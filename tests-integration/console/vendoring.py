@@ -3,7 +3,7 @@
 import json
 import shutil
 
-from harness.npm import ROOT, node_modules
+from harness.web.npm import ROOT, node_modules
 
 VENDOR = ROOT / "packages/calfkit-server/src/calfkit_server/console/static/vendor"
 LIBRARIES = {

@@ -17,7 +17,7 @@ from calfkit_worker.store.fenced_log import FencedLog
 from calfkit_worker.store.journal import Journal
 from calfkit_worker.testing.broker import MemoryBroker
 from calfkit_worker.testing.transport import MemoryTransport
-from harness.damage import damaged
+from harness.samples.damage import damaged
 
 DESK = node_of(Agent("desk", model_client=ScriptedModel([])))
 JOURNAL = TopicPartition(DESK.topics.journal, 0)

@@ -14,7 +14,7 @@ from calfkit_core.formats import wire
 from calfkit_worker.contract.node import node_of
 from calfkit_worker.runtime import intake
 from calfkit_worker.streams.records import as_shown, kept_record
-from harness.damage import damaged
+from harness.samples.damage import damaged
 
 NODES = [
     Agent("desk", model_client=ScriptedModel([]), subscribe_topics="news"),

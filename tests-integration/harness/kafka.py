@@ -12,12 +12,12 @@ from aiokafka.client import AIOKafkaClient
 from aiokafka.errors import KafkaError
 from aiokafka.protocol.admin import CreateAclsRequest
 
+from harness.brokers.jars import kafka_classpath
+from harness.brokers.other_systems import admin_of
+from harness.brokers.proxy import Proxy, Route
 from harness.isolation import clean_environment
-from harness.jars import kafka_classpath
 from harness.names import free_port
-from harness.other_systems import admin_of
 from harness.processes import Process
-from harness.proxy import Proxy, Route
 from harness.waiting import eventually
 
 _CLUSTER_ID = "Y2FsZmtpdC10ZXN0cy0wMQ"

@@ -14,7 +14,7 @@ from calfkit import BackendAgent, Client, Interactive, Worker
 from calfkit.backends import AcpBackend, ClaudeCodeBackend, CodexBackend
 from calfkit.events import Allow, Deny, ToolCall, ToolResult
 from harness import eventually, unique
-from harness.acp_agent import has_ended
+from harness.nodes.acp_agent import has_ended
 from harness.provider import API_KEY, Provider, call
 
 pytestmark = pytest.mark.timeout(900)

@@ -13,8 +13,8 @@ import yaml
 
 from calfkit import FaultTypes, exceptions
 from calfkit_cli.main import app
+from harness.brokers.tansu import TansuBroker
 from harness.provider import Provider
-from harness.tansu import TansuBroker
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 from harness import eventually
+from harness.brokers.tansu import TansuBroker
 from harness.ck import Shell
 from harness.names import free_port
-from harness.tansu import TansuBroker
 
 PAGE = (Path(__file__).parents[2] / "docs/tutorial.md").read_text()
 

@@ -25,9 +25,9 @@ from calfkit.testing import ScriptedModel, tool_call
 from calfkit_client.broker.ranges import read_range
 from calfkit_client.broker.transport import TopicPartition
 from harness import eventually, unique
+from harness.brokers.tansu import TansuBroker
 from harness.names import free_port
 from harness.provider import APIS, Provider, Reply, call
-from harness.tansu import TansuBroker
 
 pytestmark = pytest.mark.slow_on_tansu
 

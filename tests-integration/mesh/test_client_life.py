@@ -8,8 +8,8 @@ from calfkit.testing import ScriptedModel
 from calfkit_client.broker.transport import TopicPartition
 from calfkit_client.client import connection_of
 from harness import eventually, unique
+from harness.brokers.other_systems import remove_records
 from harness.control import Hold, output_of
-from harness.other_systems import remove_records
 
 MANY_LOOPS = """
 import asyncio, gc, sys

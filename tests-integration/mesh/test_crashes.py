@@ -7,7 +7,7 @@ import pytest
 
 from calfkit import FaultTypes
 from harness import eventually
-from harness.shop import PATIENCE, Shop, named
+from harness.nodes.shop import PATIENCE, Shop, named
 
 pytestmark = [pytest.mark.timeout(400), pytest.mark.slow_on_tansu]
 

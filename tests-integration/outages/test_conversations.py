@@ -7,8 +7,8 @@ import pytest
 
 from calfkit import Client
 from harness import eventually, unique
+from harness.brokers.other_systems import add_partitions
 from harness.control import records_in
-from harness.other_systems import add_partitions
 
 pytestmark = pytest.mark.timeout(900)
 

@@ -4,8 +4,8 @@ from contextlib import suppress
 
 from calfkit.exceptions import MeshUnavailableError, MissingTopicsError, NodeFaultError
 from harness import eventually, unique
-from harness.shop import Shop
-from harness.tansu import TansuBroker
+from harness.brokers.tansu import TansuBroker
+from harness.nodes.shop import Shop
 
 
 async def test_worker_and_caller_serve_on_after_a_restart_has_emptied_the_broker(

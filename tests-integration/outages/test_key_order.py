@@ -8,15 +8,15 @@ from pathlib import Path
 import pytest
 
 from harness import eventually
-from harness.jars import kafka_classpath
-from harness.order_book import OrderBook
+from harness.brokers.jars import kafka_classpath
+from harness.nodes.order_book import OrderBook
 
 RECORDS, KEYS = 10_000, 100
 TESTS = Path(__file__).parents[1]
 
 
 async def read_with_java(processes, book):
-    program = TESTS / "harness" / "ReadTopic.java"
+    program = TESTS / "harness" / "brokers" / "ReadTopic.java"
     reader = processes.spawn("java", "-cp", kafka_classpath(), program, book.address, book.labels)
     assert await reader.wait(180) == 0, reader.output
     lines = [line.split("\t") for line in reader.output.splitlines()]

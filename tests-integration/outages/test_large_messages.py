@@ -14,8 +14,8 @@ from calfkit import Client, Worker
 from calfkit.models import FilePart
 from calfkit_client.client import connection_of
 from harness.authoring import node
+from harness.brokers.other_systems import refuse_settings
 from harness.kafka import KafkaBroker
-from harness.other_systems import refuse_settings
 from harness.provider import Provider, call
 from outages.large_worker import STOCK_LIMIT, connect, export_of
 

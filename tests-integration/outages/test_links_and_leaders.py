@@ -11,11 +11,11 @@ from calfkit.exceptions import MeshUnavailableError
 from calfkit.provisioning import provision_topics
 from calfkit_client.broker.transport import KTableReaderTuning, TopicPartition
 from harness import eventually, unique
+from harness.brokers.proxy import Proxy
+from harness.brokers.transports import new_topic, values
 from harness.kafka import KafkaBroker, KafkaCluster
 from harness.names import free_port
-from harness.proxy import Proxy
-from harness.shop import PATIENCE, Shop, named
-from harness.transports import new_topic, values
+from harness.nodes.shop import PATIENCE, Shop, named
 
 pytestmark = pytest.mark.timeout(400)
 

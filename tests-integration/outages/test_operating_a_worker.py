@@ -12,9 +12,9 @@ from calfkit_client.broker.transport import TopicSpec
 from calfkit_client.client import connection_of
 from calfkit_client.control.deadletters import read_dead_letters
 from harness import eventually, unique
+from harness.brokers.other_systems import add_partitions, admin_of
 from harness.control import results_in
 from harness.kafka import KafkaBroker
-from harness.other_systems import add_partitions, admin_of
 
 
 class Desk:

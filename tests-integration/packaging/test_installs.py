@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from calfkit import Client, StatelessAgent, Tools, Worker, agent_tool
-from harness.operator import Operator, link_in
+from harness.brokers.tansu import TansuBroker
 from harness.provider import Provider, call
-from harness.tansu import TansuBroker
+from harness.web.operator import Operator, link_in
 
 pytestmark = pytest.mark.timeout(1200)
 PROGRAMS = Path(__file__).parent / "programs"

@@ -5,7 +5,7 @@ import statistics
 from benchmarks.figures import show
 from benchmarks.scale.run_index import FAILED, fill, sample_rows
 from benchmarks.served import served
-from harness.browser import chromium
+from harness.web.browser import chromium
 
 TRIES = 5
 ROWS = "document.querySelectorAll('table:not([aria-busy=true]) tbody tr').length"

@@ -4,7 +4,7 @@ import statistics
 import time
 
 from benchmarks.figures import show, spread
-from harness.order_book import OrderBook
+from harness.nodes.order_book import OrderBook
 from harness.waiting import eventually
 
 RECORDS, KEYS, ROUNDS = 1000, 100, 3

@@ -8,8 +8,8 @@ from a2a.utils import errors
 
 from calfkit import Agent, Interactive, agent_tool
 from calfkit.testing import MemoryMesh, ScriptedModel, tool_call
-from harness.a2a_caller import A2ACaller, approvals_in, state_of, text_of
 from harness.served import Server
+from harness.web.a2a_caller import A2ACaller, approvals_in, state_of, text_of
 
 
 @pytest.fixture

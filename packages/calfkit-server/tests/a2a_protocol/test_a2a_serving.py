@@ -11,8 +11,8 @@ from fastapi import FastAPI
 from calfkit.server import create_app
 from calfkit_server import limits
 from calfkit_server.service.access import Access
-from harness.a2a_caller import A2ACaller, state_of
 from harness.served import authenticate, listening
+from harness.web.a2a_caller import A2ACaller, state_of
 
 CARD = ".well-known/agent-card.json"
 MESSAGE = {"messageId": "m", "role": "ROLE_USER", "parts": [{"text": "hold it"}]}

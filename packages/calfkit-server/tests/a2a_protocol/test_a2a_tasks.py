@@ -14,9 +14,9 @@ from calfkit.models import FilePart
 from calfkit.testing import MemoryMesh, ScriptedModel
 from calfkit_client.client import connection_of
 from calfkit_core.formats.topics import SERVER_INBOX
-from harness.a2a_caller import A2ACaller, state_of, text_of
 from harness.served import Server
 from harness.waiting import eventually
+from harness.web.a2a_caller import A2ACaller, state_of, text_of
 
 PNG = b"\x89PNG\r\n\x1a\n" + bytes(range(256))
 versions = pytest.mark.parametrize("version", ["1.0", "0.3"])

@@ -14,8 +14,8 @@ from calfkit import Agent, Interactive, Messaging, agent_tool
 from calfkit.models import FilePart
 from calfkit.testing import MemoryMesh, ScriptedModel, tool_call
 from harness import eventually, unique
-from harness.npm import ROOT, node_modules
 from harness.served import Server
+from harness.web.npm import ROOT, node_modules
 
 PNG = base64.b64encode(b"\x89PNG\r\n\x1a\n" + bytes(range(256))).decode()
 

@@ -10,7 +10,7 @@ from calfkit import Agent, consumer
 from calfkit.testing import MemoryMesh
 from harness import eventually
 from harness.control import records_in
-from harness.output_types import Types, anatomy
+from harness.samples.output_types import Types, anatomy
 
 
 def answering(made):

@@ -23,7 +23,7 @@ from calfkit.models import Call
 from calfkit.testing import MemoryMesh, tool_call
 from harness import eventually
 from harness.control import consult, hand_off
-from harness.output_types import Money
+from harness.samples.output_types import Money
 
 
 class Approved(BaseModel):

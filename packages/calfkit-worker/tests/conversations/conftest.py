@@ -1,6 +1,6 @@
 import pytest
 
-from harness.talk import Desk
+from harness.nodes.talk import Desk
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from calfkit import Allow, FaultTypes, Handoff, Interactive, Worker
 from calfkit_worker.testing.broker import MemoryBroker
 from harness import eventually
 from harness.control import all_of, fault_of, neighbour, output_of, pending, records_in
-from harness.talk import Desk, compacted, said
+from harness.nodes.talk import Desk, compacted, said
 from harness.virtual_time import Link, in_virtual_time, virtual_now
 
 SECRET = "IBAN-4711"

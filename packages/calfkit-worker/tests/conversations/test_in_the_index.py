@@ -3,7 +3,7 @@ import pytest
 from calfkit import FaultTypes, Handoff, RunNotResumableError, Worker
 from harness import eventually
 from harness.control import fault_of, output_of
-from harness.talk import compacted, said
+from harness.nodes.talk import compacted, said
 
 
 async def failed(chat, prompt):

@@ -30,7 +30,7 @@ from harness.control import (
     pending,
     records_in,
 )
-from harness.talk import compacted, said
+from harness.nodes.talk import compacted, said
 
 INPUT = "agent.desk.private.input"
 

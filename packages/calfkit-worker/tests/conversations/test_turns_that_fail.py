@@ -5,7 +5,7 @@ from calfkit.testing import tool_call
 from calfkit_worker.testing.broker import MemoryBroker
 from harness import eventually
 from harness.control import fault_of, output_of, pending, records_in, results_in, table_keys
-from harness.talk import Desk, said
+from harness.nodes.talk import Desk, said
 from harness.virtual_time import Link, in_virtual_time, virtual_now
 
 IN_DOUBT = "The turn ended before this call did. It may or may not have taken effect."

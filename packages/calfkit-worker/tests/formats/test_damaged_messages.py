@@ -12,7 +12,7 @@ from calfkit_core.formats import wire
 from calfkit_worker.testing.broker import MemoryBroker
 from calfkit_worker.testing.transport import MemoryTransport
 from harness import eventually
-from harness.damage import damaged
+from harness.samples.damage import damaged
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -8,7 +8,7 @@ from calfkit_core.events import BackendEvent
 from calfkit_core.formats import wire
 from calfkit_core.ids import derive_id
 from calfkit_worker.engine.entries import JournalRecord
-from harness.formats import FORMATS
+from harness.samples.formats import FORMATS
 
 READERS = {name: TypeAdapter(kind).validate_json for name, kind in FORMATS.items()}
 READERS["message"] = wire.decode

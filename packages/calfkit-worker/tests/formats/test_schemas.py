@@ -8,7 +8,7 @@ from jsonschema import Draft202012Validator
 from pydantic import TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema
 
-from harness.formats import FORMATS
+from harness.samples.formats import FORMATS
 
 FOLDER = Path(__file__).parents[4] / "docs/schemas"
 

@@ -22,7 +22,7 @@ from calfkit_client.control.deadletters import replay
 from calfkit_core import limits
 from harness import eventually
 from harness.control import consult, hand_off, output_of, pending, results_in
-from harness.streams import Overlaps, Shop, ids, labeller, prompt_in, refunds
+from harness.nodes.streams import Overlaps, Shop, ids, labeller, prompt_in, refunds
 
 
 async def settled(client, shop):

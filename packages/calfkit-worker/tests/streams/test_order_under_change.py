@@ -12,7 +12,7 @@ from calfkit_client.broker.transport import TopicPartition, TopicSpec, partition
 from calfkit_client.control.deadletters import replay
 from calfkit_core import limits
 from calfkit_worker.testing.broker import MemoryBroker
-from harness.streams import Shop, ids, labeller, prompt_in, refunds
+from harness.nodes.streams import Shop, ids, labeller, prompt_in, refunds
 from harness.virtual_time import Link, in_virtual_time, virtual_now, within
 
 INPUT = "agent.desk.private.input"

@@ -10,7 +10,7 @@ from calfkit_client.client import connection_of
 from calfkit_client.control.deadletters import replay
 from harness import eventually
 from harness.control import output_of, results_in
-from harness.streams import Shop, labeller, prompt_in
+from harness.nodes.streams import Shop, labeller, prompt_in
 
 
 class Label(BaseModel):

@@ -7,7 +7,7 @@ from calfkit import Agent, Handoff, Start, Worker, agent_tool
 from calfkit.testing import MemoryMesh, ScriptedModel, tool_call
 from harness import eventually
 from harness.control import hand_off, output_of, results_in
-from harness.streams import Shop, ids, labeller, prompt_in
+from harness.nodes.streams import Shop, ids, labeller, prompt_in
 
 
 def in_conversation(name):

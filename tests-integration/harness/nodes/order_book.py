@@ -9,8 +9,8 @@ from contextlib import asynccontextmanager
 import aiokafka
 from aiokafka.admin import NewTopic
 
+from harness.brokers.other_systems import admin_of
 from harness.names import unique
-from harness.other_systems import admin_of
 
 _PARTITIONS = 8
 

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 from calfkit_client.client import connection_of
 from calfkit_client.control.deadletters import read_dead_letters
-from harness import shop_worker
+from harness.nodes import shop_worker
 from harness.waiting import eventually
 
 PATIENCE = 120
@@ -45,7 +45,7 @@ class Shop(AsyncExitStack):
     def spawn(self, *roles, **settings):
         """Start a worker process, without waiting for it."""
         command = ["-m", shop_worker.__name__, json.dumps(self.settings | settings), *roles]
-        return self._processes.spawn(sys.executable, *command, cwd=Path(__file__).parents[1])
+        return self._processes.spawn(sys.executable, *command, cwd=Path(__file__).parents[2])
 
     async def process(self, *roles, **settings):
         process = self.spawn(*roles, **settings)

@@ -7,7 +7,7 @@ from pathlib import Path
 from harness.isolation import AMBIENT, CACHE
 from harness.programs import require
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 
 
 def node_modules():

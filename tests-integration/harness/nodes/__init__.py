@@ -1,0 +1,1 @@
+"""Agents and tools that several tests serve, with what drives them."""

@@ -1,0 +1,1 @@
+"""The server's callers: a browser, an operator, and clients in Python and on Node.js."""
