@@ -170,8 +170,8 @@ class RetryEvent:
 class Allow:
     """Let the tool run.
 
-    `option_id` picks one of a coding agent's options. Without it the widest grant is picked,
-    though one that outlives the run only with `remember=True`.
+    `option_id` picks one of a coding agent's options. Without it the call is allowed once, or
+    with `remember=True` by the agent's lasting option, if it offers one.
     """
 
     option_id: str | None = None

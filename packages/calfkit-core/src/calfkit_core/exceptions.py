@@ -19,7 +19,7 @@ class NodeFaultError(CalfkitError):
     """A typed fault. Raise it in a node to fail on purpose; catch it at the client.
 
     `error_type` is a dotted code of your choosing, or a whole `ErrorReport` to pass on.
-    `retryable` is advice to the caller: Calfkit does not act on it.
+    `retryable` says that trying again may work. A tool with `retry=` then does so.
     """
 
     usage: Usage = Usage()
