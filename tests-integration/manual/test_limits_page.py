@@ -63,7 +63,7 @@ def test_sizes():
             limits.MAX_SNAPSHOT_CHARS
         ],
         "A message that `ck trace` shows": [contents._LARGEST_SHOWN],
-        "An answer or a trigger's prompt that is kept only for `ck trace`, if it is very large": [
+        "The copy for `ck trace` of a very large answer or trigger's prompt": [
             limits.MAX_EXCERPT_CHARS
         ],
         "An MCP server's list of tools": [listing.MAX_PAGES],
@@ -91,11 +91,10 @@ def test_limits_of_a_worker():
     node = SimpleNamespace(services=SimpleNamespace(max_workers=1))
     assert stated("A worker") == {
         "Open frames of each node": [limits.MAX_OPEN_FRAMES],
-        "Large calls that each node works on at once, and as many replies": [
-            limits.MAX_ENCODED_BYTES
-        ],
+        "Large calls in each node's memory, and large replies likewise": [limits.MAX_ENCODED_BYTES],
         "Records in memory, for each partition of a topic": [HostedNode.buffer_size.fget(node)],
         "Bytes in memory, for each partition of a topic": [buffer.BUFFER_BYTES],
+        "A trigger's runs that are queued or under way": [HostedNode.buffer_size.fget(node)],
         "Records that wait for their key": [limits.MAX_RECORDS_AHEAD],
         "Step events not yet sent": [
             outbox._MAX_NOTICES_IN_FLIGHT,
@@ -142,16 +141,14 @@ def test_limits_of_a_server():
 
 def test_how_long_things_are_kept():
     assert stated("How long things are kept") == {
-        "The id of an ended run or call, to drop repeats by": [WINDOWS.usual],
-        "That id, at a tool with `repeat_safe=False`": [WINDOWS.not_repeat_safe],
-        "That id, at any other tool or a consumer": [
+        "The id of an ended run or call, unless a row below applies": [WINDOWS.usual],
+        "The id, at a `BackendAgent` or a tool with `repeat_safe=False`": [WINDOWS.not_repeat_safe],
+        "The id, at any other tool or a consumer": [
             WINDOWS.repeat_safe_leaf,
             WINDOWS.usual,
             WINDOWS.latest,
         ],
-        "That id, for a consult that was handed off or a call that was deferred": [
-            WINDOWS.handed_off
-        ],
+        "The id of a deferred call, or of a consult that was handed off": [WINDOWS.handed_off],
         "A failed run, for a resume": [limits.FAILED_FRAME_MEMORY],
         "A cancel": [frame.CANCEL_MEMORY],
         "A step in the run index": [retention(topics.RUN_STEPS)],
