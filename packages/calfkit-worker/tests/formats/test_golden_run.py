@@ -6,7 +6,6 @@ had no worker. Some of the journal's values are in chunks.
 """
 
 import json
-import time
 from collections import defaultdict
 
 import pytest
@@ -14,24 +13,18 @@ import pytest
 from calfkit import (
     Agent,
     Allow,
-    Client,
     FaultTypes,
     Messaging,
-    ProvisioningConfig,
     Worker,
     agent_tool,
 )
 from calfkit.exceptions import TopicConfigError
 from calfkit.testing import ScriptedModel
-from calfkit_client.broker.provisioning import Topics
-from calfkit_client.broker.transport import PlainRecord
 from calfkit_client.client import connection_of
 from calfkit_client.control.deadletters import read_dead_letters
-from calfkit_worker.testing.broker import MemoryBroker
-from calfkit_worker.testing.transport import MemoryTransport
 from harness.control import fault_of, output_of, pending, results_in, tables_empty
+from harness.samples.golden import client_of
 
-ONE_PARTITION = ProvisioningConfig(enabled=True, num_partitions=1)
 JOURNAL = "calf.journal.desk"
 
 
@@ -65,21 +58,6 @@ class Shop:
         expert = Agent("expert", model_client=ScriptedModel(["It is covered."]))
         self.client = client_of(records)
         self.worker = Worker(self.client, [desk, expert, *tools])
-
-
-def client_of(records, seconds_later=60):
-    shift = max(record["timestamp"] for record in records) / 1000 + seconds_later - time.time()
-    transport = MemoryTransport(broker := MemoryBroker(lambda: time.time() + shift))
-    for record in records:
-        broker.create(Topics(transport, ONE_PARTITION).spec(record["topic"]))
-        key, value = record["key"].encode(), record["value"] and record["value"].encode()
-        log, offset = broker.logs[record["topic"], 0], record["offset"]
-        headers = [(name, text.encode()) for name, text in record.get("headers", ())]
-        log.records.append(
-            PlainRecord(record["topic"], 0, offset, record["timestamp"], key, value, headers)
-        )
-        log.end = offset + 1
-    return Client(transport, provisioning=ONE_PARTITION, inbox_topic="web")
 
 
 def values_in(records):
