@@ -1,5 +1,7 @@
 """Records that Calfkit would not write: compressed, transactional and damaged ones."""
 
+import asyncio
+
 import pytest
 from aiokafka.client import AIOKafkaClient
 
@@ -33,6 +35,34 @@ async def test_every_codec_is_read(opened, transport, kafka_broker, codec):
     await produce(kafka_broker, log.topic, text)
     _, news = opened.follow(transport, log)
     await eventually(lambda: news == [text])
+
+
+async def test_batch_whose_codec_is_not_installed_is_never_passed_over(
+    opened, transport, kafka_broker, log, monkeypatch, caplog
+):
+    await produce(kafka_broker, log.topic, b"before")
+    await produce(kafka_broker, log.topic, text := b"prose " * 50, compression_type="zstd")
+    await produce(kafka_broker, log.topic, b"after")
+    with monkeypatch.context() as patch:
+        patch.setattr("aiokafka.codec.cramjam", None)
+        _, news = opened.follow(transport, log)
+        await eventually(lambda: "Install 'calfkit-client[codecs]'" in caplog.text)
+        assert news == [b"before"]
+    await eventually(lambda: news == [b"before", text, b"after"])
+
+
+async def test_table_whose_codec_is_not_installed_says_what_to_install(
+    transport, kafka_broker, monkeypatch, caplog
+):
+    topic, rows = await new_topic(transport, configs={"compression.type": "lz4"}), {}
+    await transport.send(topic, b"key", b"value")
+    with monkeypatch.context() as patch:
+        patch.setattr("aiokafka.codec.cramjam", None)
+        watching = transport.watch(topic, rows.__setitem__, KTableReaderTuning(), 30)
+        opening = asyncio.create_task(watching)
+        await eventually(lambda: "Install 'calfkit-client[codecs]'" in caplog.text)
+    await (await opening).close()
+    assert rows == {"key": b"value"}
 
 
 async def test_only_committed_records_are_read_and_markers_are_passed(

@@ -1,11 +1,13 @@
 """Each way to install, followed by a real run. `$REPO` is the repository's URL."""
 
 import shutil
+from contextlib import asynccontextmanager
 from pathlib import Path
 
 import pytest
 
 from calfkit import Client, StatelessAgent, Tools, Worker, agent_tool
+from calfkit.testing import ScriptedModel
 from harness.brokers.tansu import TansuBroker
 from harness.provider import Provider, call
 from harness.web.operator import Operator, link_in
@@ -112,6 +114,28 @@ async def test_client_alone_is_small_and_calls_an_agent(install, way, processes,
     assert "Again?" in provider.requests[-1].text
 
 
+async def test_client_alone_reads_gzip_and_names_the_extra_for_the_other_codecs(
+    install, processes, mesh
+):
+    installed = install(CLIENT["uv-wheels"])
+    maths = StatelessAgent("maths", model_client=ScriptedModel(lambda request: "Five. " * 50))
+
+    @asynccontextmanager
+    async def calling(codec):
+        client = Client.connect(mesh["CALFKIT_MESH_URL"], compression_type=codec)
+        async with client, Worker(client, [maths]):
+            yield processes.spawn(installed.python, PROGRAMS / "caller.py", env=mesh)
+
+    async with calling("gzip") as caller:
+        assert (await output_of(caller)).count("Five.") == 100
+    async with calling("zstd") as caller:
+        await caller.wait_for("Install 'calfkit-client[codecs]'", timeout=120)
+        caller.kill()
+    install('uv pip install --no-config "$(echo dist/calfkit_client-*.whl)[codecs]"')
+    async with calling("zstd") as caller:
+        assert (await output_of(caller)).count("Five.") == 100
+
+
 async def test_name_whose_package_is_absent_says_what_to_install(install, processes):
     python = install(CLIENT["uv-wheels"]).python
     for statement, missing in {
@@ -120,6 +144,7 @@ async def test_name_whose_package_is_absent_says_what_to_install(install, proces
         "from calfkit import OpenAIModelClient": "calfkit-providers",
         "from calfkit.server import create_app": "calfkit[server]",
         "from calfkit.mcp import MCPToolboxNode": "calfkit-mcp",
+        "import calfkit; calfkit.Client.connect(compression_type='lz4')": "calfkit-client[codecs]",
     }.items():
         program = processes.spawn(python, "-c", statement)
         assert await program.wait() == 1
@@ -129,6 +154,7 @@ async def test_name_whose_package_is_absent_says_what_to_install(install, proces
 async def test_server_alone_needs_no_worker(install, processes, mesh):
     installed = install("uv pip install --no-config dist/calfkit_{core,client,server}-*.whl")
     assert not (HEAVY - {"mcp", "fastapi"}) & installed.distributions()
+    assert "cramjam" in installed.distributions()
     program = processes.spawn(installed.python, PROGRAMS / "web.py", env=mesh)
     await program.wait_for("Console: ")
     async with Operator(link_in(program.output), "any") as operator:
@@ -139,6 +165,7 @@ async def test_server_alone_needs_no_worker(install, processes, mesh):
 async def test_worker_alone_serves_a_tool(install, processes, provider, mesh):
     installed = install("pip install dist/calfkit_{core,client,worker}-*.whl")
     assert not {"openai", "anthropic", "mcp"} & installed.distributions()
+    assert "cramjam" in installed.distributions()
     await processes.spawn(installed.python, PROGRAMS / "tool_host.py", env=mesh).wait_for("ready")
     maths = StatelessAgent("maths", model_client=provider.client(), tools=[Tools("add")])
     async with Client.connect(mesh["CALFKIT_MESH_URL"]) as client, Worker(client, [maths]):

@@ -14,6 +14,7 @@ _DISTRIBUTIONS = {
     "calfkit_providers": "calfkit-providers",
     "calfkit_server": "calfkit[server]",
     "calfkit_worker": "calfkit-worker",
+    "cramjam": "calfkit-client[codecs]",
     "faststream": "faststream[kafka]",
     "pydantic_ai": "pydantic-ai-slim",
 }

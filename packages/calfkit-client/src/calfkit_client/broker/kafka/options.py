@@ -81,6 +81,8 @@ class KafkaOptions:
         if profile is not None and profile not in PROFILES:
             raise ValueError(f"broker_profile is one of {', '.join(PROFILES)}, not {profile!r}.")
         shared = check_options(given, "Client.connect()", AIOKafkaProducer, AIOKafkaConsumer)
+        if (codec := shared.get("compression_type")) not in (None, "gzip"):
+            require("cramjam", f"compression_type={codec!r}")
         if security is not None:
             shared |= _security_options(security)
             security = copy.copy(security)

@@ -5,7 +5,7 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from aiokafka import errors
+from aiokafka import codec, errors
 
 from calfkit_client.broker.kafka.cluster import FIRST, LAST, Cluster
 from calfkit_client.broker.kafka.errors import translated
@@ -245,6 +245,8 @@ class KafkaReader:
     def _pass_over(self, partition: TopicPartition, place: _Followed, fetched: Fetched) -> None:
         if fetched.damage is None:
             self._tell(partition, place.jump("empty", fetched.next_offset))
+        elif isinstance(fetched.damage, errors.UnsupportedCodecError) and not codec.has_zstd():
+            self._halt_for_codecs(partition, place)
         elif place.damaged_at != place.offset:
             place.damaged_at = place.offset  # It may have been harmed only on its way here.
         else:
@@ -254,6 +256,17 @@ class KafkaReader:
                 type(fetched.damage).__name__,
             )
             self._tell(partition, place.jump("unreadable", fetched.next_offset))
+
+    def _halt_for_codecs(self, partition: TopicPartition, place: _Followed) -> None:
+        """The batch is sound, so to pass over it would lose its records."""
+        place.broker, place.barred_until = None, time.monotonic() + _BARRED_FOR
+        if place.damaged_at != place.offset:
+            place.damaged_at = place.offset
+            logger.error(
+                "Cannot read on in %s, which is compressed with snappy, lz4 or zstd. "
+                "Install 'calfkit-client[codecs]', and start this process again.",
+                _named(partition),
+            )
 
     def _tell(self, partition: TopicPartition, jump: Jump | None) -> None:
         if jump:

@@ -6,7 +6,12 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import asdict
 
-from aiokafka.errors import CorruptRecordException, KafkaError, TopicAuthorizationFailedError
+from aiokafka.errors import (
+    CorruptRecordException,
+    KafkaError,
+    TopicAuthorizationFailedError,
+    UnsupportedCodecError,
+)
 from ktables import KafkaConnectionConfig, KafkaTable
 
 from calfkit_client.broker.kafka.closing import close_later, close_quickly
@@ -254,4 +259,4 @@ def _is_for_a_new_topic(error: Exception) -> bool:
 def _is_undecodable(failure: BaseException | None) -> bool:
     # Each codec's library has errors of its own.
     is_foreign = failure is not None and not isinstance(failure, KafkaError | OSError)
-    return is_foreign or isinstance(failure, CorruptRecordException)
+    return is_foreign or isinstance(failure, CorruptRecordException | UnsupportedCodecError)
