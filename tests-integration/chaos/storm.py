@@ -40,15 +40,11 @@ class Storm:
         self._struck_at = None
         self._routes = {}
         self._dead_brokers = []
-        self._partitions_in_use = 0
         self._tables = cycle(TABLES)
 
     async def begin(self):
         await self.replenish()
-        layout = await self._cluster.layout()
-        # The runs have chosen ids, so they stay on these partitions when more are added.
-        self._partitions_in_use = len(layout[f"calf.journal.{self.shop.agent}"])
-        for topic in layout:
+        for topic in await self._cluster.layout():
             if topic.startswith("calf.journal.") and topic.endswith(self.shop.suffix):
                 await configure(self._cluster, topic, EAGER_COMPACTION)
 
@@ -68,7 +64,7 @@ class Storm:
             await self._dead_brokers.pop().start()
             await eventually(self._cluster.is_in_sync, PATIENCE)
         await self.replenish()
-        self._runs = named(f"run{len(self.shop.handles)}-", size)
+        self._runs = await self._start_half(self._named("run", size))
         self._struck_at = None
         batch = asyncio.create_task(self._serve(self._runs))
         try:
@@ -78,13 +74,14 @@ class Storm:
             batch.cancel()
 
     async def until_all_serve(self):
-        """Start runs until each replica has taken a step of one."""
+        """Start runs until each replica has taken a step of one, and each partition a call."""
         since = time.time()
         pids = {replica.pid for replicas in self.replicas.values() for replica in replicas}
 
         async def all_have_served():
-            await self._serve(named(f"check{len(self.shop.handles)}-", 8))
-            return pids <= {call.pid for call in self.shop.calls() if call.at > since}
+            await self._serve(await self._start_half(self._named("check", 12)))
+            served = {call.pid for call in self.shop.calls() if call.at > since}
+            return pids <= served and await self._every_partition_has_calls()
 
         await eventually(all_have_served, PATIENCE)
 
@@ -171,18 +168,19 @@ class Storm:
         Returns the share of the journal that compaction had removed, and the seconds to recover.
         """
         await self.replenish()
-        shop, runs = self.shop, named(f"open{len(self.shop.handles)}-", size)
+        shop, runs = self.shop, self._named("open", size)
         shop.hold("charge", runs)
-        await shop.order(runs, *TURNS)
+        runs = await self._start_half(runs)
+        await self._start_rest(runs)
         await shop.until_called("charge", runs)
         transport, topic = connection_of(shop.client).transport, f"calf.journal.{shop.agent}"
-        size = self._partitions_in_use
+        size = (await transport.describe([topic]))[topic].partitions
         journal = [TopicPartition(topic, number) for number in range(size)]
         ends = [(await transport.offsets(partition)).stop for partition in journal]
 
         async def share_removed():
             # A segment is closed, and so can be cleaned, only when a later record comes.
-            await self._serve(named(f"filler{len(shop.handles)}-", 2 * size))
+            await self._serve(await self._start_half(self._named("filler", 3 * size)))
             kept = 0
             for partition, end in zip(journal, ends, strict=True):
                 records, span = [], await transport.offsets(partition)
@@ -203,9 +201,34 @@ class Storm:
         assert not [run for _, run, _ in shop.repeats() if run in runs]
         return removed, time.time() - struck_at
 
-    async def _serve(self, runs):
+    def _named(self, prefix, size):
+        return named(f"{prefix}{len(self.shop.handles)}-", size)
+
+    async def _start_half(self, runs):
+        """Start every other run with no chosen id, as only those reach an added partition.
+
+        Such a start is not safe to retry, so one that fails is left out of the runs returned.
+        """
+        for run in runs[1::2]:
+            with suppress(MeshUnavailableError):
+                await self.shop.order([run], *TURNS, choose_id=False)
+        return [run for run in runs if run in runs[::2] or run in self.shop.handles]
+
+    async def _start_rest(self, runs):
         for run in runs:
-            await eventually(lambda run=run: self._order(run), PATIENCE)
+            if run not in self.shop.handles:
+                await eventually(lambda run=run: self._order(run), PATIENCE)
+
+    async def _every_partition_has_calls(self):
+        transport = connection_of(self.shop.client).transport
+        inputs = self._inputs("agent") + self._inputs("tools")
+        with suppress(MeshUnavailableError):
+            found = await transport.describe(inputs)
+            partitions = [TopicPartition(t, n) for t in inputs for n in range(found[t].partitions)]
+            return all([await transport.offsets(partition) for partition in partitions])
+
+    async def _serve(self, runs):
+        await self._start_rest(runs)
         self.interrupted |= await self.shop.finish(runs, timeout=2 * PATIENCE)
         return time.time()
 

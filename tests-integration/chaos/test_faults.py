@@ -12,7 +12,7 @@ from harness.nodes.shop import Shop
 # Faults that are joined by a + strike together.
 SHORT = [
     ("sigterm", "agent"),
-    ("sigkill+wipe_table", "tools"),
+    ("sigkill+wipe_table+add_partitions", "tools"),
     ("cut_replicas+add_partitions", "agent"),
     ("kill_leader+silence", "agent"),
 ]

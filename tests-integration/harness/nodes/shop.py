@@ -60,13 +60,14 @@ class Shop(AsyncExitStack):
         await worker.start()
         return worker
 
-    async def order(self, runs, *turns):
+    async def order(self, runs, *turns, choose_id=True):
         """Start these runs. Each turn lists the tools that the model calls in it."""
         for run in runs:
             self._turns[run] = turns
             prompt = json.dumps({"run": run, "turns": turns})
             gateway = self.client.agent(self.agent)
-            self.handles[run] = await gateway.start(prompt, correlation_id=f"{run}-{self.suffix}")
+            chosen = f"{run}-{self.suffix}" if choose_id else None
+            self.handles[run] = await gateway.start(prompt, correlation_id=chosen)
 
     def hold(self, role, runs):
         for run in runs:
