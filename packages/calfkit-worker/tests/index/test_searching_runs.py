@@ -1,13 +1,17 @@
 import asyncio
+import json
+import random
 import time
 
 import pytest
 
 from calfkit.testing import MemoryMesh
 from calfkit_client.client import connection_of
-from calfkit_client.index import reader
+from calfkit_client.index import cache, reader
+from calfkit_client.index.glance import Glance
 from calfkit_client.index.search import RunFilter, cursor_after
-from harness.control import neighbour
+from calfkit_core.formats.topics import RUN_STEPS, RUNS
+from harness.control import neighbour, produce
 
 
 async def pages(client, size, **filters):
@@ -61,3 +65,50 @@ async def test_a_count_reads_back_in_strides_and_lets_other_questions_in(desk, m
             assert not counted
             await counting
     assert [status for _, status, *_ in counted] == ["completed"] * 9
+
+
+async def write_row(client, run, began, status=None):
+    start = {"agent": "desk", "frame_id": run, "at": began}
+    row = {"correlation_id": run, "start": start, "node": "desk", "kind": "agent", "partition": 0}
+    row |= {
+        "frame_id": run,
+        "step": int(bool(status)),
+        "timing": {"arrived": began, "began": began},
+    }
+    row |= {"end": {"status": status}} if status else {}
+    value = json.dumps(row, separators=(",", ":")).encode()
+    await produce(client, RUNS if status else RUN_STEPS, value, run.encode())
+
+
+async def test_the_newest_page_of_a_burst_parses_little_more_than_itself(desk, monkeypatch):
+    parsed, glance_at = [], Glance.at
+    monkeypatch.setattr(cache, "BATCH", 5)
+    monkeypatch.setattr(Glance, "at", lambda value: parsed.append(value) or glance_at(value))
+    async with MemoryMesh(desk()) as client:
+        began = time.time() - 1
+        for n in range(100):
+            await write_row(client, f"run-{n}", began + n / 1000)
+            await write_row(client, f"run-{n}", began + n / 1000, "completed")
+        newest = await client.runs.list(limit=3)
+    assert [run.correlation_id for run in newest] == ["run-99", "run-98", "run-97"]
+    assert len(parsed) <= 20
+
+
+@pytest.mark.parametrize("seed", range(4))
+async def test_pages_are_exact_in_whatever_order_the_rows_were_written(desk, monkeypatch, seed):
+    monkeypatch.setattr(cache, "BATCH", 3)
+    chance, now = random.Random(seed), time.time()
+    ends = [None, "completed", "completed", "failed"]
+    runs = [(now - chance.randrange(20), f"run-{n}", chance.choice(ends)) for n in range(40)]
+    rows = [(run, at, end) for at, run, status in runs for end in dict.fromkeys([None, status])]
+    async with MemoryMesh(desk()) as client:
+        for row in chance.sample(rows, len(rows)):
+            await write_row(client, *row)
+        newest = [(run, end or "running") for _, run, end in sorted(runs, reverse=True)]
+        for status in None, "completed", "failed", "running":
+            expected = [(run, its) for run, its in newest if status in (None, its)]
+            async with neighbour(client) as cold:
+                first = await cold.runs.list(status=status, limit=4)
+                assert [(run.correlation_id, run.status) for run in first] == expected[:4]
+                paged = [run for page in await pages(cold, 4, status=status) for run in page]
+                assert paged == [run for run, _ in expected]

@@ -10,26 +10,28 @@ from typing import Any
 from pydantic import ValidationError
 
 from calfkit_client.broker.transport import Record
-from calfkit_client.index.glance import MALFORMED, Figures, Glance, SeenCall
+from calfkit_client.index.glance import MALFORMED, Figures, Glance, SeenCall, newest_start
 from calfkit_client.index.history import RunHistory, histories_of
 from calfkit_client.index.run_info import RunStatus, info_of
 from calfkit_client.index.search import OPEN, Query
 from calfkit_core.formats.run_rows import RunRow
 from calfkit_core.formats.topics import RUNS
-from calfkit_core.formats.wire import ERASURE_HEADER, ErasureMessage
+from calfkit_core.formats.wire import ERASURE_HEADER, LAST_MOMENT, ErasureMessage
 from calfkit_core.logs import get_logger
-from calfkit_core.scratch import open_scratch
+from calfkit_core.scratch import at_once, open_scratch
 
 logger = get_logger("client")
 
 BATCH = 2000
 """How many rows are handled before the event loop gets a turn."""
 _CACHE_KIB = 2048
+_IN_SPAN = "rowid BETWEEN ?1 AND ?2"
 _COMPLETED = b'"end":{"status":"completed"'
 
 _FIGURES = "input_tokens, output_tokens, total_tokens, cost, is_unpriced"
 _CHANGING = f"status, started, handoffs, step, ended, conversation, {_FIGURES}, value".split(", ")
 _SCHEMA = f"""
+PRAGMA page_size = 16384; -- With 4 KiB, it is a write to the file for every six rows.
 CREATE TABLE runs (id, agent, frame, {", ".join(_CHANGING)});
 CREATE UNIQUE INDEX runs_by_id ON runs (id, agent, frame);
 CREATE INDEX runs_by_start ON runs (started, id, agent, status);
@@ -40,6 +42,8 @@ CREATE TABLE steps (run, value);
 CREATE INDEX steps_by_run ON steps (run);
 CREATE TABLE completions (run, value);
 CREATE INDEX completions_by_run ON completions (run);
+CREATE TABLE unparsed (newest_start, first_row, last_row);
+CREATE INDEX unparsed_by_start ON unparsed (newest_start);
 CREATE TABLE calls (minute, kind, node, topic, hands_off, count);
 CREATE UNIQUE INDEX calls_by_minute ON calls (minute, kind, node, topic, hands_off);
 """
@@ -58,15 +62,15 @@ ON CONFLICT (minute, kind, node, topic, hands_off) DO UPDATE SET count = count +
 class RowCache:
     """`runs` has each start's latest row. `steps` has all but those that complete a run.
 
-    Completions and steps are most of what a search for failures, or for one id, reads. So they
-    get into `runs` only once a search could be changed by them.
+    Completions and steps are most of what is read, and few of them are ever shown. So they get
+    into `runs` only once a search could be changed by them. Till then their batch is `unparsed`.
     """
 
     def __init__(self) -> None:
         self._db: sqlite3.Connection = open_scratch(_CACHE_KIB)
         self._db.executescript(_SCHEMA)
         self._records: list[Record] = []
-        self._parsed_steps = 0
+        self._rows_stored = 0
         self._open: dict[str, dict[tuple[str, str], RunStatus]] = {}
         """Whether an open run was running or waiting, until there is another row of it."""
         self._folded: dict[str, list[RunHistory]] = {}
@@ -77,10 +81,9 @@ class RowCache:
         self._db.close()
 
     def clear(self) -> None:
-        for table in "runs", "steps", "completions", "erasures", "calls":
+        for table in "runs", "steps", "completions", "unparsed", "erasures", "calls":
             self._db.execute(f"DELETE FROM {table}")
-        self._records, self._parsed_steps, self._open = [], 0, {}
-        self._folded = {}
+        self._records, self._open, self._folded = [], {}, {}
 
     def add(self, record: Record) -> None:
         self._records.append(record)
@@ -89,13 +92,16 @@ class RowCache:
 
     def flush(self) -> None:
         records, self._records = self._records, []
+        if not records:
+            return
+        first, self._rows_stored = self._rows_stored, self._rows_stored + len(records)
         ends, steps, completions, erasures = [], [], [], []
-        for record in records:
+        for number, record in enumerate(records, first):
             run, value = (record.key or b"").decode(errors="replace"), record.value or b""
             self._open.pop(run, None)
             self._folded.pop(run, None)
             if record.topic == RUNS and _COMPLETED in value:
-                completions.append((run, value))
+                completions.append((number, run, value))
             elif record.headers and ERASURE_HEADER in dict(record.headers):
                 try:
                     note = ErasureMessage.model_validate_json(value)
@@ -103,13 +109,15 @@ class RowCache:
                 except ValidationError:
                     self._warn()
             else:
-                steps.append((run, value))
+                steps.append((number, run, value))
                 ends += [value] if record.topic == RUNS else []
-        with self._db:
-            self._db.execute("BEGIN")
+        batch = inf, first, self._rows_stored - 1  # Its newest start is looked for when needed.
+        with at_once(self._db):
             self._keep(ends)
-            self._db.executemany("INSERT INTO steps VALUES (?, ?)", steps)
-            self._db.executemany("INSERT INTO completions VALUES (?, ?)", completions)
+            for table, rows in ("steps", steps), ("completions", completions):
+                insert = f"INSERT INTO {table} (rowid, run, value) VALUES (?, ?, ?)"
+                self._db.executemany(insert, rows)
+            self._db.execute("INSERT INTO unparsed VALUES (?, ?, ?)", batch)
             self._db.executemany("REPLACE INTO erasures VALUES (?, ?, ?)", erasures)
 
     def erased_at(self, run: str, *, only_steps: bool = False) -> float:
@@ -127,21 +135,37 @@ class RowCache:
             self._folded = {run: self._fold(value for (value,) in rows)}
         return self._folded[run].copy()
 
-    def prepare(self, query: Query) -> bool:
-        """Parse some of the rows that a search needs. Return whether those were the last."""
-        with self._db:
-            self._db.execute("BEGIN")
-            if query.wanted.needs_steps and self._parse_steps() == BATCH:
-                return False
-            return self._parse_completions(query) < BATCH
+    def prepare(self, query: Query, limit: int | None) -> Iterator[None]:
+        """Parse the rows that could change the first `limit` matches. Yield after each batch."""
+        if not (query.wanted.wants_completed or query.wanted.wants_open):
+            # Every failure is in `runs` already, but a resume may have completed it since.
+            where = f"run IN (SELECT id {query.source}) LIMIT {BATCH}"
+            while self._parse_completions(where, query.parameters()) == BATCH:
+                yield
+            return
+        select = "SELECT rowid, * FROM unparsed ORDER BY newest_start DESC LIMIT 1"
+        parsed = 0
+        while batch := self._db.execute(select).fetchone():
+            number, newest, *span = batch
+            if limit and newest == inf:
+                self._find_newest_start(number, span)
+            # To find the end of the answer costs more as `runs` grows, so it is done less often.
+            elif limit and parsed.bit_count() <= 1 and newest < self.start_of_last(query, limit):
+                return
+            else:
+                self._parse_steps(span)
+                self._parse_completions(_IN_SPAN, span)
+                self._db.execute("DELETE FROM unparsed WHERE rowid = ?", [number])
+                parsed += 1
+            yield
 
-    def start_of_last(self, query: Query, limit: int) -> float | None:
-        """Say when the last run of a full answer began, going by what is here so far."""
+    def start_of_last(self, query: Query, limit: int) -> float:
+        """Say when the last run of a full answer began, going by what is here so far, or else 0."""
         if query.wanted.wants_open:
-            return None
+            return 0
         select = f"SELECT started {query.source} LIMIT 1 OFFSET {limit - 1}"
-        found = self._db.execute(select, query.parameters()).fetchone()
-        return found[0] if found else None
+        started: float = (self._db.execute(select, query.parameters()).fetchone() or [0])[0]
+        return started
 
     def find(self, query: Query) -> Iterator[RunHistory]:
         """Give the runs that match, newest first. One that has ended has only its last row."""
@@ -172,21 +196,25 @@ class RowCache:
         )
         return {SeenCall(*call): n for *call, n in self._db.execute(select, [since // 60])}
 
-    def _parse_steps(self) -> int:
-        select = f"SELECT rowid, value FROM steps WHERE rowid > ? LIMIT {BATCH}"
-        found = self._db.execute(select, [self._parsed_steps]).fetchall()
-        seen = Counter(call for row in self._keep(v for _, v in found) for call in row.calls)
-        self._db.executemany(_COUNT_CALLS, [(*call, count) for call, count in seen.items()])
-        self._parsed_steps = found[-1][0] if found else self._parsed_steps
-        return len(found)
+    def _find_newest_start(self, batch: int, span: list[int]) -> None:
+        selects = (f"SELECT value FROM {t} WHERE {_IN_SPAN}" for t in ("steps", "completions"))
+        values = (value for (value,) in self._db.execute(" UNION ALL ".join(selects), span))
+        newest = min(newest_start(values), LAST_MOMENT)
+        self._db.execute("UPDATE unparsed SET newest_start = ? WHERE rowid = ?", [newest, batch])
 
-    def _parse_completions(self, query: Query) -> int:
-        needs_all = query.wanted.wants_completed or query.wanted.wants_open
-        needed = "" if needs_all else f"WHERE run IN (SELECT id {query.source})"
-        select = f"SELECT rowid, value FROM completions {needed} LIMIT {BATCH}"
-        found = self._db.execute(select, query.parameters()).fetchall()
-        self._keep(value for _, value in found)
-        self._db.executemany("DELETE FROM completions WHERE rowid = ?", [f[:1] for f in found])
+    def _parse_steps(self, span: list[int]) -> None:
+        found = self._db.execute(f"SELECT value FROM steps WHERE {_IN_SPAN}", span)
+        with at_once(self._db):
+            glances = self._keep(value for (value,) in found)
+            seen = Counter(call for glance in glances for call in glance.calls)
+            self._db.executemany(_COUNT_CALLS, [(*call, times) for call, times in seen.items()])
+
+    def _parse_completions(self, where: str, parameters: Any) -> int:
+        select = f"SELECT rowid, value FROM completions WHERE {where}"
+        found = self._db.execute(select, parameters).fetchall()
+        with at_once(self._db):
+            self._keep(value for _, value in found)
+            self._db.executemany("DELETE FROM completions WHERE rowid = ?", [f[:1] for f in found])
         return len(found)
 
     def _keep(self, values: Iterable[bytes]) -> list[Glance]:

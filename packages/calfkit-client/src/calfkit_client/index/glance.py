@@ -1,5 +1,7 @@
 """Reads of a row what a search needs. Most rows are never shown, and validating costs far more."""
 
+import re
+from collections.abc import Iterable
 from typing import Any, NamedTuple, TypeAlias
 
 from pydantic_core import from_json
@@ -7,6 +9,8 @@ from pydantic_core import from_json
 from calfkit_client.index.search import OPEN
 
 MALFORMED = (ValueError, TypeError, KeyError, AttributeError, OverflowError)
+_START = re.compile(rb'"at": ?(\d+(?:\.\d+)?(?:e[+-]?\d+)?)')
+"""In a row that has a `start`, no other `at` comes before the one in it."""
 
 Figures: TypeAlias = tuple[float, str, float, float, float, float, float | None, bool]
 """A run's start, status and end; its input, output and total tokens; the cost of its turns that
@@ -32,6 +36,11 @@ class Glance(NamedTuple):
     def at(cls, value: bytes) -> "Glance":
         row = from_json(value, allow_inf_nan=False)
         return cls(_run_in(row) if row.get("start") else None, _calls_in(row))
+
+
+def newest_start(values: Iterable[bytes]) -> float:
+    """Give a time after which none of these rows' runs began, without parsing them."""
+    return max((float(found[1]) for found in map(_START.search, values) if found), default=0)
 
 
 def _run_in(row: dict[str, Any]) -> tuple[Any, ...]:

@@ -73,13 +73,14 @@ class RunIndex:
         async with self._caught_up(_topics_for(wanted)):
             for horizon in self._horizons(wanted.since, until):
                 query = Query(replace(wanted, since=horizon, until=until), after)
+                missing = limit - len(found)
                 await self._reach(horizon, RUNS)
                 if wanted.needs_steps:
-                    await self._prepare(query)
-                    last = self._cache.start_of_last(query, limit - len(found))
+                    await self._prepare(query, missing)
+                    last = self._cache.start_of_last(query, missing)
                     await self._reach(last or horizon, RUN_STEPS)
-                await self._prepare(query)
-                for run in islice(self._cache.find(query), limit - len(found)):
+                await self._prepare(query, missing)
+                for run in islice(self._cache.find(query), missing):
                     found.append(run)
                     if len(found) % _FOLDS_AT_ONCE == 0:
                         await asyncio.sleep(0)
@@ -121,8 +122,8 @@ class RunIndex:
             await self._reach(min(at for _, at in written), RUNS)
             return [at <= self._cache.erased_at(run) + CLOCK_SKEW for run, at in written]
 
-    async def _prepare(self, query: Query) -> None:
-        while not self._cache.prepare(query):  # noqa: ASYNC110
+    async def _prepare(self, query: Query, limit: int | None = None) -> None:
+        for _ in self._cache.prepare(query, limit):
             await asyncio.sleep(0)
 
     def _horizons(self, since: float, until: float = inf) -> Iterator[float]:
