@@ -9,7 +9,11 @@ import pytest
 from calfkit import FaultTypes
 from calfkit.exceptions import MeshUnavailableError
 from calfkit.testing import MemoryMesh
+from calfkit_client.client import connection_of
+from calfkit_core.formats.topics import SERVER_RECEIPTS
 from calfkit_server import limits
+from calfkit_server.protocols.openai.retries import Attempt
+from calfkit_server.service.receipts import Receipts
 from calfkit_worker.testing.transport import MemoryTransport
 from harness import eventually
 from harness.served import Balancer, Server
@@ -22,6 +26,23 @@ async def ask(client, prompt, **fields):
 
 def as_retry(**headers):
     return {"extra_headers": {"x-stainless-retry-count": "1", **headers}}
+
+
+class Unreachable(Balancer):
+    async def handle_async_request(self, request):
+        if request.headers["x-stainless-retry-count"] == "0":
+            raise httpx2.ConnectError("Refused.")
+        return await super().handle_async_request(request)
+
+
+def records_of(server, topic):
+    logs = connection_of(server.client).broker.broker.logs
+    return [record for (name, _), log in logs.items() if name == topic for record in log.records]
+
+
+async def noted(server, stage):
+    note = f'"stage":"{stage}"'.encode()
+    await eventually(lambda: any(note in r.value for r in records_of(server, SERVER_RECEIPTS)))
 
 
 async def test_the_same_request_twice_is_two_runs(served, replica, shop, sdk):
@@ -44,8 +65,14 @@ async def test_a_failed_run_is_an_error_that_is_not_retried(served, shop, sdk):
 
 
 async def test_a_retry_after_a_timeout_joins_the_run_at_another_server(served, replica, shop, sdk):
-    balancer = Balancer(served, replica)
-    asking = asyncio.create_task(ask(sdk(balancer, timeout=0.5, max_retries=50), "refund it"))
+    class HastyAtFirst(Balancer):
+        async def handle_async_request(self, request):
+            if not self.requests:
+                request.extensions["timeout"] |= {"read": 0.5}
+            return await super().handle_async_request(request)
+
+    balancer = HastyAtFirst(served, replica)
+    asking = asyncio.create_task(ask(sdk(balancer), "refund it"))
     approval = await served.approval()
     await eventually(lambda: len(balancer.requests) > 1)
     await served["olga"].post(f"/api/approvals/{approval['id']}", json={"decision": "allow"})
@@ -64,13 +91,6 @@ async def test_a_retry_after_its_server_died_joins_the_run(served, replica, shop
 
 async def test_a_retry_whose_first_attempt_never_arrived_runs(served, replica, shop, sdk):
     await ask(sdk(replica, "bob"), "track it")
-
-    class Unreachable(Balancer):
-        async def handle_async_request(self, request):
-            if request.headers["x-stainless-retry-count"] == "0":
-                raise httpx2.ConnectError("Refused.")
-            return await super().handle_async_request(request)
-
     await ask(sdk(Unreachable(replica)), "track it")
     assert [deps["customer"][-3:] for _, deps in shop.calls] == ["bob", "ada"]
 
@@ -95,22 +115,107 @@ async def test_a_start_that_may_have_reached_the_broker_runs_once(
     assert (len(balancer.requests), len(shop.calls)) == (2, 1)
 
 
-async def test_a_retry_joins_no_run_that_ended_before_its_first_attempt_began(shop, sdk):
+async def uncertain(asking):
+    with pytest.raises(openai.APIStatusError) as error:
+        await asking
+    assert (error.value.status_code, error.value.code) == (424, "retry_uncertain")
+    return error.value.request_id
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_the_retry_of_a_repeat_that_never_arrived_gets_no_earlier_answer(
+    served, replica, shop, sdk, stream
+):
+    first = await ask(sdk(served), "track it", stream=stream)
+    [run] = {chunk.id async for chunk in first} if stream else [first.id]
+    lossy = Unreachable(replica)
+    assert await uncertain(ask(sdk(lossy), "track it", stream=stream)) == run
+    assert len(lossy.requests) == 1
+    again = await ask(sdk(replica), "track it", extra_headers={"Idempotency-Key": run})
+    assert (again.choices[0].message.content, len(shop.calls)) == ("It is done.", 1)
+
+
+async def test_a_run_that_two_requests_wait_for_answers_only_the_retry(served, replica, shop, sdk):
+    first = asyncio.create_task(ask(sdk(served), "hold it"))
+    await eventually(lambda: shop.calls)
+    retry = asyncio.create_task(ask(sdk(replica), "hold it", **as_retry()))
+    await noted(served, "waiting")
+    run = await uncertain(ask(sdk(served), "hold it", **as_retry()))
+    shop.release.set()
+    assert (await retry).id == await uncertain(first) == run
+    assert len(shop.calls) == 1
+
+
+async def test_equal_requests_whose_server_died_get_a_run_each(served, replica, shop, sdk):
+    asking = [asyncio.create_task(ask(sdk(Balancer(served, replica)), "hold it")) for _ in range(3)]
+    await eventually(lambda: len(shop.calls) == 3)
+    await served.stop()
+    shop.release.set()
+    assert len({each.id for each in await asyncio.gather(*asking)}) == len(shop.calls) == 3
+
+
+async def test_equal_requests_that_never_arrived_get_a_run_each(served, shop, sdk):
+    runs = {(await ask(sdk(served), "track it", **as_retry())).id for _ in range(2)}
+    assert len(runs) == len(shop.calls) == 2
+
+
+async def test_a_retry_joins_no_run_that_was_given_up_or_answered_long_ago(shop, sdk):
     mesh = MemoryMesh(*shop.nodes)
     async with mesh as client, Server(client) as server:
         ada = sdk(server)
         first = await ask(ada, "track it")
-        await server.run_when("ada", first.id, "completed")
-        assert (await ask(ada, "track it", **as_retry())).id == first.id
-
-        waiting = await ask(ada, "refund it", stream=True)
-        run = (await anext(waiting)).id
+        waiting = asyncio.create_task(ask(ada, "refund it"))
         await server.approval()
-        await waiting.close()
+        waiting.cancel()
+        await noted(server, "left")
+        await mesh.advance(60)
+        await uncertain(ask(ada, "refund it", **as_retry()))
         await mesh.advance(700)
         assert (await ask(ada, "track it", **as_retry())).id != first.id
-        async with await ask(ada, "refund it", stream=True, **as_retry()) as again:
-            assert (await anext(again)).id == run
+
+
+async def test_a_retry_joins_a_run_that_was_waited_for_all_along(shop, sdk, monkeypatch):
+    async def say_nothing(self):
+        """As a server that is killed does."""
+
+    monkeypatch.setattr(Attempt, "leave", say_nothing)
+    mesh = MemoryMesh(*shop.nodes)
+    async with mesh as client, Server(client) as server:
+        waiting = asyncio.create_task(ask(sdk(server), "refund it"))
+        approval = await server.approval()
+        await mesh.advance(700)
+        waiting.cancel()
+        await server["olga"].post(f"/api/approvals/{approval['id']}", json={"decision": "allow"})
+        again = await ask(sdk(server), "refund it", **as_retry())
+        assert (again.choices[0].message.content, len(shop.calls)) == ("It is done.", 1)
+
+
+@pytest.mark.parametrize("stage", [None, "answered"])
+async def test_an_attempt_that_outlasts_its_client_leaves_the_run_to_its_retry(
+    served, replica, sdk, monkeypatch, stage
+):
+    write, stalled, is_back = Receipts.write, [], asyncio.Event()
+
+    async def stall(self, run, receipt):
+        if receipt.stage == stage and not stalled:
+            stalled.append(asyncio.current_task())
+            await is_back.wait()
+        await write(self, run, receipt)
+
+    monkeypatch.setattr(Receipts, "write", stall)
+    first = asyncio.create_task(ask(sdk(served), "track it"))
+    await eventually(lambda: stalled)
+    first.cancel()
+    await asyncio.wait([first])
+    await served["ada"].get("/api/me")  # By its answer, the server has seen the other one leave.
+    if stage:
+        is_back.set()
+        await noted(served, "left")
+    again = await ask(sdk(replica), "track it", **as_retry())
+    is_back.set()
+    await asyncio.wait(stalled)
+    assert again.choices[0].message.content == "It is done."
+    assert len(records_of(served, "agent.desk.private.input")) == 1
 
 
 async def test_a_key_names_the_run(served, replica, shop, sdk):

@@ -87,6 +87,9 @@ class Lease(Versioned):
     at: Timestamp
 
 
+RequestStage: TypeAlias = Literal["waiting", "left", "answered"]
+
+
 class Receipt(Versioned):
     """A server's word on a start. Keyed by the correlation id, of which the first row stands."""
 
@@ -97,6 +100,10 @@ class Receipt(Versioned):
     at: Moment
     is_sent: bool = Field(description="The broker has the start. Until then it only holds the id.")
     attempt: int | None = Field(default=None, description="That of a resume.")
+    stage: RequestStage | None = Field(
+        default=None, description="Makes it a note of a request for the run that has no key."
+    )
+    retry: int | None = Field(default=None, description="How often that request was sent before.")
 
 
 class TokenKey(Versioned):

@@ -45,7 +45,7 @@ class Receipts:
     async def of(self, run: str) -> list[Receipt]:
         """Return a run's receipts, in the order in which they were written."""
         await self._sync()
-        return self._read(run)
+        return self.known(run)
 
     async def claim(self, run: str, receipt: Receipt) -> list[Receipt]:
         """Write a receipt, and return the run's once that one has been read back."""
@@ -59,7 +59,7 @@ class Receipts:
                 await read_back.wait()
         finally:
             del self._awaited[receipt.start_id]
-        return self._read(run)
+        return self.known(run)
 
     async def starting_with(self, prefix: str) -> list[tuple[str, float]]:
         """Return these runs with when each was first accepted, the newest first."""
@@ -70,7 +70,8 @@ class Receipts:
         )
         return self._db.execute(query, [prefix, prefix + "\U0010ffff"]).fetchall()
 
-    def _read(self, run: str) -> list[Receipt]:
+    def known(self, run: str) -> list[Receipt]:
+        """Like `of`, for those that have been read so far."""
         rows = self._db.execute("SELECT value FROM receipts WHERE run = ? ORDER BY rowid", [run])
         return [Receipt.model_validate_json(value) for (value,) in rows]
 

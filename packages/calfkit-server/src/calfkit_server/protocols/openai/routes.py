@@ -1,15 +1,18 @@
 """The routes under `/v1`."""
 
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, nullcontext
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Header, Request, Response
+from starlette.requests import ClientDisconnect
 
 from calfkit_client.control.directory import AgentInfo
 from calfkit_server.errors import refusal_of
 from calfkit_server.protocols.openai.errors import NO_RETRY, OpenAIError, OpenAIRoute, naming
 from calfkit_server.protocols.openai.replies import Completion, Model, ModelList, chunks
 from calfkit_server.protocols.openai.requests import CompletionRequest
-from calfkit_server.protocols.openai.retries import id_for
+from calfkit_server.protocols.openai.retries import Attempt
 from calfkit_server.protocols.openai.settings import unused_of
 from calfkit_server.service.access import Access
 from calfkit_server.web.guard import AccessDep
@@ -49,36 +52,55 @@ async def create_completion(
 ) -> Response:
     """Run an agent. The run goes on if you leave, and if this server stops."""
     unused, turn = unused_of(body.model_extra or {}), body.turn()
-    if idempotency_key:
-        stay_open(request)
-    run = await access.start(
+    attempt = None if idempotency_key else await _admit_without_key(access, request)
+    stay_open(request)
+    starting = access.start(
         body.model,
         turn.prompt,
-        id=idempotency_key or await _admit_without_key(access, request),
+        id=attempt.run if attempt else idempotency_key,
         conversation=body.conversation,
         history=turn.history,
         instructions=turn.instructions,
         progress=bool(body.stream),
     )
+    # If the client has left, its retry may have found no run, and started one.
+    run = await (unless_gone(request, starting) if attempt else starting)
     headers = naming(run.id) | ({"x-calfkit-unused": ", ".join(unused)} if unused else {})
-    if body.stream:
+    async with _answering(attempt, request) if attempt else nullcontext():
+        ending = None if body.stream else await unless_gone(request, run.result())
+    if ending is None:
         with_usage = bool(body.stream_options and body.stream_options.include_usage)
         return EventStream(request, chunks(run, with_usage), headers)
-    completion = Completion.of(await unless_gone(request, run.result()), run)
+    completion = Completion.of(ending, run)
     return Response(completion.model_dump_json(), headers=headers, media_type="application/json")
 
 
-async def _admit_without_key(access: Access, request: Request) -> str:
+@asynccontextmanager
+async def _answering(attempt: Attempt, request: Request) -> AsyncIterator[None]:
+    """Covers the wait for what is sent first, after which an SDK no longer retries."""
+    try:
+        yield
+        await attempt.take_answer()
+        if await request.is_disconnected():
+            raise ClientDisconnect
+    except ClientDisconnect:
+        await attempt.leave()
+        raise
+
+
+async def _admit_without_key(access: Access, request: Request) -> Attempt:
+    attempt = Attempt(access, await request.body(), request.headers)
     try:
         stay_open(request)
         await access.hub.check_broker()
-        return await id_for(access, await request.body(), request.headers)
+        await attempt.find_run()
     except Exception as error:
         if (refusal := refusal_of(error)) is None:
             raise
         # This attempt has left no run, so its retry might join that of an earlier request.
         refusal.headers |= NO_RETRY
         raise refusal from None
+    return attempt
 
 
 def _model(agent: AgentInfo) -> Model:
