@@ -5,6 +5,7 @@ import json
 
 import httpx2
 import pytest
+from mcp.types import JSONRPCError
 from starlette.applications import Starlette
 from starlette.routing import Mount
 
@@ -168,3 +169,15 @@ def test_a_caller_that_could_be_misread_is_refused(fields, cause):
 async def test_a_list_of_sites_that_could_be_misread_is_refused(client, sites):
     with pytest.raises((TypeError, ValueError), match="example"):
         create_app(client, authenticate=authenticate, **sites)
+
+
+async def test_what_is_refused_at_mcp_is_refused_in_json_rpc(served):
+    ada = served["ada"]
+    for reply, status, code, cause in [
+        (await served["wrong"].post("/mcp", json={}), 401, -32600, "unauthorized"),
+        (await ada.post("/mcp/", json={}, headers={"Host": "a.test"}), 421, -32600, "unknown_host"),
+        (await ada.post("/mcp", content=b"{", headers=JSON), 400, -32700, "malformed"),
+        (await ada.delete("/mcp"), 405, -32600, "method_not_allowed"),
+    ]:
+        error = JSONRPCError.model_validate_json(reply.content).error
+        assert (reply.status_code, error.code, error.data) == (status, code, {"code": cause})

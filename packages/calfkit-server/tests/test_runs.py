@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+from urllib.parse import quote
 
 import pytest
 
@@ -237,3 +238,12 @@ async def test_a_reply_that_its_worker_may_not_send_is_an_error_and_is_kept(
     [letter] = await eventually(lambda: read_dead_letters(connection_of(client).transport))
     assert kept in letter.record.value
     assert "'calf.server.inbox'" in caplog.text
+
+
+async def test_an_id_may_end_as_a_route_does(served):
+    for id in "a/events", "a/timeline", "a/timeline/content", "a/timeline/content/b", "a/cancel":
+        await served.start("olga", "Hello.", id=id)
+        escaped = quote(id, safe="")
+        assert (await served.run_when("olga", escaped, "completed"))["id"] == id
+        assert [event async for event in served.events("olga", escaped)][-1]["type"] == "completed"
+        assert (await served["olga"].post(f"/api/runs/{escaped}")).status_code == 405

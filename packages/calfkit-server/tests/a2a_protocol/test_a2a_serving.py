@@ -10,6 +10,7 @@ from fastapi import FastAPI
 
 from calfkit.server import create_app
 from calfkit_server import limits
+from calfkit_server.protocols.a2a import routes
 from calfkit_server.service.access import Access
 from harness.served import authenticate, listening
 from harness.web.a2a_caller import A2ACaller, state_of
@@ -115,6 +116,7 @@ async def test_without_the_extra_the_routes_say_how_to_install_it(served, monkey
     for name in [name for name in sys.modules if name.partition(".")[0] == "a2a"]:
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "a2a", None)
+    routes._load_sdk.cache_clear()
     for reply in await served["ada"].get(f"/a2a/desk/{CARD}"), await rpc(served["ada"], "x", {}):
         assert reply.status_code == 501
         assert "calfkit[a2a]" in reply.json()["error"]["message"]

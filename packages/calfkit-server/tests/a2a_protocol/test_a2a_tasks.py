@@ -14,6 +14,7 @@ from calfkit.models import FilePart
 from calfkit.testing import MemoryMesh, ScriptedModel
 from calfkit_client.client import connection_of
 from calfkit_core.formats.topics import SERVER_INBOX
+from calfkit_server.service import access
 from harness.served import Server
 from harness.waiting import eventually
 from harness.web.a2a_caller import A2ACaller, state_of, text_of
@@ -133,7 +134,10 @@ async def test_task_is_unknown_to_other_callers_and_at_other_agents(served):
     assert state_of(await (await A2ACaller.of(served, "olga")).get(task)) == "working"
 
 
-async def test_list_is_by_last_change_in_pages_and_takes_filters(served, replica, shop):
+async def test_list_is_by_last_change_in_pages_and_takes_filters(
+    served, replica, shop, monkeypatch
+):
+    monkeypatch.setattr(access, "_RUNS_AT_ONCE", 2)
     ada, there = await A2ACaller.of(served, "ada"), await A2ACaller.of(replica, "ada")
     held = await ada.start("hold it")
     failed, done = await ada.send("collect it"), await ada.send("Hi.", context_id="c")

@@ -22,8 +22,9 @@ from calfkit_server.service.access import Access
 from calfkit_server.service.listing import ListedRun
 from calfkit_server.service.views import View
 from calfkit_server.web.guard import OperatorDep
+from calfkit_server.web.paths import RunRoute
 
-router = APIRouter(tags=["operating"])
+router = APIRouter(tags=["operating"], route_class=RunRoute)
 
 _UNREAD = "The topics that are gone, or that the server may not read."
 

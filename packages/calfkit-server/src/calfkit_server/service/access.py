@@ -1,7 +1,7 @@
 """All that one caller may do. Every route goes through this, so that none decides for itself."""
 
 import asyncio
-from collections.abc import Iterable, Mapping
+from collections.abc import AsyncIterator, Iterable, Mapping
 from typing import Any
 
 from calfkit_client.connection import Connection
@@ -10,7 +10,7 @@ from calfkit_client.control.completions import complete
 from calfkit_client.control.directory import AgentInfo
 from calfkit_client.index.history import RunHistory
 from calfkit_client.index.run_info import RunStatus
-from calfkit_client.index.search import RunFilter
+from calfkit_client.index.search import RunFilter, cursor_after
 from calfkit_client.runs.catalog import failed_run
 from calfkit_client.runs.gateway import Conversation
 from calfkit_client.runs.prompts import Prompt
@@ -24,7 +24,7 @@ from calfkit_core.ids import new_id
 from calfkit_core.limits import CLOCK_SKEW
 from calfkit_server.callers import Caller, Scope
 from calfkit_server.errors import Refusal, checking_input, not_found
-from calfkit_server.limits import BROKER_PATIENCE, MAX_ID_CHARS, MAX_LISTED_RUNS
+from calfkit_server.limits import BROKER_PATIENCE, MAX_ID_CHARS
 from calfkit_server.service import starting
 from calfkit_server.service.approvals import AlreadySettled, Settled, view_of
 from calfkit_server.service.hub import Hub
@@ -34,6 +34,7 @@ from calfkit_server.service.transcripts import ChatMessage, messages_of
 from calfkit_server.service.views import Approval, Viewer
 
 _AGENT_PATIENCE = 30.0
+_RUNS_AT_ONCE = 1000
 
 
 class Access:
@@ -123,17 +124,23 @@ class Access:
         conversation: str | None = None,
         *,
         status: RunStatus | None = None,
-        limit: int = MAX_LISTED_RUNS,
-    ) -> list[Run]:
-        """Give the newest that this caller started and a worker has begun, for `Run.standing`."""
+        at_once: int | None = None,
+    ) -> AsyncIterator[Run]:
+        """Give those that a worker has begun, the newest first, for `Run.standing`."""
         chats = () if conversation is None else (self._own("conversation", conversation),)
         with checking_input():
             wanted = RunFilter(
                 agent=agent, conversations=chats, status=status, id_prefixes=(self.scope.prefix,)
             )
         await self.hub.approvals.sync()
-        found = await self.hub.find(wanted, limit, called=True)
-        return [Run(self.hub, self.viewer, Trail.of(history)) for history in found]
+        limit, cursor = at_once or _RUNS_AT_ONCE, None
+        while True:
+            found = await self.hub.find(wanted, limit, cursor, called=True)
+            for history in found:
+                yield Run(self.hub, self.viewer, Trail.of(history))
+            if len(found) < limit:
+                return
+            cursor = cursor_after(found[-1])
 
     def meanings(self, id: str) -> list[str]:
         """Give what a run's or a conversation's id may be in the mesh, the caller's own first."""

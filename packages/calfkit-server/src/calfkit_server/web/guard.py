@@ -16,6 +16,7 @@ from calfkit_server.service.access import Access
 from calfkit_server.service.hub import Hubs
 from calfkit_server.web.allowances import Allowances, Holdings
 from calfkit_server.web.bodies import read_body, replaying, within_limit
+from calfkit_server.web.paths import path_in_app
 from calfkit_server.web.replies import reply_to
 from calfkit_server.web.sites import Sites
 
@@ -86,7 +87,7 @@ class Guard:
         except Exception as error:
             if has_answered or (refusal := refusal_of(error)) is None:
                 raise
-            await reply_to(refusal)(scope, receive, answer)
+            await reply_to(refusal, scope)(scope, receive, answer)
         return None
 
     async def _admit(self, request: Request, stack: ExitStack) -> Receive:
@@ -113,7 +114,6 @@ class Guard:
 
 
 def _is_public(request: Request) -> bool:
-    path, root = request.scope["path"], request.scope.get("root_path", "")
-    path = path.removeprefix(root) if f"{path}/".startswith(f"{root}/") else path
-    is_listed = (path or "/") in _PUBLIC or path.startswith(_PUBLIC_FOLDER)
+    path = path_in_app(request.scope)
+    is_listed = path in _PUBLIC or path.startswith(_PUBLIC_FOLDER)
     return is_listed and request.method in ("GET", "HEAD")

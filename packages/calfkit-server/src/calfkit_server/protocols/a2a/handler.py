@@ -120,8 +120,8 @@ class Handler(RequestHandler):
         id = "a2a-" + derive_id(self._agent, message.context_id, message.message_id)
         conversation = message.context_id or id
         if references := set(message.reference_task_ids):
-            known = await self._access.own_runs(self._agent, conversation)
-            if not references <= {run.correlation_id for run in known}:
+            known = self._access.own_runs(self._agent, conversation)
+            if not references <= {run.correlation_id async for run in known}:
                 raise errors.UnsupportedOperationError(
                     "The agent sees only the tasks of this contextId. Refer to no others."
                 )

@@ -1,5 +1,8 @@
 """A page of a caller's tasks."""
 
+from bisect import insort
+from typing import NamedTuple
+
 from a2a.types import ListTasksRequest, ListTasksResponse
 from a2a.utils.constants import DEFAULT_LIST_TASKS_PAGE_SIZE
 from a2a.utils.errors import InvalidParamsError
@@ -12,7 +15,14 @@ from a2a.utils.task import (
 
 from calfkit_server.protocols.a2a.tasks import changed_at, task_of, task_state
 from calfkit_server.service.access import Access
+from calfkit_server.service.run import Run
 from calfkit_server.service.views import RunState
+
+
+class _Listed(NamedTuple):
+    place: ListTasksCursor
+    run: Run
+    state: RunState
 
 
 async def page_of(access: Access, agent: str, asked: ListTasksRequest) -> ListTasksResponse:
@@ -22,16 +32,20 @@ async def page_of(access: Access, agent: str, asked: ListTasksRequest) -> ListTa
     after = decode_list_tasks_cursor(asked.page_token) if asked.page_token else None
     if asked.page_token and after is None:
         raise InvalidParamsError("This is no pageToken. Use one that a page gave.")
-    runs = await access.own_runs(agent, asked.context_id or None)
-    states = {run: state for run in runs if _matches(state := run.standing(), asked)}
-    places = {run: _place_of(state) for run, state in states.items()}
-    rest = [run for run in states if not after or places[run].sort_key() < after.sort_key()]
-    page = sorted(rest, key=lambda run: places[run].sort_key(), reverse=True)[:size]
+    total, latest = 0, list[_Listed]()
+    async for run in access.own_runs(agent, asked.context_id or None):
+        if _matches(state := run.standing(), asked):
+            total, place = total + 1, _place_of(state)
+            if not after or place.sort_key() < after.sort_key():
+                insort(latest, _Listed(place, run, state), key=lambda each: each.place.sort_key())
+                del latest[: -size - 1]  # One more than the page shows that there is a next.
+    page = latest[::-1][:size]
+    states = [await each.run.state() if asked.include_artifacts else each.state for each in page]
     return ListTasksResponse(
-        tasks=[task_of(await r.state() if asked.include_artifacts else states[r]) for r in page],
-        next_page_token=encode_list_tasks_cursor(places[page[-1]]) if len(rest) > size else "",
+        tasks=list(map(task_of, states)),
+        next_page_token=encode_list_tasks_cursor(page[-1].place) if len(latest) > size else "",
         page_size=size,
-        total_size=len(states),
+        total_size=total,
     )
 
 

@@ -1,6 +1,7 @@
 """`/a2a/{name}`. The SDK is an extra, and is slow to import, so the first request loads it."""
 
 import asyncio
+from functools import cache
 
 from fastapi import APIRouter, Request, Response
 
@@ -31,7 +32,13 @@ async def call(access: AccessDep, name: str, request: Request) -> Response:
 
 async def _prepare(access: Access, name: str) -> None:
     access.require_agent(name)
+    if not _load_sdk.cache_info().currsize:
+        await asyncio.to_thread(_load_sdk)
+
+
+@cache
+def _load_sdk() -> None:
     try:
-        await asyncio.to_thread(require, "a2a.server.routes", "A2A")
+        require("a2a.server.routes", "A2A")
     except ModuleNotFoundError as error:
         raise Refusal(501, "not_installed", str(error)) from None

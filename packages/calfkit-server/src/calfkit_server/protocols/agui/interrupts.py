@@ -59,7 +59,7 @@ async def check_none_open(access: Access, agent: str, thread: str, run_id: str) 
     """A new turn would wait, with no word, behind the one that this very person holds up."""
     if not access.caller.operator or not await access.approvals(limit=1):
         return
-    for run in await access.own_runs(agent, thread, status="waiting"):
+    async for run in access.own_runs(agent, thread, status="waiting"):
         if run.id != run_id and (approvals := run.standing().approvals):
             raise Refusal(
                 409,

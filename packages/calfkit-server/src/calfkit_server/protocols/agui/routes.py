@@ -72,8 +72,8 @@ async def _rejoin(access: Access, agent: str, asked: core.RunAgentInput) -> Run:
 
 async def _check_known(access: Access, agent: str, thread: str) -> None:
     """The model is shown the history that the agent keeps, so it would know nothing of this one."""
-    latest = await access.own_runs(agent, thread, limit=1)
-    if (latest and not latest[0].standing().is_erased) or await access.history(agent, thread):
+    latest = await anext(access.own_runs(agent, thread, at_once=1), None)
+    if (latest and not latest.standing().is_erased) or await access.history(agent, thread):
         return
     raise Refusal(
         409,

@@ -1,0 +1,23 @@
+"""Where a request is aimed."""
+
+from fastapi.routing import APIRoute
+from starlette.routing import Match
+from starlette.types import Scope
+
+
+def path_in_app(scope: Scope) -> str:
+    """Leave out where the app is mounted."""
+    path: str = scope["path"]
+    root = scope.get("root_path", "")
+    return (path.removeprefix(root) if f"{path}/".startswith(f"{root}/") else path) or "/"
+
+
+class RunRoute(APIRoute):
+    """A slash that is sent as `%2F` belongs to the run's id, whatever follows it."""
+
+    def matches(self, scope: Scope) -> tuple[Match, Scope]:
+        after_id = self.path.partition("{id:path}")[2].count("/")
+        segments = (scope.get("raw_path") or b"").lower().split(b"/")
+        if after_id and any(b"%2f" in segment for segment in segments[-after_id:]):
+            return Match.NONE, {}
+        return super().matches(scope)
