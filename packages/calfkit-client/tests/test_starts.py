@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from datetime import date
+from datetime import date, timedelta
 from decimal import Decimal
 from enum import Enum, StrEnum
 from functools import reduce
@@ -11,9 +11,9 @@ from uuid import uuid4
 
 import pytest
 from aiokafka.errors import MessageSizeTooLargeError
-from pydantic import BaseModel, SecretBytes, SecretStr
+from pydantic import BaseModel, PydanticUserError, SecretBytes, SecretStr
 
-from calfkit import Budget, NodeFaultError, StatelessAgent, ToolContext, agent_tool
+from calfkit import Allow, Budget, NodeFaultError, StatelessAgent, ToolContext, agent_tool
 from calfkit.testing import MemoryMesh, ScriptedModel, tool_call
 from harness.control import next_of, records_in
 
@@ -149,3 +149,27 @@ async def test_events_show_the_ending_of_each_agent_on_a_topic():
         (sent.correlation_id, "billing"),
         (sent.correlation_id, "shipping"),
     }
+
+
+@pytest.mark.parametrize("timeout", ["30", timedelta(seconds=30), math.nan])
+async def test_an_unusable_timeout_is_refused_before_anything_is_sent(timeout):
+    async with MemoryMesh(agent()) as client:
+        desk = client.agent("desk")
+        for asking in (
+            desk.execute("Go", timeout=timeout),
+            desk.conversation("c").erase(timeout=timeout),
+        ):
+            with pytest.raises(TypeError, match="timeout is a number of seconds"):
+                await asking
+        assert await records_in(client, "agent.desk.private.input") == []
+
+
+async def test_attach_and_resolve_say_what_is_wrong_with_their_arguments():
+    class Opaque:
+        pass
+
+    async with MemoryMesh(agent()) as client:
+        with pytest.raises(PydanticUserError, match="Opaque"):
+            await client.attach("run", Opaque)
+        with pytest.raises(TypeError, match=r"the approval's \.id"):
+            await client.approvals.resolve(Opaque(), Allow())

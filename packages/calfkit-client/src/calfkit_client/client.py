@@ -131,6 +131,7 @@ class Client:
     ) -> InvocationHandle[OutputT]: ...
     async def attach(self, correlation_id: str, output_type: Any = str) -> InvocationHandle[Any]:
         """Follow a run from its first step, whichever client on this inbox started it."""
+        adapter_for(output_type)
         limits.check_correlation_id(correlation_id)
         connection = self._connections.current()
         await connection.open_inbox()

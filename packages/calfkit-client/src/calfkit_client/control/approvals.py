@@ -49,6 +49,8 @@ class Approvals:
             args: Allow the call with these arguments, in place of all that were shown. If they
                 are not valid for the tool, it does not run. Either way the model is told.
         """
+        if not isinstance(approval_id, str):
+            raise TypeError(f"Give the approval's .id, not a {type(approval_id).__name__}.")
         _check_decision(decision)
         by = None if by is None else check_approver(by)
         edit = None if args is None else _checked_edit(self._connections.current(), decision, args)

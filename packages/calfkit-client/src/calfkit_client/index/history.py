@@ -96,12 +96,20 @@ def histories_of(rows: Iterable[RunRow]) -> list[RunHistory]:
     return [RunHistory(start, roots[start]) for start in starts]
 
 
-def describe(callee: Callee) -> str:
+def name_of(callee: Callee) -> str:
+    return _kind_and_name(callee)[1]
+
+
+def _describe(callee: Callee) -> str:
+    return " ".join(_kind_and_name(callee))
+
+
+def _kind_and_name(callee: Callee) -> tuple[str, str]:
     node = NodeTopics.containing(callee.topic or "")
     if node and node.kind not in ("tool", "toolbox"):
-        return f"{node.kind} {node.name}"
+        return node.kind, node.name
     name = callee.name or (node and node.name)
-    return f"tool {name}" if name else f"topic {callee.topic}"
+    return ("tool", name) if name else ("topic", str(callee.topic))
 
 
 def _rank_of(row: RunRow) -> tuple[float, ...]:
@@ -142,7 +150,7 @@ def _update(call: CallHistory, row: RunRow) -> None:
 def _waits_of(frame: FrameHistory) -> Iterator[str]:
     last = frame.last
     if last.handoff:
-        yield describe(Callee(topic=last.handoff))
+        yield _describe(Callee(topic=last.handoff))
     if last.queued:
         yield f"its turn at {last.node}"
     if last.pause:
@@ -153,9 +161,9 @@ def _waits_of(frame: FrameHistory) -> Iterator[str]:
         if call.is_parked:
             yield f"approval of {call.callee.name}"
         else:
-            yield describe(call.callee)
+            yield _describe(call.callee)
             if call.deferred_in:
-                yield f"outside answer to {describe(call.callee).partition(' ')[2]}"
+                yield f"outside answer to {name_of(call.callee)}"
             yield from _waits_of(call.frames[-1]) if call.frames else ()
 
 

@@ -8,7 +8,7 @@ from typing import Generic, Literal, Unpack
 from calfkit_client.connection import Connection
 from calfkit_client.inbox.feed import Feed
 from calfkit_client.loops import Connections
-from calfkit_client.runs.handles import InvocationHandle
+from calfkit_client.runs.handles import InvocationHandle, check_timeout
 from calfkit_client.runs.prompts import Prompt
 from calfkit_client.runs.results import InvocationResult, OutputT
 from calfkit_client.runs.starts import RunOptions, request_of, start_of
@@ -43,6 +43,7 @@ class Starter(Generic[OutputT]):
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[RunOptions]
     ) -> InvocationResult[OutputT]:
         """Start a run and wait for its result. `timeout` ends the wait, not the run."""
+        check_timeout(timeout)  # Or a run would begin that nobody has a handle on.
         handle = await self.start(prompt, **options)
         return await handle.result(timeout=timeout)
 
@@ -86,6 +87,7 @@ class Conversation(Starter[OutputT]):
     async def _ask(
         self, action: Literal["read", "erase"], timeout: float | None
     ) -> InvocationResult[str]:
+        check_timeout(timeout)
         connection = self._connections.current()
         call = request_of(connection, ConversationRef(id=self.id, action=action))
         feed = await dispatch(connection, self._topic, self._name, call, connection.dispatcher.send)

@@ -1,7 +1,9 @@
 """A run under way."""
 
 import asyncio
+import math
 from collections.abc import AsyncIterator
+from numbers import Real
 from typing import Generic
 
 from calfkit_client.inbox.feed import Feed
@@ -11,6 +13,11 @@ from calfkit_client.runs.results import InvocationResult, OutputT, error_of, ter
 from calfkit_core.content.parts import text_of
 from calfkit_core.exceptions import ClientTimeoutError
 from calfkit_core.formats.run_events import ProgressEvent, RunEvent
+
+
+def check_timeout(timeout: object) -> None:
+    if timeout is not None and (not isinstance(timeout, Real) or math.isnan(timeout)):
+        raise TypeError(f"timeout is a number of seconds, or None, not {timeout!r:.80}.")
 
 
 class InvocationHandle(Generic[OutputT]):
@@ -34,6 +41,7 @@ class InvocationHandle(Generic[OutputT]):
 
         After `timeout` seconds this raises `ClientTimeoutError`, and the run goes on.
         """
+        check_timeout(timeout)
         try:
             async with asyncio.timeout(timeout):
                 reply = await (await self._feed()).wait()

@@ -9,7 +9,7 @@ from calfkit_client.index.history import (
     CallHistory,
     FrameHistory,
     RunHistory,
-    describe,
+    name_of,
 )
 from calfkit_client.timeline.streamed import steps_of
 from calfkit_client.timeline.tree import Branch
@@ -59,7 +59,7 @@ class _Builder:
             failures, earlier = row.pause.attempt if row.pause else 0, row
             steps += [self._call(frame.calls[call_id]) for call_id in row.batch or ()]
             if row.handoff:
-                target = describe(Callee(topic=row.handoff)).partition(" ")[2]
+                target = name_of(Callee(topic=row.handoff))
                 reason = next(iter(reasons), None)
                 steps.append(Branch("handoff", target, ended, text=reason, source=row))
             if row.end and row is not frame.last:
@@ -102,7 +102,7 @@ class _Builder:
         made, heard = call.made_in.timing.latest, call.heard_in
         if call.callee.takes_over:
             agents = [self._agent(frame) for frame in call.frames]
-            target = describe(call.callee).partition(" ")[2]
+            target = name_of(call.callee)
             return Branch("handoff", target, self._offset(made), steps=agents, source=call)
         name = call.callee.name or call.callee.topic or "?"
         branch = Branch("call", name, self._offset(made), outcome=call.outcome, source=call)
