@@ -46,6 +46,15 @@ async def test_tangled_mesh_is_laid_out_with_no_node_on_another(visit):
         assert abs(a["x"] - b["x"]) > 184 or abs(a["y"] - b["y"]) > 54
 
 
+async def test_mesh_counts_each_kind_of_node(visit):
+    node = {"kind": "toolbox", "replicas": 1, "lag": 0, "tools": []}
+    mesh = {"nodes": [node | {"id": name, "name": name} for name in ("docs", "git")], "edges": []}
+    page = await visit("runs")
+    await page.route("**/api/mesh", lambda route: route.fulfill(json=mesh))
+    await page.get_by_role("link", name="Mesh").click()
+    await says(page, "2 toolboxes")
+
+
 async def test_dead_letter_is_read_and_replayed(desk, visit):
     page = await visit("deadletters")
     await desk.start("Buy milk.", "milk", agent="notes")

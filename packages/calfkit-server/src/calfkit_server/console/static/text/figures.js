@@ -38,7 +38,8 @@ export function compact(value) {
  * @param {string} noun
  */
 export function counted(count, noun) {
-  return `${whole(count)} ${noun}${count === 1 ? "" : "s"}`;
+  const ending = noun.endsWith("x") ? "es" : "s";
+  return `${whole(count)} ${noun}${count === 1 ? "" : ending}`;
 }
 
 /** @param {Figure} dollars */
