@@ -9,6 +9,7 @@ from harness.ck import CK, Terminal
 pytestmark = pytest.mark.xdist_group("cli")
 
 CTRL_C, CTRL_D = "\x03", "\x04"
+SH = "sh", "-c"
 
 
 @pytest.fixture
@@ -116,6 +117,26 @@ def test_piped_lines_are_messages_until_one_fails(desk):
     done = desk.run("chat", "triage", stdin=lines, status=1)
     assert done.stdout.startswith("triage> Echo: one\ntriage> one | recall\n  → broken(")
     assert "never" not in done.stdout and "ck trace" in done.stderr
+
+
+@pytest.mark.parametrize("command", ["chat triage", "call triage -"])
+@pytest.mark.parametrize(
+    ("stdin", "advice"), [("< latin", "Convert it to UTF-8"), ("0> written", "Cannot read stdin")]
+)
+def test_stdin_that_cannot_be_read_is_refused(desk, command, stdin, advice):
+    (desk.folder / "latin").write_bytes("Café\n".encode("latin-1"))
+    assert advice in desk.refuses(f"exec '{CK}' {command} {stdin}", program=SH, status=2)
+
+
+def test_closed_stdin_is_an_empty_one(desk):
+    assert "is empty" in desk.refuses(f"exec '{CK}' call triage - <&-", program=SH, status=2)
+
+
+async def test_keys_in_another_encoding_do_not_end_the_chat(chat):
+    await chat.say("Caf\udce9 noir")
+    await chat.expect("ck: A prompt has half a character")
+    await chat.say("Tea")
+    await chat.expect("triage> Echo: Tea")
 
 
 async def test_piped_line_never_passes_for_consent(desk, processes):

@@ -167,6 +167,20 @@ async def test_dead_letter_is_listed_and_replayed(operator, serve):
     await eventually(lambda: seen == ["42", "42"])
 
 
+async def test_large_dead_letter_is_shown_whole(operator, serve):
+    name, topic, answer = unique("ledger"), unique("results"), "42 " * 700_000
+
+    @consumer(name=name, subscribe_topics=topic)
+    def ledger(ctx):
+        raise OSError("The disk is full.")
+
+    agent = StatelessAgent(unique("agent"), publish_topic=topic, model_client=ScriptedModel(answer))
+    client = await serve(ledger, agent)
+    await client.agent(agent.name).execute("Hello", timeout=60)
+    [letter] = await eventually(lambda: listed(operator, "deadletters", node=name), 90)
+    assert letter["value"].count("42 ") >= 699_999
+
+
 async def test_topics_are_created_as_they_are_listed(operator):
     name = unique("node")
     operator.write(

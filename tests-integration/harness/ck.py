@@ -114,7 +114,7 @@ class Terminal:
         return at >= 0 and at + len(text)
 
     def type(self, keys):
-        os.write(self._master, keys.encode())
+        os.write(self._master, keys.encode(errors="surrogateescape"))
 
     async def say(self, message):
         await self.expect("you>")

@@ -31,6 +31,8 @@ app = group("Run LLM agents and their tools as durable services over Kafka. Try 
 
 
 def main() -> None:
+    # Python has `None` for a stdin that was closed, as by `<&-`.
+    sys.stdin = sys.stdin or open(os.devnull)  # noqa: SIM115
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     with reported():

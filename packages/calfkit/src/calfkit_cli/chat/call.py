@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from calfkit_cli.chat.asking import approvals_of, note_approval, note_failure, require_online
-from calfkit_cli.chat.files import read_file
+from calfkit_cli.chat.files import read_file, read_prompt
 from calfkit_cli.output.problems import Problem, UsageProblem, checking_input
 from calfkit_cli.output.terminal import note
 from calfkit_cli.output.text import inert
@@ -15,7 +15,7 @@ from calfkit_client.client import Client
 from calfkit_client.runs.prompts import Prompt
 from calfkit_core.exceptions import ClientTimeoutError, NodeFaultError
 from calfkit_core.ids import new_id
-from calfkit_core.limits import MAX_CONTENT_BYTES, check_seconds
+from calfkit_core.limits import check_seconds
 
 
 def call(
@@ -26,7 +26,7 @@ def call(
         check_seconds("--timeout", timeout)
     client = connect(destination, inbox=INBOX)
     if prompt == "-":
-        prompt = _read_stdin(MAX_CONTENT_BYTES)
+        prompt = read_prompt(sys.stdin.buffer.read).rstrip("\r\n")
     if not prompt.strip():
         raise UsageProblem("The prompt is empty. Give one, or - to read it from stdin.")
     asked: Prompt = [prompt, *map(read_file, paths)]
@@ -40,15 +40,6 @@ def call(
         trace, cancel = (destination.command(verb, run_id) for verb in ("trace", "cancel"))
         message = f"No answer in {timeout:g} s. The run goes on. See it with `{trace}`"
         raise Problem(f"{message}, or stop it with `{cancel}`.") from None
-
-
-def _read_stdin(limit: int) -> str:
-    if len(data := sys.stdin.buffer.read(limit + 1)) > limit:
-        raise UsageProblem(f"The prompt is over the limit of {limit:,} bytes. Send less.")
-    try:
-        return data.decode("utf-8-sig").rstrip("\r\n")
-    except UnicodeDecodeError:
-        raise UsageProblem("The prompt is not UTF-8 text. Convert it to UTF-8.") from None
 
 
 async def _call(

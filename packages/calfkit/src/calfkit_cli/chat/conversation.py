@@ -163,14 +163,15 @@ class _Chat:
             return answered
         except NodeFaultError as error:
             note_failure(error.report, run_id, self._destination)
-        except (CalfkitError, MessageSizeTooLargeError) as error:
+        except (CalfkitError, MessageSizeTooLargeError, UsageProblem) as error:
             note(f"ck: {explain(error)}")
         return False
 
     async def _follow(self, message: str, run_id: str) -> None:
         if hint := await connection_of(self._client).directory.offline_hint(self._agent):
             note(f"{hint} The message will wait for it.")
-        handle = await self._conversation().start(message, correlation_id=run_id, progress=True)
+        with checking_input():  # A terminal in another encoding gives halves of characters.
+            handle = await self._conversation().start(message, correlation_id=run_id, progress=True)
         async for event in handle.stream():
             async with self._talking:
                 self._screen.show(event)

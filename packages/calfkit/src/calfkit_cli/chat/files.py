@@ -1,12 +1,28 @@
-"""Files that are sent with a prompt."""
+"""A prompt that comes from stdin, and the files that are sent with one."""
 
 import mimetypes
+from collections.abc import Callable
 from pathlib import Path
 
 from calfkit_cli.output.problems import UsageProblem
 from calfkit_core.content.files import image_type
 from calfkit_core.content.parts import FilePart
 from calfkit_core.limits import MAX_CONTENT_BYTES
+
+
+def read_prompt(read_stdin: Callable[[int], bytes]) -> str:
+    try:
+        data = read_stdin(MAX_CONTENT_BYTES + 1)
+    except OSError as error:
+        raise UsageProblem(f"Cannot read stdin: {error.strerror}. Pipe the text in.") from None
+    if len(data) > MAX_CONTENT_BYTES:
+        raise UsageProblem(
+            f"The prompt is over the limit of {MAX_CONTENT_BYTES:,} bytes. Send less."
+        )
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise UsageProblem("The prompt is not UTF-8 text. Convert it to UTF-8.") from None
 
 
 def read_file(path: Path) -> FilePart:

@@ -9,6 +9,9 @@ from concurrent.futures import Future
 from prompt_toolkit import PromptSession
 from prompt_toolkit.input.typeahead import clear_typeahead
 
+from calfkit_cli.chat.files import read_prompt
+from calfkit_cli.output.problems import UsageProblem
+
 
 class Keyboard:
     """Ctrl-C raises `KeyboardInterrupt`, and Ctrl-D `EOFError`."""
@@ -35,11 +38,15 @@ class Pipe:
         self._stdin = open(sys.stdin.fileno(), "rb", buffering=0, closefd=False)  # noqa: SIM115
 
     async def message(self) -> str:
-        line: Future[bytes] = Future()
+        line: Future[str] = Future()
         line.set_running_or_notify_cancel()
-        threading.Thread(
-            target=lambda: line.set_result(self._stdin.readline()), daemon=True
-        ).start()
-        if not (data := await asyncio.wrap_future(line)):
+        threading.Thread(target=self._read_into, args=[line], daemon=True).start()
+        if not (text := await asyncio.wrap_future(line)):
             raise EOFError
-        return data.decode("utf-8-sig", errors="replace")
+        return text
+
+    def _read_into(self, line: Future[str]) -> None:
+        try:
+            line.set_result(read_prompt(self._stdin.readline))
+        except UsageProblem as problem:
+            line.set_exception(problem)

@@ -6,17 +6,19 @@ from typing import Any
 from calfkit_cli.output.problems import Problem
 from calfkit_cli.output.steps import PREVIEW_CHARS, fault_text
 from calfkit_cli.output.terminal import say, show_json, show_table
-from calfkit_cli.output.text import one_line
+from calfkit_cli.output.text import one_line, utc_text
 from calfkit_cli.settings.connection import on_mesh
 from calfkit_cli.settings.destination import Destination
+from calfkit_client.broker.pieces import whole
+from calfkit_client.broker.transport import Record
 from calfkit_client.client import Client, connection_of
 from calfkit_client.control.deadletters import DeadLetter, replay, visible_dead_letters
 
 
 def list_dead_letters(destination: Destination, as_json: bool) -> None:
-    letters = on_mesh(destination, lambda client: visible_dead_letters(connection_of(client)))
     if as_json:
-        return show_json(list(map(_letter_as_json, letters)))
+        return show_json(on_mesh(destination, _letters_as_json))
+    letters = on_mesh(destination, lambda client: visible_dead_letters(connection_of(client)))
     rows = [
         {
             "id": letter.record.offset,
@@ -49,8 +51,14 @@ def replay_dead_letters(ids: list[int], destination: Destination) -> None:
     on_mesh(destination, work)
 
 
-def _letter_as_json(letter: DeadLetter) -> dict[str, Any]:
-    origin, record = letter.cause.origin, letter.record
+async def _letters_as_json(client: Client) -> list[dict[str, Any]]:
+    connection = connection_of(client)
+    letters = await visible_dead_letters(connection)
+    return [_as_json(each, await whole(connection.transport, each.record)) for each in letters]
+
+
+def _as_json(letter: DeadLetter, record: Record) -> dict[str, Any]:
+    origin = letter.cause.origin
     return {
         "id": record.offset,
         "time": _time_of(letter),
@@ -64,4 +72,4 @@ def _letter_as_json(letter: DeadLetter) -> dict[str, Any]:
 
 
 def _time_of(letter: DeadLetter) -> str:
-    return f"{datetime.fromtimestamp(letter.record.timestamp / 1000, UTC):%Y-%m-%dT%H:%M:%SZ}"
+    return utc_text(datetime.fromtimestamp(letter.record.timestamp / 1000, UTC))

@@ -3,7 +3,7 @@
 from typing import Any
 
 from calfkit_cli.output.terminal import show_json, show_table
-from calfkit_cli.output.text import one_line
+from calfkit_cli.output.text import one_line, utc_text
 from calfkit_cli.settings.connection import on_mesh
 from calfkit_cli.settings.destination import Destination
 from calfkit_client.client import connection_of
@@ -37,4 +37,4 @@ def _as_json(node: NodeState) -> dict[str, Any]:
 
 
 def _next_tick(node: NodeState) -> str | None:
-    return f"{node.next_tick:%Y-%m-%dT%H:%M:%SZ}" if node.next_tick else None
+    return utc_text(node.next_tick) if node.next_tick else None

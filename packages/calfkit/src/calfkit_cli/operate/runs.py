@@ -11,7 +11,7 @@ import typer
 from calfkit_cli.output.problems import Problem, UsageProblem, checking_input
 from calfkit_cli.output.steps import PREVIEW_CHARS, usage_text
 from calfkit_cli.output.terminal import note, say, show_json, show_table
-from calfkit_cli.output.text import counted, one_line
+from calfkit_cli.output.text import counted, one_line, utc_text
 from calfkit_cli.settings.connection import on_mesh
 from calfkit_cli.settings.destination import Destination
 from calfkit_client.client import Client, connection_of
@@ -125,7 +125,7 @@ def _as_row(run: RunInfo) -> dict[str, object]:
         "id": run.correlation_id,
         "agent": run.agent,
         "status": run.status,
-        "started": f"{run.started_at:%Y-%m-%dT%H:%M:%SZ}",
+        "started": utc_text(run.started_at),
         "took": run.ended_at and f"{(run.ended_at - run.started_at).total_seconds():.2f} s",
         "usage": usage_text(run.usage) or None,
         "detail": one_line(detail, PREVIEW_CHARS) or None,

@@ -1,5 +1,6 @@
 """Expected errors, each told in one line with the next step."""
 
+import re
 import sys
 import traceback
 from collections.abc import Iterator
@@ -8,7 +9,9 @@ from pathlib import Path
 
 from calfkit_cli.output.text import one_line
 
-_LIBRARY_FOLDERS = ("site-packages", "dist-packages", "calfkit_")
+_LIBRARY_FOLDER = re.compile(
+    "(site|dist)-packages|calfkit_(cli|client|core|mcp|mesh|providers|server|worker)"
+)
 
 
 class Problem(Exception):
@@ -104,6 +107,6 @@ def describe_user_error(error: BaseException) -> str:
 
 def _is_users(filename: str) -> bool:
     path = Path(filename)
-    in_library = any(part.startswith(_LIBRARY_FOLDERS) for part in path.parent.parts)
+    in_library = any(map(_LIBRARY_FOLDER.fullmatch, path.parent.parts))
     in_python = path.is_relative_to(Path(traceback.__file__).parent)
     return path.is_absolute() and not (in_library or in_python)

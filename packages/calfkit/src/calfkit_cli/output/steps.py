@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 
-from calfkit_cli.output.text import one_line
+from calfkit_cli.output.text import one_line, visible
 from calfkit_client.control.approvals import PendingApproval
 from calfkit_core.content.parts import text_of
 from calfkit_core.events import Usage
@@ -15,12 +15,14 @@ OUTCOME_STYLES = {"success": "green", "failed": "red", "denied": "yellow"}
 
 
 def call_text(name: str, args: object, limit: int | None = PREVIEW_CHARS) -> str:
+    """With no limit, it shows the arguments exactly."""
     if isinstance(args, dict):
         args = ", ".join(
             f"{key if key.isidentifier() else _json(key)}={_json(value)}"
             for key, value in args.items()
         )
-    return f"{one_line(name)}({one_line(str(args or ''), limit)})"
+    text = str(args or "")
+    return f"{one_line(name)}({one_line(text, limit) if limit else visible(text)})"
 
 
 def request_text(approval: PendingApproval) -> str:
