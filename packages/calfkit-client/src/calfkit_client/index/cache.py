@@ -31,7 +31,6 @@ _COMPLETED = b'"end":{"status":"completed"'
 _FIGURES = "input_tokens, output_tokens, total_tokens, cost, is_unpriced"
 _CHANGING = f"status, started, handoffs, step, ended, conversation, {_FIGURES}, value".split(", ")
 _SCHEMA = f"""
-PRAGMA page_size = 16384; -- With 4 KiB, it is a write to the file for every six rows.
 CREATE TABLE runs (id, agent, frame, {", ".join(_CHANGING)});
 CREATE UNIQUE INDEX runs_by_id ON runs (id, agent, frame);
 CREATE INDEX runs_by_start ON runs (started, id, agent, status);
