@@ -1,7 +1,6 @@
 """Turns aiokafka's errors into Calfkit's."""
 
 import asyncio
-import inspect
 import ssl
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +9,7 @@ from aiokafka import errors
 from aiokafka.conn import create_conn
 
 from calfkit_client.broker.kafka.noise import hushed
-from calfkit_client.broker.kafka.options import KafkaOptions
+from calfkit_client.broker.kafka.options import KafkaOptions, connection_settings
 from calfkit_core.exceptions import (
     CalfkitError,
     ForbiddenTopicError,
@@ -79,8 +78,7 @@ async def explain_failure_to_connect(
             "on a topic, or connect without enable_idempotence."
         )
     host, _, port = options.servers[0].rpartition(":")
-    accepted = inspect.signature(create_conn).parameters
-    settings = {name: value for name, value in options.admin().items() if name in accepted}
+    settings = connection_settings(options.admin())
     reason = "it accepted a connection, and then did not answer"
     remedy = Remedy.REACH_BROKER
     try:

@@ -79,10 +79,11 @@ class Line(Generic[ClientT]):
         new: Callable[[], ClientT],
         start: Callable[[ClientT], Awaitable[None]],
         stop: Callable[[ClientT], Coroutine[Any, Any, None]],
+        is_open: Callable[[ClientT], bool] = lambda _: True,
     ) -> None:
         self.is_closed = False
         self._link = link
-        self._new, self._start, self._stop = new, start, stop
+        self._new, self._start, self._stop, self._is_open = new, start, stop, is_open
         self._client: ClientT | None = None
         self._hangups = link.hangups
         self._connecting = asyncio.Lock()
@@ -108,6 +109,10 @@ class Line(Generic[ClientT]):
     async def connect(self) -> ClientT:
         if self._hangups != self._link.hangups:
             self._hangups = self._link.hangups
+            self.drop(self._client)
+        if self._client is not None:
+            if self._is_open(self._client):
+                return self._client
             self.drop(self._client)
         async with self._connecting:
             if self._client is None:

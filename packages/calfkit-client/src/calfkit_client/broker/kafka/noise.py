@@ -83,6 +83,5 @@ for _module in (
     ".consumer.fetcher",
     ".consumer.group_coordinator",
     ".consumer.subscription_state",
-    ".producer.sender",
 ):
     logging.getLogger(f"aiokafka{_module}").addFilter(_needs_attention)

@@ -10,14 +10,16 @@ from typing import Any
 
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer
 from aiokafka.admin import AIOKafkaAdminClient
-from aiokafka.client import AIOKafkaClient
+from aiokafka.conn import AIOKafkaConnection
 
 from calfkit_client.broker.kafka.profile import PROFILES, BrokerProfile
 from calfkit_core.limits import DEFAULT_MAX_MESSAGE_BYTES
 from calfkit_core.optional import require
 
+CODECS = (None, "gzip", "snappy", "lz4", "zstd")
+"""In the order of their numbers in Kafka's protocol."""
+
 _DEFAULT_FETCH_BYTES = 50 * 1024 * 1024
-_NEVER_MS = 10**12
 # Azure Event Hubs needs requests to wait 20 s, and forgets a connection that idles for 4 minutes.
 _TIMEOUTS = {
     "request_timeout_ms": 20_000,
@@ -59,7 +61,18 @@ def check_options(options: Mapping[str, Any], where: str, *clients: type) -> dic
             raise TypeError(f"{where} does not take {name!r}. {advice}")
     if options.get("acks") in (0, "0"):
         raise ValueError("With acks=0 a lost message goes unnoticed. Use 1 or 'all'.")
+    if options.get("acks", 1) not in (1, -1, "all"):
+        raise ValueError(f"acks is 1 or 'all', not {options['acks']!r}.")
+    if (codec := options.get("compression_type")) not in CODECS:
+        raise ValueError(f"compression_type is one of {CODECS}, not {codec!r}.")
     return dict(options)
+
+
+def connection_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a client's settings that are for each of its connections."""
+    known = _parameters(AIOKafkaConnection)
+    taken = {name: value for name, value in settings.items() if name in known and value is not None}
+    return taken | {"max_idle_ms": settings["connections_max_idle_ms"]}
 
 
 @dataclass(frozen=True)
@@ -110,13 +123,16 @@ class KafkaOptions:
         return self._for(AIOKafkaAdminClient)
 
     def producer(self) -> dict[str, Any]:
-        return {
+        settings = {
             "acks": "all",
             "max_batch_size": min(256 * 1024, self.max_message_bytes),
             **self._for(AIOKafkaProducer),
             **self.producer_only,
             "max_request_size": self.max_message_bytes,
         }
+        if settings.get("enable_idempotence") and settings["acks"] == 1:
+            raise ValueError("enable_idempotence needs acks='all', not 1.")
+        return settings
 
     def consumer(self) -> dict[str, Any]:
         is_minimal = self.profile and self.profile.is_minimal
@@ -126,12 +142,6 @@ class KafkaOptions:
             **self.consumer_only,
             **self.fetch_sizes(),
         }
-
-    def fetcher(self) -> dict[str, Any]:
-        known = _parameters(AIOKafkaClient)
-        taken = {name: value for name, value in self.consumer().items() if name in known}
-        # It would ask for every topic, yet needs only an address, and is replaced if that fails.
-        return taken | {"metadata_max_age_ms": _NEVER_MS}
 
     def fetch_sizes(self) -> dict[str, Any]:
         return {

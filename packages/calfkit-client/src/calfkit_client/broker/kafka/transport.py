@@ -20,7 +20,7 @@ from calfkit_client.broker.kafka.profile import PROFILES, profile_for
 from calfkit_client.broker.kafka.reading.reader import KafkaReader
 from calfkit_client.broker.kafka.reading.reader_watch import ReaderWatch
 from calfkit_client.broker.kafka.reading.watch import KafkaWatch
-from calfkit_client.broker.kafka.writer import KafkaWriter
+from calfkit_client.broker.kafka.writing.writer import KafkaWriter
 from calfkit_client.broker.transport import (
     GroupInfo,
     GroupListener,

@@ -11,12 +11,12 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from aiokafka import errors
-from aiokafka.client import AIOKafkaClient
 from aiokafka.consumer.fetcher import PartitionRecords
 from aiokafka.protocol.fetch import FetchRequest
 from aiokafka.record.memory_records import MemoryRecords
 
-from calfkit_client.broker.kafka.line import Line, Link
+from calfkit_client.broker.kafka.broker_line import BrokerLine
+from calfkit_client.broker.kafka.cluster import Cluster
 from calfkit_client.broker.transport import Record, TopicPartition
 
 _NAMES_A_REPLICA = 11
@@ -37,16 +37,10 @@ class Fetched(NamedTuple):
 
 
 class Fetcher:
-    def __init__(self, link: Link, broker: int) -> None:
-        self._broker = broker
-        self._options = link.options
-        self._settings = link.options.consumer()
-        self._line = Line(
-            link,
-            lambda: AIOKafkaClient(**link.with_servers(link.options.fetcher())),
-            AIOKafkaClient.bootstrap,
-            AIOKafkaClient.close,
-        )
+    def __init__(self, cluster: Cluster, broker: int) -> None:
+        self._options = cluster.link.options
+        self._settings = self._options.consumer()
+        self._line = BrokerLine(cluster, broker, self._settings)
 
     async def close(self) -> None:
         await self._line.close()
@@ -57,7 +51,7 @@ class Fetcher:
         request = self._request(
             offsets, wait_ms, self._settings.get("client_rack") if by_rack else None
         )
-        response = await self._line.ask_once(lambda client: client.send(self._broker, request))
+        response = await self._line.ask(request)
         names_a_replica, fetched = response.API_VERSION >= _NAMES_A_REPLICA, {}
         for topic, answers in response.topics:
             for answer in answers:

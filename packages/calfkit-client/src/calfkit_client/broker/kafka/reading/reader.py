@@ -135,7 +135,7 @@ class KafkaReader:
                 logger.exception("A reader could not pass on that a topic has changed.")
             for broker in {place.broker for place in self._places.values()}:
                 if broker is not None and broker not in self._fetchers:
-                    self._fetchers[broker] = Fetcher(self._cluster.link, broker)
+                    self._fetchers[broker] = Fetcher(self._cluster, broker)
                     self._tasks.append(asyncio.create_task(self._read_from(broker)))
 
     def _compare(self, partition: TopicPartition, place: _Followed) -> None:

@@ -1,0 +1,1 @@
+"""The writing of records, in batches that go to each partition's leader."""

@@ -1,0 +1,69 @@
+"""Sends one broker a request at a time, with a batch for each partition that has one ready."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from aiokafka import errors
+from aiokafka.protocol.produce import ProduceRequest
+
+from calfkit_client.broker.kafka.broker_line import BrokerLine
+from calfkit_client.broker.kafka.cluster import Cluster
+from calfkit_client.broker.transport import TopicPartition
+
+
+class _Write(NamedTuple):
+    encode: Callable[[], bytes]
+    offset: "asyncio.Future[int]"
+
+
+class Leader:
+    def __init__(self, cluster: Cluster, broker: int, settings: Mapping[str, Any]) -> None:
+        self._line = BrokerLine(cluster, broker, settings)
+        self._acks = 1 if settings["acks"] == 1 else -1
+        self._timeout_ms = int(settings["request_timeout_ms"])
+        self._ready: dict[TopicPartition, _Write] = {}
+        self._sending: asyncio.Task[None] | None = None
+
+    def write(
+        self, partition: TopicPartition, encode: Callable[[], bytes]
+    ) -> "asyncio.Future[int]":
+        """Give a batch's first offset. It is encoded as it leaves, and may grow until then."""
+        write = self._ready[partition] = _Write(encode, asyncio.get_running_loop().create_future())
+        if self._sending is None or self._sending.done():
+            self._sending = asyncio.create_task(self._send_all())
+        return write.offset
+
+    async def close(self) -> None:
+        if self._sending:
+            self._sending.cancel()
+        await self._line.close()
+
+    async def _send_all(self) -> None:
+        while self._ready:
+            taken, self._ready = self._ready, {}
+            try:
+                await self._send(taken)
+            except Exception as error:
+                # Those that came meanwhile would wait as long again, perhaps for a former leader.
+                failed, self._ready = [*taken.values(), *self._ready.values()], {}
+                for write in failed:
+                    if not write.offset.done():
+                        write.offset.set_exception(error)
+
+    async def _send(self, writes: dict[TopicPartition, _Write]) -> None:
+        topics = defaultdict(list)
+        for (topic, number), write in writes.items():
+            topics[topic].append((number, write.encode()))
+        request = ProduceRequest(None, self._acks, self._timeout_ms, list(topics.items()))
+        response = await self._line.ask(request)
+        answers = {(topic, each[0]): each[1:3] for topic, its in response.topics for each in its}
+        for partition, write in writes.items():
+            code, offset = answers.get(partition, (errors.UnknownError.errno, -1))
+            if write.offset.done():
+                continue
+            if code:
+                write.offset.set_exception(errors.for_code(code)(partition.topic))
+            else:
+                write.offset.set_result(offset)
