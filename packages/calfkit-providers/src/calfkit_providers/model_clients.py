@@ -61,11 +61,10 @@ class OpenAIModelClient(ModelClient):
         return OpenAIChatModelSettings.__annotations__
 
     def _build(self, name: str, url: str, key: str, settings: ModelSettings) -> Model:
-        from pydantic_ai.providers.openai import OpenAIProvider
-
         from calfkit_providers.chat_completions import ChatModel
+        from calfkit_providers.pooling.openai import PooledOpenAIProvider
 
-        return ChatModel(name, provider=OpenAIProvider(url, key), settings=settings)
+        return ChatModel(name, provider=PooledOpenAIProvider(url, key), settings=settings)
 
 
 class OpenAIResponsesModelClient(ModelClient):
@@ -87,9 +86,12 @@ class OpenAIResponsesModelClient(ModelClient):
 
     def _build(self, name: str, url: str, key: str, settings: ModelSettings) -> Model:
         from pydantic_ai.models.openai import OpenAIResponsesModel
-        from pydantic_ai.providers.openai import OpenAIProvider
 
-        return OpenAIResponsesModel(name, provider=OpenAIProvider(url, key), settings=settings)
+        from calfkit_providers.pooling.openai import PooledOpenAIProvider
+
+        return OpenAIResponsesModel(
+            name, provider=PooledOpenAIProvider(url, key), settings=settings
+        )
 
 
 class AnthropicModelClient(ModelClient):
@@ -115,10 +117,11 @@ class AnthropicModelClient(ModelClient):
 
     def _build(self, name: str, url: str, key: str, settings: ModelSettings) -> Model:
         from pydantic_ai.models.anthropic import AnthropicModel
-        from pydantic_ai.providers.anthropic import AnthropicProvider
+
+        from calfkit_providers.pooling.anthropic import PooledAnthropicProvider
 
         # This SDK adds /v1 itself, unlike OpenAI's.
-        provider = AnthropicProvider(base_url=without_version(url), api_key=key)
+        provider = PooledAnthropicProvider(base_url=without_version(url), api_key=key)
         return AnthropicModel(name, provider=provider, settings=settings)
 
 
@@ -128,9 +131,8 @@ class OllamaModelClient(OpenAIModelClient):
     _maker = OLLAMA
 
     def _build(self, name: str, url: str, key: str, settings: ModelSettings) -> Model:
-        from pydantic_ai.providers.ollama import OllamaProvider
-
         from calfkit_providers.chat_completions import OllamaChatModel
+        from calfkit_providers.pooling.openai import PooledOllamaProvider
 
-        provider = OllamaProvider(f"{without_version(url)}/v1", key)
+        provider = PooledOllamaProvider(f"{without_version(url)}/v1", key)
         return OllamaChatModel(name, provider=provider, settings=settings)

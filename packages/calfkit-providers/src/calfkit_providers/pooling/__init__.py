@@ -1,0 +1,1 @@
+"""The connections over which a worker's model requests go."""
