@@ -167,6 +167,8 @@ class NodeHost:
     async def _serve(self, number: int, membership: Membership) -> None:
         def on_serving() -> None:
             self._ever_served.add(number)
+            # Asking whether it was still ours may have set its offset back.
+            self._committed.pop(TopicPartition(self._topics.input, number), None)
             labels = {"calfkit.node": self.hosted.node.name}
             telemetry.restores.add(1, labels)
             telemetry.restore_duration.record(time.perf_counter() - began, labels)

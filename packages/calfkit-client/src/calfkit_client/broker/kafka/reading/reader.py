@@ -31,6 +31,8 @@ logger = get_logger("kafka")
 _REVIEW_INTERVAL = 0.5
 _BARRED_FOR = 5.0
 _AFTER_A_REFUSAL = 0.05
+_HEAD_START = 5
+"""Turns of the loop in which records lead to a write. The next fetch is made while that waits."""
 _REPLICA_KEPT_FOR = 180.0
 """After this the leader is asked again, since only it knows if a replica has fallen behind."""
 
@@ -222,6 +224,9 @@ class KafkaReader:
         self._wait.note_behind(behind, wait)
         if is_refused:
             await asyncio.sleep(_AFTER_A_REFUSAL)
+        elif any(fetched.records for fetched in answers.values()):
+            for _ in range(_HEAD_START):
+                await asyncio.sleep(0)
 
     def _take(self, partition: TopicPartition, place: _Followed, fetched: Fetched) -> None:
         place.waiting_since = now = time.monotonic()
