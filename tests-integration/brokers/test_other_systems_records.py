@@ -3,7 +3,7 @@
 import asyncio
 
 import pytest
-from aiokafka.client import AIOKafkaClient
+from aiokafka.conn import AIOKafkaConnection
 
 from calfkit import Client, Worker
 from calfkit_client.broker.ranges import read_range
@@ -105,10 +105,10 @@ async def test_batch_that_is_harmed_on_its_way_is_fetched_again(
     opened, transport, kafka_broker, log, monkeypatch
 ):
     await produce(kafka_broker, log.topic, b"whole")
-    send, harmed = AIOKafkaClient.send, []
+    send, harmed = AIOKafkaConnection.send, []
 
-    async def harm_once(client, node, request, **options):
-        response = await send(client, node, request, **options)
+    async def harm_once(connection, request, **options):
+        response = await send(connection, request, **options)
         if type(request).__name__ == "FetchRequest" and not harmed:
             [(topic, [(*fields, data)])] = response.topics
             if topic == log.topic and data:
@@ -116,7 +116,7 @@ async def test_batch_that_is_harmed_on_its_way_is_fetched_again(
                 response.topics = [(topic, [(*fields, *harmed)])]
         return response
 
-    monkeypatch.setattr(AIOKafkaClient, "send", harm_once)
+    monkeypatch.setattr(AIOKafkaConnection, "send", harm_once)
     _, news = opened.follow(transport, log)
     await eventually(lambda: news)
     assert harmed

@@ -7,6 +7,7 @@ from contextlib import suppress
 
 import pytest
 from aiokafka.client import AIOKafkaClient
+from aiokafka.conn import AIOKafkaConnection
 from aiokafka.errors import KafkaConnectionError, MessageSizeTooLargeError
 from ktables import KafkaTable
 
@@ -124,16 +125,16 @@ async def test_reader_and_member_outlive_an_error_inside_aiokafka(opened, broker
     log = TopicPartition(await new_topic(transport), 0)
     _, seen = opened.read(transport, log)
     member = await opened.join(transport, unique("group"), [log.topic])
-    send, unbroken = AIOKafkaClient.send, {"FetchRequest", "HeartbeatRequest"}
+    send, unbroken = AIOKafkaConnection.send, {"FetchRequest", "HeartbeatRequest"}
 
-    async def break_each_once(client, node, request, **options):
+    async def break_each_once(connection, request, **options):
         if (kind := type(request).__name__) in unbroken:
             unbroken.remove(kind)
-            raise KeyError(node)  # As when two requests time out on one connection.
-        return await send(client, node, request, **options)
+            raise KeyError(1)  # As when two requests time out on one connection.
+        return await send(connection, request, **options)
 
     rebalances = member.rebalances
-    monkeypatch.setattr(AIOKafkaClient, "send", break_each_once)
+    monkeypatch.setattr(AIOKafkaConnection, "send", break_each_once)
     await eventually(lambda: not unbroken)
     await transport.send(log.topic, b"key", b"value")
     await eventually(lambda: values(seen) == [b"value"])

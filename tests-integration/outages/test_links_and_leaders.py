@@ -4,7 +4,7 @@ import asyncio
 from contextlib import suppress
 
 import pytest
-from aiokafka.client import AIOKafkaClient
+from aiokafka.conn import AIOKafkaConnection
 
 from calfkit import ProvisioningConfig
 from calfkit.exceptions import MeshUnavailableError
@@ -85,21 +85,21 @@ async def test_reader_in_a_rack_reads_from_its_replica_until_that_is_cut_off(
     log = TopicPartition(await new_topic(writer), 0)
     leader = await cluster.leader_of(log.topic)
     near = next(n for n, broker in enumerate(cluster.brokers, 1) if broker is not leader)
-    send, sources = AIOKafkaClient.send, []
+    send, sources = AIOKafkaConnection.send, []
 
-    async def noting_sources(client, node, request, **options):
-        response = await send(client, node, request, **options)
+    async def noting_sources(connection, request, **options):
+        response = await send(connection, request, **options)
         if type(request).__name__ == "FetchRequest" and response.topics[0][1][0][-1]:
-            sources.append(node)
+            sources.append(connection.port)
         return response
 
-    monkeypatch.setattr(AIOKafkaClient, "send", noting_sources)
+    monkeypatch.setattr(AIOKafkaConnection, "send", noting_sources)
     await eventually(cluster.is_in_sync)
     await writer.send(log.topic, b"key", b"near")
     reader = await opened.connect(route.address, client_rack=f"rack-{near}", **QUICK)
     _, seen = opened.read(reader, log)
     await eventually(lambda: seen)
-    assert sources == [near]
+    assert sources == [route.proxies[near - 1].port]
 
     with route.proxies[near - 1].cut():
         await writer.send(log.topic, b"key", b"far")

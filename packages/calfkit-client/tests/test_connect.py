@@ -63,6 +63,8 @@ def test_password_in_an_address_is_refused_without_being_repeated(address):
         ({"security": "SSL"}, "faststream.security"),
         ({"lingr_ms": 1}, "Did you mean 'linger_ms'"),
         ({"acks": 0}, "lost message"),
+        ({"acks": 2}, "1 or 'all'"),
+        ({"compression_type": "zip"}, "gzip"),
         ({"max_message_bytes": 0}, "at least 1"),
         ({"firehose_buffer_size": 0}, "at least 1"),
         ({"inbox_topic": "my inbox"}, "not a valid topic name"),
