@@ -14,6 +14,8 @@ from harness.brokers.transports import new_topic, values
 
 pytestmark = pytest.mark.xdist_group("kafka")
 
+CODECS = None, "gzip", "snappy", "lz4", "zstd"
+
 
 @pytest.fixture
 def produced(monkeypatch):
@@ -87,7 +89,7 @@ async def test_lingering_batch_takes_later_records(opened, kafka_broker, produce
     assert (await first, len(produced)) == ([0], 1)
 
 
-@pytest.mark.parametrize(("number", "codec"), enumerate([None, "gzip", "snappy", "lz4", "zstd"]))
+@pytest.mark.parametrize(("number", "codec"), [*enumerate(CODECS)])
 async def test_batch_is_compressed_as_asked(opened, kafka_broker, produced, number, codec):
     transport = await opened.connect(kafka_broker.address, compression_type=codec)
     log = TopicPartition(await new_topic(transport), 0)
