@@ -1,7 +1,6 @@
 """The broker that a command talks to, and how."""
 
 import asyncio
-import gc
 import logging
 import os
 from collections.abc import Awaitable, Callable
@@ -71,9 +70,7 @@ def on_mesh(
             return await work(client)
 
     log_briefly()
-    client = connect(destination, app_dir=app_dir)
-    gc.freeze()  # Or reading a long topic has the collector go through every import many times.
-    return asyncio.run(connected(client))
+    return asyncio.run(connected(connect(destination, app_dir=app_dir)))
 
 
 class Location(NamedTuple):
