@@ -10,10 +10,12 @@ from calfkit import (
     FaultTypes,
     Handoff,
     Interactive,
+    MeshUnavailableError,
     Worker,
 )
 from calfkit.events import TextChunk
 from calfkit.testing import MemoryMesh, tool_call
+from calfkit_client.broker.ranges import RangeReader
 from calfkit_client.client import connection_of
 from harness import eventually
 from harness.control import (
@@ -184,3 +186,13 @@ async def test_client_keeps_nothing_for_a_handle_that_was_dropped(agent):
         await client.attach("never")
         assert await records_in(client, "web")
         await eventually(lambda: gc.collect() >= 0 and not connection_of(client).inbox._feeds)
+
+
+async def test_inbox_that_gives_no_records_is_not_taken_for_a_slow_run(agent, monkeypatch):
+    async def nothing_comes(*_):
+        raise TimeoutError
+
+    async with MemoryMesh(agent(["Done."]), inbox_topic="web") as client:
+        monkeypatch.setattr(RangeReader, "read", nothing_comes)
+        with pytest.raises(MeshUnavailableError, match="inbox 'web' did not come"):
+            await (await client.attach("run")).result()

@@ -5,7 +5,9 @@ import time
 
 import pytest
 
-from calfkit.testing import MemoryMesh
+from calfkit import MeshUnavailableError, StatelessAgent, agent_tool
+from calfkit.testing import MemoryMesh, ScriptedModel, tool_call
+from calfkit_client.broker.ranges import RangeReader
 from calfkit_client.client import connection_of
 from calfkit_client.index import cache, reader
 from calfkit_client.index.glance import Glance
@@ -112,3 +114,25 @@ async def test_pages_are_exact_in_whatever_order_the_rows_were_written(desk, mon
                 assert [(run.correlation_id, run.status) for run in first] == expected[:4]
                 paged = [run for page in await pages(cold, 4, status=status) for run in page]
                 assert paged == [run for run, _ in expected]
+
+
+async def test_read_of_the_index_that_is_cut_off_counts_no_call_twice(monkeypatch):
+    @agent_tool
+    def ping() -> str:
+        return "Pong."
+
+    async def cut_off_at_its_end(reader, *arguments):
+        await read(reader, *arguments)
+        raise TimeoutError
+
+    model, read = ScriptedModel([tool_call("ping"), "Done."]), RangeReader.read
+    async with MemoryMesh(StatelessAgent("desk", model_client=model, tools=[ping]), ping) as client:
+        index = connection_of(client).index
+        await client.agent("desk").execute("Go")
+        await client.runs.list(status="completed")
+        with monkeypatch.context() as patch:
+            patch.setattr(RangeReader, "read", cut_off_at_its_end)
+            for _ in range(2):
+                with pytest.raises(MeshUnavailableError):
+                    await index.calls(0)
+        assert list((await index.calls(0)).values()) == [1]

@@ -23,7 +23,12 @@ from calfkit_client.broker.transport import (
 from calfkit_client.inbox.archive import Archive
 from calfkit_client.inbox.broadcast import Broadcast
 from calfkit_client.inbox.feed import Arrival, Feed
-from calfkit_core.exceptions import CalfkitError, ClientClosedError, MissingTopicsError
+from calfkit_core.exceptions import (
+    CalfkitError,
+    ClientClosedError,
+    MeshUnavailableError,
+    MissingTopicsError,
+)
 from calfkit_core.faults import FaultTypes
 from calfkit_core.formats.pieces import is_head
 from calfkit_core.formats.wire import DuplicateMessage
@@ -147,8 +152,11 @@ class Inbox:
         except MissingTopicsError:
             if topic != self.topic:
                 feed.fail(FaultTypes.RUN_DUPLICATE, _INBOX_GONE)
-        except (CalfkitError, TimeoutError) as error:
+        except CalfkitError as error:
             feed.abort(error)
+        except TimeoutError:
+            problem = f"The records of the inbox {topic!r} did not come. Check that this user may"
+            feed.abort(MeshUnavailableError(f"{problem} read it, and attach to the run again."))
         finally:
             feed.release()
 

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice
 from math import inf, nextafter
@@ -11,7 +11,7 @@ from sys import maxsize
 from typing import Any
 
 from calfkit_client.broker.ranges import RangeReader
-from calfkit_client.broker.transport import KTableReaderTuning, TopicPartition, Transport
+from calfkit_client.broker.transport import KTableReaderTuning, Record, TopicPartition, Transport
 from calfkit_client.index.cache import BATCH, RowCache
 from calfkit_client.index.glance import Figures, SeenCall
 from calfkit_client.index.history import RunHistory
@@ -41,6 +41,8 @@ class _Window:
     read: range
     first_stored: int
     since: float = inf
+    cut_off: list[range] = field(default_factory=list)
+    """What reads that did not end have put in the cache too, which must not be counted twice."""
 
 
 class RunIndex:
@@ -212,9 +214,27 @@ class RunIndex:
 
     async def _load(self, topic: str, offsets: range) -> None:
         self._check_open()
-        if offsets:
-            await self._readers[topic].read(TopicPartition(topic, 0), offsets, self._cache.add)
-            self._cache.flush()
+        if not offsets:
+            return
+        window, reached = self._windows[topic], offsets.start
+
+        def add(record: Record) -> None:
+            nonlocal reached
+            reached = record.offset + 1
+            if not (window.cut_off and any(record.offset in had for had in window.cut_off)):
+                self._cache.add(record)
+
+        try:
+            await self._readers[topic].read(TopicPartition(topic, 0), offsets, add)
+        except BaseException:
+            window.cut_off.append(range(offsets.start, reached))
+            raise
+        window.cut_off = [had for had in window.cut_off if had and not _holds(offsets, had)]
+        self._cache.flush()
+
+
+def _holds(whole: range, part: range) -> bool:
+    return whole.start <= part.start and part.stop <= whole.stop
 
 
 def _topics_for(wanted: RunFilter) -> list[str]:
