@@ -1,12 +1,13 @@
 """Readers, tables, groups and writers, when a topic is deleted, made anew or given partitions."""
 
 import pytest
+from aiokafka import AIOKafkaConsumer
 
 from calfkit_client.broker.table import Table
 from calfkit_client.broker.transport import GroupInfo, TopicPartition, TopicSpec
 from calfkit_core.values import Versioned
 from harness import eventually, unique
-from harness.brokers.other_systems import add_partitions, remove_records
+from harness.brokers.other_systems import add_partitions, admin_of, remove_records
 from harness.brokers.transports import new_topic
 
 on_kafka = pytest.mark.xdist_group("kafka")
@@ -192,3 +193,33 @@ async def test_topics_and_groups_are_listed(opened, transport):
     assert await transport.group(group, []) == GroupInfo(1, {})
     assert group in await transport.groups()
     assert transport.troubles() == []
+
+
+@pytest.mark.xdist_group("kafka")
+@pytest.mark.parametrize(("metadata", "counts"), [(None, False), ("", True), ("by hand", True)])
+async def test_offset_that_lands_after_its_topic_was_made_anew_skips_nothing(
+    opened, kafka_broker, metadata, counts
+):
+    transport, group = await opened.connect(kafka_broker.address), unique("group")
+    log = TopicPartition(await new_topic(transport), 0)
+    first = await opened.join(transport, group, [log.topic])
+    assert await first.membership.commit({log: 7})
+    assert await first.membership.committed(log) == 7
+    await first.membership.leave()
+    async with admin_of(kafka_broker) as admin:
+        [(place, commit)] = (await admin.list_consumer_group_offsets(group)).items()
+    topic_id = (await transport.describe([log.topic]))[log.topic].id
+    assert commit.metadata == f"calf.topic_id={topic_id}"
+
+    await transport.delete(log.topic)
+
+    async def is_made_anew():
+        return (await transport.create([TopicSpec(log.topic, 1, None, {})], 30_000)).created
+
+    await eventually(is_made_anew)
+    options = {"bootstrap_servers": kafka_broker.address, "enable_auto_commit": False}
+    async with AIOKafkaConsumer(group_id=group, **options) as late:
+        late.assign([place])
+        await late.commit({place: commit if metadata is None else (7, metadata)})
+    second = await opened.join(transport, group, [log.topic])
+    assert await second.membership.committed(log) == (7 if counts else None)

@@ -12,6 +12,7 @@ from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 from aiokafka.protocol.admin import AlterPartitionReassignmentsRequest
 
 from calfkit_client.broker.kafka.cluster import LOOKS, Cluster
+from calfkit_client.broker.kafka.commits import is_marked, is_of_another_log
 from calfkit_client.broker.kafka.errors import translated
 from calfkit_client.broker.kafka.line import Line
 from calfkit_client.broker.kafka.protocol import SettingsRequest, TopicLayout
@@ -130,7 +131,7 @@ class KafkaAdmin:
     async def group(self, name: str, partitions: Sequence[TopicPartition] | None) -> GroupInfo:
         wanted = None if partitions is None else [aiokafka.TopicPartition(*p) for p in partitions]
 
-        async def describe(admin: AIOKafkaAdminClient) -> GroupInfo:
+        async def describe(admin: AIOKafkaAdminClient) -> tuple[int, dict[Any, Any]]:
             coordinator = await admin.find_coordinator(name)
             [response] = await admin.describe_consumer_groups([name], coordinator)
             [group] = response.to_object()["groups"]
@@ -141,11 +142,18 @@ class KafkaAdmin:
                 if wanted != []
                 else {}
             )
-            offsets = {TopicPartition(*p): at.offset for p, at in found.items() if at.offset >= 0}
-            return GroupInfo(len(group["members"]), offsets)
+            return len(group["members"]), found
 
-        info: GroupInfo = await self._ask(describe)
-        return info
+        members, commits = await self._ask(describe)
+        marked = {partition.topic for partition, commit in commits.items() if is_marked(commit)}
+        with translated(self._options):
+            topics = await self._cluster.describe(marked) if marked else {}
+        offsets = {
+            TopicPartition(*partition): commit.offset
+            for partition, commit in commits.items()
+            if commit.offset >= 0 and not is_of_another_log(commit, topics.get(partition.topic))
+        }
+        return GroupInfo(members, offsets)
 
     async def _ask(
         self, request: Callable[[AIOKafkaAdminClient], Awaitable[Any]], topic: str | None = None

@@ -10,8 +10,10 @@ import aiokafka
 from aiokafka import errors
 from aiokafka.coordinator.assignors.range import RangePartitionAssignor
 
+from calfkit_client.broker.kafka.admin import KafkaAdmin
 from calfkit_client.broker.kafka.closing import close_quickly
 from calfkit_client.broker.kafka.cluster import Cluster
+from calfkit_client.broker.kafka.commits import commit_of
 from calfkit_client.broker.kafka.errors import translated
 from calfkit_client.broker.kafka.noise import hushed
 from calfkit_client.broker.kafka.profile import BrokerProfile
@@ -33,10 +35,12 @@ class _Member(aiokafka.ConsumerRebalanceListener):  # type: ignore[misc]
     def __init__(
         self,
         settings: dict[str, Any],
+        topic_ids: dict[str, str | None],
         listener: GroupListener,
         on_assigned: Callable[[list[TopicPartition]], Awaitable[None]],
     ) -> None:
         self.consumer = aiokafka.AIOKafkaConsumer(**settings)
+        self.topic_ids = topic_ids
         self.has_joined = False
         self.is_leaving = False
         self.is_over = False
@@ -79,12 +83,14 @@ class KafkaMembership:
     def __init__(
         self,
         cluster: Cluster,
+        admin: KafkaAdmin,
         profile: BrokerProfile,
         group: str,
         topics: Sequence[str],
         listener: GroupListener,
     ) -> None:
         self._cluster = cluster
+        self._admin = admin
         self._options = cluster.link.options
         self._settings = _settings(self._options.consumer(), profile, group)
         self._loses_leaders = profile.loses_leaders
@@ -120,12 +126,19 @@ class KafkaMembership:
                 raise errors.GroupCoordinatorNotAvailableError(self._group)
             async with self._cluster.link.deadline():
                 offset: int | None = await self._member.consumer.committed(asked)
-        return offset
+        if offset is None:
+            return None
+        # Only the admin client shows which log an offset is of.
+        return (await self._admin.group(self._group, [partition])).offsets.get(partition)
 
     async def commit(self, offsets: Mapping[TopicPartition, int]) -> bool:
         if (member := self._member) is None:
             return False
         topics = sorted({partition.topic for partition in offsets})
+        commits = {
+            aiokafka.TopicPartition(*p): commit_of(offset, member.topic_ids.get(p.topic))
+            for p, offset in offsets.items()
+        }
         try:
             async with asyncio.timeout(min(5, self._options.patience)), member.committing:
                 # One that is sent behind a request to join is refused as out of date. aiokafka
@@ -133,9 +146,7 @@ class KafkaMembership:
                 if member.joining_since or member.is_over:
                     return False
                 with hushed():
-                    await member.consumer.commit(
-                        {aiokafka.TopicPartition(*p): offset for p, offset in offsets.items()}
-                    )
+                    await member.consumer.commit(commits)
         except errors.TopicAuthorizationFailedError:
             self._note((self, *topics), f"This user may not read {topics}. Grant it Read.")
             return False
@@ -172,7 +183,8 @@ class KafkaMembership:
             await poll(self._shapes, every=_CHECK_INTERVAL)
             return
         settings = self._cluster.link.with_servers(self._settings)
-        member = self._member = _Member(settings, self._listener, self._assigned)
+        topic_ids = {topic: topic_id for topic, (topic_id, _) in shapes.items()}
+        member = self._member = _Member(settings, topic_ids, self._listener, self._assigned)
         work = member.poll(list(shapes)), self._watch(member, shapes)
         tasks = [asyncio.create_task(each) for each in work]
         try:

@@ -213,7 +213,9 @@ class KafkaTransport:
     async def join(
         self, group: str, topics: Sequence[str], listener: GroupListener
     ) -> KafkaMembership:
-        membership = KafkaMembership(self._cluster, self._profile, group, topics, listener)
+        membership = KafkaMembership(
+            self._cluster, self._admin, self._profile, group, topics, listener
+        )
         with translated(self.options):
             try:
                 await membership.join()

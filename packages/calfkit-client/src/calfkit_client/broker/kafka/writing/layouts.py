@@ -38,6 +38,9 @@ class Layouts:
         if topic in self._known:
             self._doubted.add(topic)
 
+    def forget_all(self) -> None:
+        self._known, self._doubted = {}, set()
+
     async def leader_of(self, partition: TopicPartition) -> int:
         topic, number = partition
         is_known = self.count(topic) > number and topic not in self._doubted

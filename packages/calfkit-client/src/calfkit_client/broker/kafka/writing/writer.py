@@ -42,6 +42,8 @@ class KafkaWriter:
         self._settings = settings = self._options.producer()
         self._codec = CODECS.index(settings.get("compression_type"))
         self._layouts = Layouts(cluster, settings["metadata_max_age_ms"] / 1000)
+        # The broker may come back empty, and Tansu is harmed by a write to a topic that it lacks.
+        settings["on_close"] = lambda *_: self._layouts.forget_all()
         self._stamps = Stamps(cluster) if settings.get("enable_idempotence") else None
         self._leaders: dict[int, Leader] = {}
         self._queues: dict[TopicPartition, deque[Batch]] = {}
@@ -185,6 +187,8 @@ class KafkaWriter:
             self._layouts.doubt(to.topic)
             if stamps and isinstance(error, OUT_OF_STEP):
                 stamps.begin_again(to)
+            if isinstance(error, errors.UnknownError):  # Tansu's word for a topic that is gone.
+                await self._layouts.find(to)
             raise
         if stamps:
             stamps.advance(to, stamp, batch.count)
