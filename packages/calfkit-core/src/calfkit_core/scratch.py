@@ -19,12 +19,8 @@ def open_scratch(cache_kib: int = _CACHE_KIB) -> sqlite3.Connection:
         path = ""
     scratch = sqlite3.connect(path, isolation_level=None)
     scratch.executescript("PRAGMA journal_mode = OFF; PRAGMA secure_delete = ON")
-    limit_cache(scratch, cache_kib)
+    scratch.execute(f"PRAGMA cache_size = -{cache_kib}")
     return scratch
-
-
-def limit_cache(scratch: sqlite3.Connection, kib: int = _CACHE_KIB) -> None:
-    scratch.execute(f"PRAGMA cache_size = -{kib}")
 
 
 @contextmanager
@@ -38,10 +34,12 @@ def at_once(scratch: sqlite3.Connection) -> Iterator[None]:
             scratch.execute("RELEASE at_once")
 
 
-def scrub(scratch: sqlite3.Connection) -> None:
-    """Overwrite in the file what has been deleted.
+def write_out(scratch: sqlite3.Connection) -> None:
+    """Bring the file up to date, so that it has nothing that was deleted, and cut the cache back.
 
-    SQLite writes out a nameless database only at a commit that finds its cache largely dirty.
+    SQLite writes out a nameless database only at a commit that finds its cache largely dirty. If
+    that commit changed nothing, the dirty pages are lost. So a cache must never shrink but here.
     """
-    scratch.executescript("PRAGMA cache_size = 1; PRAGMA user_version = 1")
-    limit_cache(scratch)
+    scratch.executescript(
+        f"PRAGMA cache_size = 1; PRAGMA user_version = 1; PRAGMA cache_size = -{_CACHE_KIB}"
+    )

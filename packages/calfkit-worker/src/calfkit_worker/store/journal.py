@@ -11,7 +11,7 @@ from pydantic import Field
 from calfkit_core.exceptions import TopicConfigError
 from calfkit_core.ids import new_id
 from calfkit_core.limits import MAX_MESSAGE_DEPTH
-from calfkit_core.scratch import at_once, limit_cache, open_scratch, scrub
+from calfkit_core.scratch import at_once, open_scratch, write_out
 from calfkit_worker.contract.node import Node
 from calfkit_worker.engine import turns
 from calfkit_worker.engine.entries import (
@@ -114,7 +114,7 @@ class Journal:
         with at_once(self._scratch):
             await self._reopen_all()
         self.frames.build_indexes()
-        limit_cache(self._scratch)
+        write_out(self._scratch)
         await self._append()
 
     async def _take_in(self, values: Iterable[tuple[Keys, bytes]]) -> Progress | None:
@@ -240,7 +240,7 @@ class Journal:
 
     def scrub(self) -> None:
         """Leave nothing on the disk of what has been removed."""
-        scrub(self._scratch)
+        write_out(self._scratch)
 
     def flush_soon(self) -> None:
         self._dirty.set()
