@@ -5,7 +5,7 @@ import json
 import re
 from collections import defaultdict
 
-from calfkit_core.formats.topics import NodeTopics
+from calfkit_core.formats.topics import RUN_STEPS, NodeTopics
 
 LEAVES = ("lookup", "quote", "pay")
 
@@ -16,6 +16,11 @@ def turns_in(data):
 
 def handoff_of(node, call):
     return "handoff", node, call["correlation_id"], call["reply_to"].get("call_id")
+
+
+def _call_of_row(target, value):
+    row = json.loads(value) if target.topic == RUN_STEPS else {}
+    return row["call_id"] if row.get("node") in LEAVES else None
 
 
 class Journals:
@@ -39,6 +44,8 @@ class Journals:
         """The partition and epoch that hold each decided step, and each finished call."""
         self._step_of_turn = {}
         self._taken = defaultdict(set)
+        self._rows_out = set()
+        self._told = {}
         self._answered = defaultdict(list)
         self._in_append = defaultdict(list)
         self._last_append = {}
@@ -52,23 +59,28 @@ class Journals:
         """Whether this host knows of a retry that is not yet due."""
         return any(due > now and self.has_told(host, (frame, due)) for due in self._dues[frame])
 
+    def on_send(self, host, target, value):
+        if call := _call_of_row(target, value):
+            self._rows_out.add((host, call))
+
     def on_acknowledged(self, host, target, value):
-        """A tool's call is finished with the first append to leave after its reply and its copy
-        were both taken."""
+        """A tool's call is finished with the first append to leave after its reply, its copy and
+        its row in the index, if it has one, were all taken."""
         message = json.loads(value) if target.topic.endswith((".return", ".output")) else {}
-        if message.get("emitter_node_id") in LEAVES:
-            taken = self._taken[host, message["call_id"]]
+        if call := _call_of_row(target, value):
+            self._rows_out.discard((host, call))
+        elif message.get("emitter_node_id") in LEAVES:
+            taken = self._taken[host, call := message["call_id"]]
             taken.add(target.topic)
-            if len(taken) < 2:
-                return
-            journal = NodeTopics.of("tool", message["emitter_node_id"]).journal
-            # A run has the same partition number everywhere, as all these topics are of one size.
-            answered = self._answered[host, (journal, target.partition)]
+            if len(taken) == 2:
+                journal = NodeTopics.of("tool", message["emitter_node_id"]).journal
+                # A run has the same partition number everywhere, as these topics are of one size.
+                self._told[host, call] = (journal, target.partition), message.get("attempt", 0)
+        if (host, call) in self._told and (host, call) not in self._rows_out:
+            partition, attempt = self._told.pop((host, call))
             # Two timers, so that even after a pause the worker hears of it before it counts.
             later = asyncio.get_running_loop().call_later
-            later(
-                1e-6, later, 1e-6, answered.append, (message["call_id"], message.get("attempt", 0))
-            )
+            later(1e-6, later, 1e-6, self._answered[host, partition].append, (call, attempt))
 
     def on_append(self, host, partition, records):
         is_retry = self._last_append.get((host, partition)) == records[-1][0]
