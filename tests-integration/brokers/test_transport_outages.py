@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import socket
+import weakref
 from contextlib import suppress
 
 import pytest
@@ -162,6 +163,28 @@ async def test_commit_that_fails_after_it_timed_out_logs_no_traceback(
     await eventually(lambda: member.membership.commit({log: 1}))
     gc.collect()
     assert "Traceback" not in caplog.text
+
+
+@pytest.mark.xdist_group("kafka")
+@pytest.mark.filterwarnings("ignore:Unclosed AIOKafkaConnection")
+async def test_start_that_is_cut_short_logs_nothing(opened, kafka_broker, monkeypatch, caplog):
+    send, asked = AIOKafkaConnection.send, weakref.WeakSet()
+
+    def never_answered(connection, request, **options):
+        if type(request).__name__ != "MetadataRequest":
+            return send(connection, request, **options)
+        asked.add(connection)
+        return asyncio.Event().wait()
+
+    monkeypatch.setattr(AIOKafkaConnection, "send", never_answered)
+    starting = asyncio.create_task(opened.connect(kafka_broker.address))
+    await eventually(lambda: len(asked))
+    starting.cancel()
+    await asyncio.wait([starting])
+    del starting
+    await eventually(lambda: gc.collect() >= 0 and not asked)
+    await asyncio.sleep(0)
+    assert caplog.text == ""
 
 
 @pytest.mark.xdist_group("kafka")

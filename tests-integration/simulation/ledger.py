@@ -214,6 +214,7 @@ class Ledger:
     # What a process sends.
 
     def on_send(self, host, target, value):
+        self.journals.on_send(host, target, value)
         if value is None or target.topic in (_TRIAGE, topics.DEAD_LETTERS, *topics.RUN_INDEX):
             return
         message = json.loads(value)

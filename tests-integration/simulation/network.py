@@ -45,7 +45,6 @@ class UnreliableTransport(MemoryTransport):
         if EXCERPT_HEADER in dict(headers):  # It looks like a reply, and answers nothing.
             return (await self._write(target, [(key, value, headers)]))[0]
         self._world.ledger.on_send(self._host, target, value)
-        self._world.ledger.journals.on_send(self._host, target, value)
         [offset] = await self._write(target, [(key, value, headers)])
         self._world.ledger.journals.on_acknowledged(self._host, target, value)
         return offset

@@ -75,7 +75,21 @@ def _is_not_a_late_commit(record: logging.LogRecord) -> bool:
     return "coro=<GroupCoordinator._do_commit_offsets()" not in str(record.msg)
 
 
+def _is_not_a_start_cut_short(record: logging.LogRecord) -> bool:
+    """A client that is cancelled as it starts leaves a connection, which the collector closes.
+
+    That too happens outside our context. A client that nobody closed is still reported by name.
+    """
+    error = record.exc_info and record.exc_info[1]
+    is_collected = isinstance(error, RuntimeError) and "already awaited" in str(error)
+    if record.name == "aiokafka.conn":
+        return not is_collected
+    return not str(record.msg).startswith("Unclosed AIOKafkaConnection")
+
+
 logging.getLogger("asyncio").addFilter(_is_not_a_late_commit)
+logging.getLogger("asyncio").addFilter(_is_not_a_start_cut_short)
+logging.getLogger("aiokafka.conn").addFilter(_is_not_a_start_cut_short)
 logging.getLogger("ktables.kafka_table").addFilter(_needs_attention)
 for _module in (
     "",
