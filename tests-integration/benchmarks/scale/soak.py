@@ -9,7 +9,7 @@ from benchmarks.load import keep_busy, megabytes
 from benchmarks.served import served
 from calfkit_core.ids import new_id
 
-VISITORS = 6
+VISITORS = 24
 RUNS_OF_A_VISIT = 6
 VISIT_SECONDS = 2
 MINUTES = (1, 2, 4, 6, 8, 10)
