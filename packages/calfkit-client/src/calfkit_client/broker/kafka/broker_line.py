@@ -8,7 +8,7 @@ from aiokafka.conn import AIOKafkaConnection
 
 from calfkit_client.broker.kafka.cluster import Cluster
 from calfkit_client.broker.kafka.line import Line
-from calfkit_client.broker.kafka.options import connection_settings
+from calfkit_client.broker.kafka.options import connection_settings, host_and_port
 
 
 class BrokerLine:
@@ -27,8 +27,7 @@ class BrokerLine:
     def _new(self) -> AIOKafkaConnection:
         if (address := self._cluster.brokers.get(self._broker)) is None:
             raise errors.NodeNotReadyError(f"broker {self._broker} is not up")
-        host, _, port = address.rpartition(":")
-        return AIOKafkaConnection(host.strip("[]"), int(port), **self._settings)
+        return AIOKafkaConnection(*host_and_port(address), **self._settings)
 
 
 async def _connect(connection: AIOKafkaConnection) -> None:

@@ -9,7 +9,7 @@ from aiokafka import errors
 from aiokafka.conn import create_conn
 
 from calfkit_client.broker.kafka.noise import hushed
-from calfkit_client.broker.kafka.options import KafkaOptions, connection_settings
+from calfkit_client.broker.kafka.options import KafkaOptions, connection_settings, host_and_port
 from calfkit_core.exceptions import (
     CalfkitError,
     ForbiddenTopicError,
@@ -77,13 +77,12 @@ async def explain_failure_to_connect(
             "The broker gives an idempotent producer only to a user who may write. Grant Write "
             "on a topic, or connect without enable_idempotence."
         )
-    host, _, port = options.servers[0].rpartition(":")
     settings = connection_settings(options.admin())
     reason = "it accepted a connection, and then did not answer"
     remedy = Remedy.REACH_BROKER
     try:
         async with asyncio.timeout(2):
-            (await create_conn(host.strip("[]"), int(port), **settings)).close()
+            (await create_conn(*host_and_port(options.servers[0]), **settings)).close()
     except (errors.SaslAuthenticationFailed, errors.UnsupportedSaslMechanismError) as error:
         reason = f"authentication failed ({error})"
         remedy = Remedy.CHECK_LOGIN

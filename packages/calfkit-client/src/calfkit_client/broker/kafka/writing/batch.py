@@ -26,11 +26,14 @@ def size_of(record: NewRecord) -> int:
 class Batch:
     def __init__(self) -> None:
         self.opened_at = time.monotonic()
-        self.count = 0
         self._size = 0
         self._is_sealed = False
         self._records: list[tuple[int, NewRecord]] = []
         self._waiters: list[tuple[int, asyncio.Future[int]]] = []
+
+    @property
+    def count(self) -> int:
+        return len(self._records)
 
     def has_room(self, size: int, limit: int) -> bool:
         return not self._is_sealed and self._size + size <= limit
@@ -40,7 +43,6 @@ class Batch:
         offset, now = asyncio.get_running_loop().create_future(), int(time.time() * 1000)
         self._waiters.append((self.count, offset))
         self._records += [(now, record) for record in records]
-        self.count += len(records)
         self._size += size
         return offset
 

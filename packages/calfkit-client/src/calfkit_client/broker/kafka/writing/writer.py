@@ -41,6 +41,7 @@ class KafkaWriter:
         self._options = cluster.link.options
         self._settings = settings = self._options.producer()
         self._codec = CODECS.index(settings.get("compression_type"))
+        self._batch_bytes = min(settings["max_batch_size"], self._options.max_message_bytes)
         self._layouts = Layouts(cluster, settings["metadata_max_age_ms"] / 1000)
         # The broker may come back empty, and Tansu is harmed by a write to a topic that it lacks.
         settings["on_close"] = lambda *_: self._layouts.forget_all()
@@ -110,10 +111,6 @@ class KafkaWriter:
             batches[-1].append(record)
             room -= size
         return batches
-
-    @property
-    def _batch_bytes(self) -> int:
-        return min(int(self._settings["max_batch_size"]), self._options.max_message_bytes)
 
     @contextmanager
     def _reporting(self, topic: str) -> Iterator[None]:
