@@ -10,7 +10,7 @@ from pathlib import Path
 from calfkit_cli.output.text import one_line
 
 _LIBRARY_FOLDER = re.compile(
-    "(site|dist)-packages|calfkit_(cli|client|core|mcp|mesh|providers|server|worker)"
+    "(site|dist)-packages|calfkit_(cli|client|core|mcp|mesh|providers|server|turns|worker)"
 )
 
 
