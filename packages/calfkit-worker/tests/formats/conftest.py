@@ -23,7 +23,7 @@ def golden():
 
 @pytest.fixture
 def values(golden):
-    files = "values.v1", "values.v2", "server.v1", "added-fields"
+    files = "values.v1", "values.v2", "server.v1", "added-fields", "inner-fields"
     lines = [line for name in files for line in golden(f"{name}.jsonl")]
     return lambda name: [line["value"] for line in lines if line["schema"] == name]
 

@@ -21,7 +21,7 @@ from calfkit_core.formats.run_rows import Excerpt
 from calfkit_server.service.transcripts import messages_of
 from harness import eventually
 from harness.control import fault_of, output_of, produce, records_in, results_in
-from harness.samples.golden import client_of
+from harness.samples.golden import client_of, in_topic
 
 
 class Account(BaseModel):
@@ -97,10 +97,6 @@ async def office(records):
     office = Office(records)
     async with office.client:
         yield office
-
-
-def in_topic(records, topic):
-    return [record for record in records if record["topic"] == topic]
 
 
 async def test_a_callers_snapshot_gives_back_what_the_json_hides(office):

@@ -1,8 +1,9 @@
 import json
+from dataclasses import fields, is_dataclass
 from typing import get_args
 
 import pytest
-from pydantic import TypeAdapter
+from pydantic import BaseModel, TypeAdapter
 
 from calfkit_core.events import BackendEvent
 from calfkit_core.formats import wire
@@ -21,10 +22,19 @@ def rewritten(name, value):
 def without_histories(value):
     if not isinstance(value, dict):
         return value
-    fields = value.items()
-    return {
-        name: without_histories(each) for name, each in fields if name not in ("state", "added")
-    }
+    items = value.items()
+    return {name: without_histories(each) for name, each in items if name not in ("state", "added")}
+
+
+def fields_in(value):
+    """Yield the name of each object's class, with each of its fields that has a value."""
+    if isinstance(value, BaseModel) or is_dataclass(value):
+        names = [f.name for f in fields(value)] if is_dataclass(value) else dict(value)
+        value, model = {name: getattr(value, name) for name in names}, type(value).__name__
+        yield from ((model, name) for name in names if value[name] is not None)
+    if isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from fields_in(item)
 
 
 @pytest.mark.parametrize("name", READERS)
@@ -88,6 +98,17 @@ def test_every_field_has_a_golden_value(name, union, values):
         kind = model.model_fields["kind"].default
         written = {field for value in values(name) if value["kind"] == kind for field in value}
         assert written == model.model_fields.keys()
+
+
+def test_every_field_of_an_inner_object_has_a_golden_value(values, schema):
+    declared = {
+        (model, field)
+        for name in READERS
+        for model, definition in schema(name).schema.get("$defs", {}).items()
+        for field in definition.get("properties", ())
+    }
+    read = [READERS[name](json.dumps(value).encode()) for name in READERS for value in values(name)]
+    assert declared - set(fields_in(read)) == set()
 
 
 def test_derived_ids_never_change():
