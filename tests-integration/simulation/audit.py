@@ -87,6 +87,7 @@ async def _restore(world, node, partition):
     log = FencedLog(MemoryTransport(broker), partition, FanoutConfig(), BrokerRetry())
     journal = Journal(log, node_of(node), world.now)
     await journal.restore("audit", first_offset)
+    journal.backlog.take_all()
     await log.append()
     check(not journal.frames.count, "no frame left open", f"{journal.frames.ids()} in {partition}")
     for topic, tracker in journal.offsets.items():

@@ -38,7 +38,7 @@ LIKELY_SEEDS = {
     "ignore_a_delay": 15,
     "wake_at_once_in_a_replay": 47,
     "forget_sleeps_in_a_replay": 41,
-    "let_a_resume_repeat_what_may_have_acted": 62,
+    "let_a_resume_repeat_what_may_have_acted": 80,
     "take_a_fault_from_before_the_resume": 388,
     "index_a_step_only_the_first_time": 32,
 }
@@ -72,7 +72,7 @@ def decide_a_redelivered_input_again(patch):
 
     def without_the_unsent(self, frame_id):
         last = self.frames.replay(frame_id).unsent
-        if not self.offsets[last.source[0]].is_finished(last.source[1]):
+        if not self._first_offsets[last.source[0]].is_finished(last.source[1]):
             delete = "DELETE FROM entries WHERE frame = ? AND step = ?"
             self._scratch.execute(delete, [frame_id, last.step])
             if last.step == 0:
@@ -207,7 +207,7 @@ def forget_timers_in_a_replay(patch, is_forgotten):
 
     def without_the_timer(self, frame_id):
         reopen(self, frame_id)
-        if is_forgotten(self.frames.get(frame_id)):
+        if is_forgotten(self.frames.replay(frame_id)):
             self.frames.set_due(frame_id, "retry", None)
             self.frames.set_due(frame_id, "due", None)
 

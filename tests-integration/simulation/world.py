@@ -16,7 +16,7 @@ from calfkit import Client, MeshUnavailableError, ProvisioningConfig, Worker
 from calfkit_core import ids
 from calfkit_worker.runtime.hosted_node import HostedNode
 from calfkit_worker.scheduling.quarantine import Quarantine
-from calfkit_worker.store import fenced_log
+from calfkit_worker.store import backlog, fenced_log
 from calfkit_worker.testing.broker import MemoryBroker
 from calfkit_worker.waits import ticker
 from simulation import audit, people, ticks
@@ -46,7 +46,7 @@ class Report:
 
 def simulate(seed, kind=None):
     world = (kind or World)(seed)
-    with _repeatable(world), _logged(world):
+    with _repeatable(world, seed), _logged(world):
         try:
             world.loop.run(world.play())
         except Exception:
@@ -282,10 +282,11 @@ class World:
 
 
 @contextmanager
-def _repeatable(world):
+def _repeatable(world, seed):
     """Take ids from the seed, and keep the collector from running finalizers at odd moments."""
     clock = SimpleNamespace(time_ns=lambda: int(world.now() * 1e9))
     chunk_bytes = world.random.choice([400, 512 * 1024, 512 * 1024])
+    replay_pause = [0.001, 0.05, 0.5][seed % 3]
     shared = Quarantine._shared
 
     def in_a_crowd(quarantine):
@@ -300,6 +301,7 @@ def _repeatable(world):
             patch.object(ticker, "next_tick", ticks.next_tick_until_the_last),
             patch.object(ids, "os", SimpleNamespace(urandom=world.random.randbytes)),
             patch.object(fenced_log, "PIECE_BYTES", chunk_bytes),
+            patch.multiple(backlog, _BEFORE_SERVING=0, _AT_ONCE=1, _PAUSE=replay_pause),
             patch.object(HostedNode, "buffer_size", world.random.choice([2, 256, 256])),
         ):
             yield

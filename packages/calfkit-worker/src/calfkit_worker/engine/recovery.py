@@ -9,6 +9,7 @@ from pydantic import ValidationError
 from calfkit_core.content.parts import explain
 from calfkit_core.formats.wire import CallMessage, Salvage
 from calfkit_core.limits import check_topic
+from calfkit_core.values import Frozen
 from calfkit_worker.contract.node import Node
 from calfkit_worker.engine import endings
 from calfkit_worker.engine.entries import Ending, Entry, EntryHead
@@ -16,6 +17,33 @@ from calfkit_worker.engine.frame import Frame
 from calfkit_worker.engine.states import IllegalMoveError
 
 _NEEDED_TO_ANSWER = (*Salvage.model_fields, "inbox", "conversation")
+
+
+class _TriggerOutline(Frozen):
+    is_ordered: Any = None
+
+
+class _CallOutline(Frozen):
+    correlation_id: str
+    conversation: Any = None
+    trigger: _TriggerOutline | None = None
+
+
+class Outline(EntryHead):
+    """As much of an entry as tells whether its frame's replay can be put off."""
+
+    call: _CallOutline | None = None
+
+    @property
+    def run(self) -> str | None:
+        return self.call.correlation_id if self.call else None
+
+    @property
+    def may_affect_other_runs(self) -> bool:
+        """Whether its frame may have a key that runs share, or its run is unknown."""
+        if (call := self.call) is None:
+            return self.step == 0
+        return bool(call.conversation is not None or (call.trigger and call.trigger.is_ordered))
 
 
 def replay(node: Node, values: Iterable[bytes]) -> Frame:

@@ -23,6 +23,7 @@ async def admit(hosted: HostedNode, journal: Journal, delivery: Delivery) -> Fra
         await _refuse(hosted, delivery, delivery.problem)
     if (message := delivery.message) is None:
         return None
+    journal.backlog.take_run(message.correlation_id)
     frame = journal.frames.get(message.frame_id or "")
     if frame and frame.call.correlation_id != message.correlation_id:
         return None

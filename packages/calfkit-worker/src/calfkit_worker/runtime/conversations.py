@@ -230,6 +230,7 @@ class ConversationKeeper:
             self._journal.flush_soon()
 
     async def _sweep(self) -> None:
+        await self._journal.backlog.emptied.wait()
         rows = self._services.control.cancellations.rows
         for run in self._journal.frames.kept_runs() if rows else ():
             self._on_row(run, rows.get(run))

@@ -121,6 +121,7 @@ class OwnedPartition:
         return self.journal.frames.awaited(Wait.CALLEE, before)
 
     def unanswered_calls(self) -> Iterator[CallMessage]:
+        self.journal.backlog.take_all()
         frames = self.journal.frames
         for frame in map(frames.get, frames.ids()):
             if frame and (frame.unsent or not frame.end):
@@ -224,9 +225,16 @@ class OwnedPartition:
         self._lost_handoffs.open()
         self._tasks.start(every(SWEEP_INTERVAL, self._move_long_waits))
         self._count_frames(self.journal.frames.count)
+        self._tasks.start(self._finish_restoring())
         self.journal.flush_later()  # The ids of its topics are to be in the log before any stop.
         for topic, offsets in self.journal.offsets.items():
             self._reader.follow(self.topics[topic], offsets.resume_at, offsets.topic_id)
+
+    async def _finish_restoring(self) -> None:
+        # A test's clock is not to be moved while timers are yet to be found.
+        async with self._hosted.services.transport.clock.timeout(None, "work"):
+            await self.journal.backlog.take_gradually()
+        self._count_frames(self.journal.frames.count)
 
     async def _take(self, topic: SourceTopic, record: Record, offsets: OffsetTracker) -> None:
         async with self._large.delivery(topic, record, offsets) as delivery:

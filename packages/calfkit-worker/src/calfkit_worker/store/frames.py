@@ -2,7 +2,7 @@
 
 import sqlite3
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from math import inf
 from typing import Any, Literal, TypeAlias
 
@@ -23,34 +23,32 @@ _BOUND_BYTES = 1024 * 1024
 
 _SCHEMA = """
 CREATE TABLE entries (frame, step, keys, value);
-CREATE UNIQUE INDEX entries_by_frame ON entries (frame, step);
 CREATE TABLE frames (id PRIMARY KEY, run, unsent, due, retry) WITHOUT ROWID;
+CREATE INDEX frames_by_run ON frames (run);
+CREATE INDEX frames_by_due ON frames (due) WHERE due IS NOT NULL;
+CREATE INDEX frames_by_retry ON frames (retry) WHERE retry IS NOT NULL;
 CREATE TABLE waits (frame, kind, name, since, PRIMARY KEY (frame, kind, name)) WITHOUT ROWID;
+CREATE INDEX waits_by_kind ON waits (kind, name, since);
 """
-_INDEXES = (
-    "frames_by_retry ON frames (retry) WHERE retry IS NOT NULL",
-    "frames_by_run ON frames (run)",
-    "frames_by_due ON frames (due) WHERE due IS NOT NULL",
-    "waits_by_kind ON waits (kind, name, since)",
-)
-"""They are built after a restore, which is much quicker than keeping them up through it."""
 _ADD_FRAME = "INSERT INTO frames (run, unsent, due, retry, id) VALUES (?, ?, ?, ?, ?)"
 _ADD_WAIT = "INSERT INTO waits VALUES (?, ?, ?, ?)"
-_ADD_ENTRY = (
-    "INSERT INTO entries VALUES (?, ?, ?, {}) ON CONFLICT (frame, step) "
-    "DO UPDATE SET keys = keys || ' ' || excluded.keys, value = excluded.value"
-)
-_ADD_SMALL_ENTRY, _ADD_LARGE_ENTRY = _ADD_ENTRY.format("?"), _ADD_ENTRY.format("zeroblob(?)")
 
 
 class OpenFrames:
-    def __init__(self, scratch: sqlite3.Connection, node: Node, now: Callable[[], float]) -> None:
+    def __init__(
+        self,
+        scratch: sqlite3.Connection,
+        node: Node,
+        now: Callable[[], float],
+        reopen: Callable[[str], None],
+    ) -> None:
         self._count = 0
         self.waiting = Counter(dict.fromkeys(Wait, 0))
         """How many frames wait for each kind of thing."""
         self._db = scratch
         self._node = node
         self._now = now
+        self._reopen = reopen
         self._decoded: OrderedDict[str, tuple[Frame, int]] = OrderedDict()
         self._decoded_bytes = 0
         scratch.executescript(_SCHEMA)
@@ -64,6 +62,7 @@ class OpenFrames:
         if frame_id in self._decoded:
             self._decoded.move_to_end(frame_id)
             return self._decoded[frame_id][0]
+        self._reopen(frame_id)
         unsent = self._column("SELECT unsent FROM frames WHERE id = ?", frame_id)
         if not unsent:
             return None
@@ -75,28 +74,36 @@ class OpenFrames:
 
     def replay(self, frame_id: str) -> Frame:
         query = (
-            "SELECT rowid, CASE WHEN length(value) <= ? THEN value END FROM entries "
-            "WHERE frame = ? ORDER BY step"
+            "SELECT step, rowid, CASE WHEN length(value) <= ? THEN value END FROM entries "
+            "WHERE frame = ? ORDER BY step, rowid"
         )
-        rows = self._db.execute(query, [_BOUND_BYTES, frame_id]).fetchall()
-        return replay(self._node, (value or self._value_in(row) for row, value in rows))
+        # A leaf's resume writes its steps anew, and the later entry stands.
+        latest = {row[0]: row for row in self._db.execute(query, [_BOUND_BYTES, frame_id])}
+        values = (value or self._value_in(row) for _, row, value in latest.values())
+        return replay(self._node, values)
 
     def add_entry(self, frame_id: str, step: int, keys: Keys, value: bytes) -> None:
         held_in = b" ".join(keys).decode()
         if len(value) <= _BOUND_BYTES:
-            self._db.execute(_ADD_SMALL_ENTRY, (frame_id, step, held_in, value))
+            add = "INSERT INTO entries VALUES (?, ?, ?, ?)"
+            self._db.execute(add, (frame_id, step, held_in, value))
         else:
-            self._db.execute(_ADD_LARGE_ENTRY, (frame_id, step, held_in, len(value)))
-            query = "SELECT rowid FROM entries WHERE frame = ? AND step = ?"
-            with self._db.blobopen(
-                "entries", "value", *self._column(query, frame_id, step)
-            ) as blob:
+            add = "INSERT INTO entries VALUES (?, ?, ?, zeroblob(?))"
+            row = self._db.execute(add, (frame_id, step, held_in, len(value))).lastrowid
+            with self._db.blobopen("entries", "value", row or 0) as blob:
                 blob.write(value)
 
-    def with_entries(self) -> Iterator[tuple[str, bool]]:
-        """Give each frame that has entries, oldest first, and whether it has them all."""
-        query = "SELECT frame, max(step) + 1 = count(*) FROM entries GROUP BY 1 ORDER BY min(rowid)"
-        return iter(self._db.execute(query).fetchall())
+    def index_entries(self) -> None:
+        """Do this after a restore has added them, which is much quicker than all through it."""
+        self._db.execute("CREATE INDEX entries_by_frame ON entries (frame, step)")
+
+    def is_whole(self, frame_id: str) -> bool:
+        query = "SELECT max(step) + 1 = count(DISTINCT step) FROM entries WHERE frame = ?"
+        return bool(self._column(query, frame_id)[0])
+
+    def keys_of(self, frame_id: str) -> Keys:
+        held = self._column("SELECT keys FROM entries WHERE frame = ? ORDER BY step", frame_id)
+        return [key.encode() for keys in held for key in keys.split()]
 
     def put(self, frame: Frame, grown_by: int = 0) -> None:
         """Index a frame that has changed."""
@@ -104,21 +111,19 @@ class OpenFrames:
         if self._db.execute(update, _row_of(frame)).rowcount:
             self._set_waits(frame.call.frame_id, frame.waits())
         else:
-            self.add(frame)
+            self.add(frame, self._now())
         self._keep_decoded(frame, grown_by)
 
-    def add(self, frame: Frame) -> None:
+    def add(self, frame: Frame, since: float) -> None:
         """Index a frame for the first time."""
-        waits, frame_id, now = frame.waits(), frame.call.frame_id, self._now()
+        waits, frame_id = frame.waits(), frame.call.frame_id
         self._db.execute(_ADD_FRAME, _row_of(frame))
-        self._db.executemany(_ADD_WAIT, [(frame_id, str(kind), name, now) for kind, name in waits])
+        self._db.executemany(
+            _ADD_WAIT, [(frame_id, str(kind), name, since) for kind, name in waits]
+        )
         self._count += 1
         for kind in {kind for kind, _ in waits}:
             self.waiting[kind] += 1
-
-    def build_indexes(self) -> None:
-        for index in _INDEXES:
-            self._db.execute(f"CREATE INDEX {index}")
 
     def mark_sent(self, frame: Frame) -> None:
         frame.unsent = None
@@ -131,13 +136,12 @@ class OpenFrames:
 
     def remove(self, frame_id: str) -> Keys:
         """Forget a frame, and return the records that held it."""
-        held = self._column("SELECT keys FROM entries WHERE frame = ? ORDER BY step", frame_id)
-        if held:
+        if held := self.keys_of(frame_id):
             self._db.execute("DELETE FROM entries WHERE frame = ?", [frame_id])
             self._count -= self._db.execute("DELETE FROM frames WHERE id = ?", [frame_id]).rowcount
             self._set_waits(frame_id, set())
             self._decoded_bytes -= self._decoded.pop(frame_id, (None, 0))[1]
-        return [key.encode() for keys in held for key in keys.split()]
+        return held
 
     def ids(self) -> list[str]:
         return self._column("SELECT id FROM frames")

@@ -27,7 +27,8 @@ from calfkit_worker.engine.entries import (
     TurnHead,
 )
 from calfkit_worker.engine.frame import Frame
-from calfkit_worker.engine.recovery import read_leniently
+from calfkit_worker.engine.recovery import Outline, read_leniently
+from calfkit_worker.store.backlog import Backlog
 from calfkit_worker.store.chunks import Keys
 from calfkit_worker.store.conversations import Conversations
 from calfkit_worker.store.fenced_log import FencedLog, decode, unreadable
@@ -41,12 +42,12 @@ _GARBAGE_DELAY = 1.0
 _PROGRESS_DELAY = 0.25
 _ROLL_DELAY = 15 * 60.0
 """Kafka compacts no open segment, and closes one only as it is written to."""
-_BETWEEN_PAUSES = 200
+_BETWEEN_PAUSES = 500
 """Heartbeats must go on through a long restore."""
 _MAX_ENTRY_DEPTH = MAX_MESSAGE_DEPTH + 10
 """An entry wraps what a message held, and the messages that it calls for wrap that again."""
 
-_AnyHead: TypeAlias = EntryHead | Closed | TurnHead | Progress
+_AnyHead: TypeAlias = Outline | Closed | TurnHead | Progress
 _Head: TypeAlias = Annotated[_AnyHead, Field(discriminator="kind")]
 
 
@@ -67,7 +68,8 @@ class Journal:
 
     def __init__(self, log: FencedLog, node: Node, now: Callable[[], float]) -> None:
         self._scratch = open_scratch(_RESTORE_CACHE_KIB)
-        self.frames = OpenFrames(self._scratch, node, now)
+        self.backlog = Backlog(self._scratch, self._reopen_if_open)
+        self.frames = OpenFrames(self._scratch, node, now, self.backlog.take_frame)
         self.marks = Marks(self._scratch, node)
         self.keys = KeyQueues(self._scratch)
         self.conversations = Conversations(self._scratch, log)
@@ -82,6 +84,9 @@ class Journal:
         self._log = log
         self._node = node
         self._now = now
+        self._restored_at = now()
+        self._first_offsets: dict[SourceTopic, OffsetTracker] = {}
+        """As the restore found them."""
         self._progress_keys: Keys = []
         self._serial = 0
         self._waiters: list[asyncio.Future[None]] = []
@@ -111,18 +116,21 @@ class Journal:
         for topic in SOURCE_TOPICS:
             position = getattr(progress, topic, None) or Position(next=await first_offset(topic))
             self.offsets[topic] = OffsetTracker(position)
+            self._first_offsets[topic] = OffsetTracker(position)
+        self.frames.index_entries()
+        self._restored_at = self._now()
         with at_once(self._scratch):
-            await self._reopen_all()
-        self.frames.build_indexes()
+            await self.backlog.take_urgent(self.offsets)
         write_out(self._scratch)
         await self._append()
 
     async def _take_in(self, values: Iterable[tuple[Keys, bytes]]) -> Progress | None:
-        progress = None
+        progress, outlines = None, []
         for count, (keys, value) in enumerate(values, 1):
             match _head_of(keys, value):
-                case EntryHead() as entry:
+                case Outline() as entry:
                     self.frames.add_entry(entry.frame_id, entry.step, keys, value)
+                    outlines.append(entry)
                 case Closed() as mark:
                     self.marks.add(mark, keys, value)
                     if mark.erased:
@@ -134,17 +142,17 @@ class Journal:
                     if found.serial > self._serial:
                         progress, self._serial = found, found.serial
             if count % _BETWEEN_PAUSES == 0:
+                self.backlog.add(outlines)
+                outlines.clear()
                 await asyncio.sleep(0)
+        self.backlog.add(outlines)
         return progress
 
-    async def _reopen_all(self) -> None:
-        for count, (frame_id, is_whole) in enumerate(self.frames.with_entries(), 1):
-            if is_whole and not self._has_closed(frame_id):
-                self._reopen(frame_id)
-            else:
-                self._log.supersede(self.frames.remove(frame_id))  # What is left of a closed one.
-            if count % _BETWEEN_PAUSES == 0:
-                await asyncio.sleep(0)
+    def _reopen_if_open(self, frame_id: str) -> None:
+        if self.frames.is_whole(frame_id) and not self._has_closed(frame_id):
+            self._reopen(frame_id)
+        else:
+            self._log.supersede(self.frames.remove(frame_id))  # What is left of a closed one.
 
     def _has_closed(self, frame_id: str) -> bool:
         """A leaf's call opens a frame again for each resume, under the same id."""
@@ -156,12 +164,12 @@ class Journal:
         try:
             frame = self.frames.replay(frame_id)
         except ValueError as error:
-            raise unreadable(self.frames.remove(frame_id), str(error)[:200]) from None
+            raise unreadable(self.frames.keys_of(frame_id), str(error)[:200]) from None
         topic, offset = frame.unsent.source if frame.unsent else ("input", 0)
-        comes_again = not self.offsets[topic].is_finished(offset)
+        comes_again = not self._first_offsets[topic].is_finished(offset)
         if not (comes_again or (frame.has_ended and not frame.kept_until)):
             frame.unsent = None
-        self.frames.add(frame)
+        self.frames.add(frame, self._restored_at)
         if frame.unsent and not comes_again:
             self.frames.set_due(frame_id, "due", self._now())
         # The next record of a key waits until the ending of the last is out, even if it is a fault.
@@ -321,7 +329,7 @@ def _head_of(keys: Keys, value: bytes) -> _AnyHead:
         head: _AnyHead = decode(keys, value, _Head)
     except TopicConfigError as refusal:
         try:
-            return EntryHead.model_validate(read_leniently(value))
+            return Outline(**dict(EntryHead.model_validate(read_leniently(value))))
         except ValueError:
             raise refusal from None
     return head

@@ -110,6 +110,8 @@ class Approvals:
         return wanted is not None and wanted.expires != expires
 
     def _withdraw_if_unwanted(self, approval_id: str) -> None:
+        if not self._waker.journal.backlog.emptied.is_set():
+            return  # Its frame may be there. A sweep comes afterwards.
         if not (approval_id in self._asking or self._frames.waiting_for(Wait.PERSON, approval_id)):
             self._waker.tasks.start(self._withdraw(approval_id))
 

@@ -81,6 +81,7 @@ class LostCalls:
 
     async def resend_all(self) -> None:
         """Replies were lost. A callee that has answered says so, and its caller stops waiting."""
+        await self._waker.journal.backlog.emptied.wait()
         for topic in self._frames.awaited(Wait.CALLEE):
             await self._resend(topic, inf)
 

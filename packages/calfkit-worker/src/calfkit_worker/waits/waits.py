@@ -51,13 +51,9 @@ class Waits:
         self._tables.approvals.wipe_listeners.append(self.approvals.on_wipe)
         # Their inputs are to come again, but retention may have removed them.
         waker.journal.frames.set_unsent_due(waker.now() + control.SWEEP_INTERVAL)
-        waker.tasks.start(self.timers.run())
-        waker.tasks.start(self._sweep())
-        waker.tasks.start(every(control.SWEEP_INTERVAL, self._sweep))
+        waker.tasks.start(self._watch())
         if self._ticker:
             waker.tasks.start(self._ticker.run())
-        if not waker.node.is_leaf:
-            waker.tasks.start(every(lost_calls.CHECK_INTERVAL, self.lost_calls.check))
 
     def close(self) -> None:
         self._tables.cancellations.listeners.remove(self.cancels.on_row)
@@ -74,6 +70,16 @@ class Waits:
         elif frame.is_queued and not self._waker.journal.offsets["input"].is_rereading:
             self.keys.wake_if_first(frame)
         self.timers.review(frame)
+
+    async def _watch(self) -> None:
+        """Start what searches all the frames."""
+        tasks = self._waker.tasks
+        await self._waker.journal.backlog.emptied.wait()
+        tasks.start(self.timers.run())
+        tasks.start(self._sweep())
+        tasks.start(every(control.SWEEP_INTERVAL, self._sweep))
+        if not self._waker.node.is_leaf:
+            tasks.start(every(lost_calls.CHECK_INTERVAL, self.lost_calls.check))
 
     async def _sweep(self) -> None:
         """Compare the frames with the tables, after a restore and in case a signal was lost."""

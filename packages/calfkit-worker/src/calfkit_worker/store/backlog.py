@@ -1,0 +1,96 @@
+"""The frames that a restore has found and not yet replayed, so that the partition can serve."""
+
+import asyncio
+import sqlite3
+from collections.abc import Callable, Mapping
+
+from calfkit_core.scratch import at_once
+from calfkit_worker.engine.entries import SourceTopic
+from calfkit_worker.engine.recovery import Outline
+from calfkit_worker.store.offsets import OffsetTracker
+
+_BEFORE_SERVING = 500
+_AT_ONCE = 50
+_PAUSE = 0.001
+"""Between two lots, a run that is being served takes many turns of the event loop, and not one."""
+
+_SCHEMA = "CREATE TABLE backlog (frame, run, topic, position, is_urgent)"
+_INDEXES = (
+    "backlog_by_frame ON backlog (frame)",
+    "backlog_by_run ON backlog (run) WHERE run IS NOT NULL",
+)
+_SUSPECTS = """
+SELECT frame, topic, position, is_urgent OR frame IN (SELECT frame FROM marks) AS must FROM backlog
+WHERE must OR position >= CASE topic WHEN 'input' THEN ? ELSE ? END ORDER BY rowid
+"""
+
+
+class Backlog:
+    """A frame leaves it when it is asked for, when its run has an input, or else in its turn.
+
+    Searches by wait or by due time miss what is still here. So whoever needs to find every frame
+    waits for `emptied`.
+    """
+
+    def __init__(self, scratch: sqlite3.Connection, reopen: Callable[[str], None]) -> None:
+        self.emptied = asyncio.Event()
+        self._db = scratch
+        self._reopen = reopen
+        scratch.execute(_SCHEMA)
+
+    def add(self, entries: list[Outline]) -> None:
+        rows = [(e.frame_id, e.run, *e.source, int(e.may_affect_other_runs)) for e in entries]
+        self._db.executemany("INSERT INTO backlog VALUES (?, ?, ?, ?, ?)", rows)
+
+    async def take_urgent(self, offsets: Mapping[SourceTopic, OffsetTracker]) -> None:
+        """Take what cannot wait until the partition serves, and all of a short backlog.
+
+        Serving forgets marks and moves offsets. After that, a closed frame could pass for an open
+        one, and an entry's outputs for sent.
+        """
+        for index in _INDEXES:
+            self._db.execute(f"CREATE INDEX {index}")
+        suspects = self._db.execute(
+            _SUSPECTS, [offsets["input"].resume_at, offsets["returns"].resume_at]
+        )
+        urgent = {
+            i: None for i, topic, at, must in suspects if must or not offsets[topic].is_finished(at)
+        }
+        for count, frame_id in enumerate(urgent, 1):
+            self._take(frame_id)
+            if count % _AT_ONCE == 0:
+                await asyncio.sleep(0)
+        self._take_oldest(_BEFORE_SERVING)
+
+    async def take_gradually(self) -> None:
+        while not self.emptied.is_set():
+            await asyncio.sleep(_PAUSE)
+            self._take_oldest(_AT_ONCE)
+
+    def take_all(self) -> None:
+        while not self.emptied.is_set():
+            self._take_oldest(_AT_ONCE)
+
+    def take_frame(self, frame_id: str) -> None:
+        if not self.emptied.is_set():
+            self._take_those("WHERE frame = ?", frame_id)
+
+    def take_run(self, run: str) -> None:
+        """A run's calls to a tool share a key, whose queue must be whole before any takes it."""
+        if not self.emptied.is_set():
+            self._take_those("WHERE run = ?", run)
+
+    def _take_oldest(self, count: int) -> None:
+        self._take_those("ORDER BY rowid LIMIT ?", count)
+        if not self._db.execute("SELECT 1 FROM backlog LIMIT 1").fetchone():
+            self.emptied.set()
+
+    def _take_those(self, which: str, parameter: object) -> None:
+        rows = self._db.execute(f"SELECT frame FROM backlog {which}", [parameter]).fetchall()
+        with at_once(self._db):
+            for (frame_id,) in dict.fromkeys(rows):
+                self._take(frame_id)
+
+    def _take(self, frame_id: str) -> None:
+        self._reopen(frame_id)  # If this raises, the frame must not come to look unknown.
+        self._db.execute("DELETE FROM backlog WHERE frame = ?", [frame_id])
