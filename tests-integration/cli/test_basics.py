@@ -32,9 +32,10 @@ def test_manual_gives_every_command_with_exactly_its_flags():
         path: {flag for param in command.params for flag in param.opts if flag.startswith("-")}
         for path, command in found.items()
     }
-    assert documented == {path: {f for f in own if f[1] == "-"} for path, own in flags.items()}
-    for flag in set().union(*flags.values()):
-        assert f"`{flag}`" in MANUAL.read_text() or f"`{flag} " in MANUAL.read_text()
+    long = {path: {flag for flag in own if flag[1] == "-"} for path, own in flags.items()}
+    assert documented == {path: own - {"--host", "--namespace"} for path, own in long.items()}
+    for flag in set().union(*flags.values()) - set().union(*documented.values()):
+        assert f"`{flag}`" in MANUAL.read_text()
 
 
 def test_version(shell):
