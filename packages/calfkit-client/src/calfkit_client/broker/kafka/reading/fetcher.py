@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 from aiokafka import errors
 from aiokafka.consumer.fetcher import PartitionRecords
-from aiokafka.protocol.fetch import FetchRequest
 from aiokafka.record.memory_records import MemoryRecords
 
 from calfkit_client.broker.kafka.broker_line import BrokerLine
 from calfkit_client.broker.kafka.cluster import Cluster
+from calfkit_client.broker.kafka.packed import FetchRequest
 from calfkit_client.broker.transport import Record, TopicPartition
 
 _NAMES_A_REPLICA = 11

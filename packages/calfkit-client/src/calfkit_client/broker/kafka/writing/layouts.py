@@ -41,13 +41,17 @@ class Layouts:
     def forget_all(self) -> None:
         self._known, self._doubted = {}, set()
 
-    async def leader_of(self, partition: TopicPartition) -> int:
+    def known_leader(self, partition: TopicPartition) -> int | None:
         topic, number = partition
         is_known = self.count(topic) > number and topic not in self._doubted
-        layout = self._known[topic].layout if is_known else await self.find(partition)
-        if number not in layout.leaders:
-            raise errors.LeaderNotAvailableError(topic)
-        return layout.leaders[number]
+        return self._known[topic].layout.leaders.get(number) if is_known else None
+
+    async def leader_of(self, partition: TopicPartition) -> int:
+        if (broker := self.known_leader(partition)) is None:
+            broker = (await self.find(partition)).leaders.get(partition.partition)
+        if broker is None:
+            raise errors.LeaderNotAvailableError(partition.topic)
+        return broker
 
     async def find(self, partition: TopicPartition) -> TopicLayout:
         """Ask for the layout of a topic, which must have this partition."""

@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from aiokafka import errors
-from aiokafka.protocol.produce import ProduceRequest
 
 from calfkit_client.broker.kafka.broker_line import BrokerLine
 from calfkit_client.broker.kafka.cluster import Cluster
+from calfkit_client.broker.kafka.packed import ProduceRequest
 from calfkit_client.broker.transport import TopicPartition
 
 
@@ -56,7 +56,7 @@ class Leader:
         topics = defaultdict(list)
         for (topic, number), write in writes.items():
             topics[topic].append((number, write.encode()))
-        request = ProduceRequest(None, self._acks, self._timeout_ms, list(topics.items()))
+        request = ProduceRequest(self._acks, self._timeout_ms, list(topics.items()))
         response = await self._line.ask(request)
         answers = {(topic, each[0]): each[1:3] for topic, its in response.topics for each in its}
         for partition, write in writes.items():
