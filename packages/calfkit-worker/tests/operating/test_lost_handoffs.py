@@ -6,7 +6,10 @@ import pytest
 
 from calfkit import FaultTypes, Handoff, Messaging, StatelessAgent, Worker
 from calfkit.testing import ScriptedModel
+from calfkit_core.exceptions import ForbiddenTopicError
+from calfkit_core.formats.topics import RUN_INDEX
 from calfkit_worker.services.handoffs import Handoffs
+from calfkit_worker.testing.transport import MemoryTransport
 from harness.control import consult, fault_of, hand_off, output_of
 from harness.virtual_time import in_virtual_time, within
 
@@ -124,3 +127,31 @@ async def test_handoff_that_waits_for_a_slot_is_not_taken_for_lost(
         await asyncio.sleep(15)
         hold.release()
         assert [await output_of(handle) for handle in handles] == ["Done."] * 6
+
+
+@pytest.mark.parametrize("lose", ["retention", "made anew", "deleted"])
+@in_virtual_time
+async def test_handoff_that_left_no_row_and_no_mark_is_told_from_one_that_is_lost(
+    broker, connect, agent, front, stranded, monkeypatch, lose
+):
+    send = MemoryTransport.send
+
+    async def refuse_rows_of_desk(self, topic, key, value, **options):
+        if topic in RUN_INDEX and b'"node":"desk"' in value:
+            raise ForbiddenTopicError([topic], "This user may not write it.")
+        return await send(self, topic, key, value, **options)
+
+    async with connect() as client:
+        with monkeypatch.context() as patch:
+            patch.setattr(MemoryTransport, "send", refuse_rows_of_desk)
+            async with Worker(connect(), [front]), Worker(connect(), [agent()]):
+                for _ in range(24):
+                    await client.agent("front").execute("Help")
+        await broker.clock.advance(2 * 24 * 3600, patience=1)
+        handle, _ = await stranded(client)
+        LOSSES[lose](broker)
+        async with Worker(connect(), [agent()]):
+            assert (await fault_of(handle)).error_type == FaultTypes.DELIVERY_FAILED
+            await asyncio.sleep(5)
+        failed = await client.runs.list(status="failed")
+    assert [run.correlation_id for run in failed] == [handle.correlation_id]

@@ -77,6 +77,7 @@ class Successor(Frozen):
 
     frame_id: str
     partition: int | None = None
+    offset: int | None = Field(default=None, description="Where it lies in that partition.")
     start_id: str | None = None
     reply_to: Address | None = None
 

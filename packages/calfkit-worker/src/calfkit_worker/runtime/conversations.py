@@ -199,7 +199,7 @@ class ConversationKeeper:
         await _for_each(by_inbox.items(), lambda each: self._tell_inbox(*each))
 
     async def _tell_inbox(self, inbox: str, notes: list[ErasureMessage]) -> None:
-        def send(note: ErasureMessage) -> Coroutine[None, None, None]:
+        def send(note: ErasureMessage) -> Coroutine[None, None, int]:
             key, headers = note.correlation_id.encode(), [(wire.ERASURE_HEADER, b"")]
             return self._services.outbox.send_bytes(inbox, key, note.encode(), None, headers)
 

@@ -173,6 +173,7 @@ class OwnedPartition:
         offsets = self.journal.offsets[topic]
         if jump.cause == "deleted":
             return
+        before = offsets.position()
         if jump.cause != "remade":
             offsets.skip_to(jump.offset)
         elif jump.topic_id is None or jump.topic_id != offsets.topic_id:
@@ -190,7 +191,7 @@ class OwnedPartition:
         if topic == "returns":
             self._tasks.start(self._waits.lost_calls.resend_all())
         else:
-            self._lost_handoffs.search_soon()
+            self._lost_handoffs.search_soon(before)
 
     async def _restore(
         self, committed: Callable[[TopicPartition], Awaitable[int | None]], was_served_here: bool

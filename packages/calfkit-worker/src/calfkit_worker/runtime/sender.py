@@ -48,11 +48,11 @@ class Sender:
             outputs.calls = _repeated(outputs.calls, entry.stamp.timing.began if entry.stamp else 0)
         if entry.sent:
             self._lost_calls.note(frame.call.correlation_id, (to.topic for to, _ in outputs.calls))
-        if entry.end and entry.end.handoff:  # Its row says that the broker has had the call.
-            await self._send_calls(outputs.calls)
-            outputs.calls = []
+        offset = None
+        if entry.end and entry.end.handoff:  # Its row says where the broker has put the call.
+            offset = await self._send_call(*outputs.calls.pop())
         # First, so that whoever hears of a step is likely to find it in the index.
-        work = self._indexer.tell_of(node, self._partition, frame, entry)
+        work = self._indexer.tell_of(node, self._partition, frame, entry, offset)
         if outputs.calls:
             work.append(self._send_calls(outputs.calls))
         work += [self._list(frame.call, row, first_time) for row in outputs.approvals]
@@ -97,9 +97,12 @@ class Sender:
             some = calls[start : start + at_once]
             await all_of([self._send_call(*each) for each in some])
 
-    async def _send_call(self, address: Address, call: CallMessage) -> None:
-        if refusal := await self._outbox.call(self._node.name, address, call):
-            await self._indexer.overrule(self._node, self._partition, call, refusal)
+    async def _send_call(self, address: Address, call: CallMessage) -> int | None:
+        sent = await self._outbox.call(self._node.name, address, call)
+        if not isinstance(sent, ErrorReport):
+            return sent
+        await self._indexer.overrule(self._node, self._partition, call, sent)
+        return None
 
     async def _list(self, call: CallMessage, row: ApprovalRow, first_time: bool) -> None:
         await self._control.put(self._control.approvals, row.request.id, row)

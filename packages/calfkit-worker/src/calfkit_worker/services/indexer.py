@@ -54,10 +54,15 @@ class Indexer:
     async def close(self) -> None:
         await self._unawaited.cancel()
 
-    def tell_of(self, node: Node, partition: int, frame: Frame, entry: Entry) -> list[_Work]:
-        """Give the writes that belong beside an entry's other outputs."""
+    def tell_of(
+        self, node: Node, partition: int, frame: Frame, entry: Entry, offset: int | None
+    ) -> list[_Work]:
+        """Give the writes that go beside an entry's other outputs. `offset` is its handoff's."""
         if (row := index_rows.row_of(node, partition, frame, entry, self._now())) is None:
             return []
+        if row.successor:
+            successor = row.successor.model_copy(update={"offset": offset})
+            row = row.model_copy(update={"successor": successor})
         work = [self._write(index_rows.topic_of(row, entry), row)]
         if not self._refused_at and (excerpt := index_rows.excerpt_of(frame, entry)):
             work.append(self._keep(node, partition, excerpt))

@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextlib import suppress
+from typing import TypeVar
 
 from aiokafka.errors import MessageSizeTooLargeError
 from pydantic_core import from_json, to_json
@@ -32,16 +33,18 @@ _MAX_NOTICE_BYTES_IN_FLIGHT = 32 * 1024 * 1024
 _GONE_FOR = 5.0
 _SHOWN_KEY_BYTES = 256
 
+_T = TypeVar("_T")
 
-async def remaking(topics: Topics, topic: str, write: Callable[[], Awaitable[None]]) -> None:
+
+async def remaking(topics: Topics, topic: str, write: Callable[[], Awaitable[_T]]) -> _T:
     """Write to a topic. If it is missing, make it, where that is a worker's to do, and go on."""
     try:
-        await write()
+        return await write()
     except MissingTopicsError:
         if names.is_made_by_reader(topic):
             raise
         await (topics.remake if names.is_own(topic) else topics.expect)([topic])
-        await write()
+        return await write()
 
 
 class Outbox:
@@ -59,11 +62,11 @@ class Outbox:
         await self._notices.wait(0.5)
         await self._notices.cancel()
 
-    async def call(self, node: str, address: Address, call: CallMessage) -> ErrorReport | None:
-        """Send a call, or else answer it with a fault on its callee's behalf, and return that."""
+    async def call(self, node: str, address: Address, call: CallMessage) -> int | ErrorReport:
+        """Return a call's offset, or else the fault that has answered it on its callee's behalf."""
         topic = address.topic
         try:
-            await self._send_call(address, call)
+            offset = await self._send_call(address, call)
             if call.handoffs:
                 self._handoffs.add((node, topic))
         except REFUSED as error:
@@ -71,15 +74,16 @@ class Outbox:
             is_handoff = call.reply_to and call.reply_to.call_id != call.frame_id
             await self.fail(node, topic, call, report, None if is_handoff else address)
             return report
-        return None
+        return offset
 
-    async def _send_call(self, address: Address, call: CallMessage) -> None:
+    async def _send_call(self, address: Address, call: CallMessage) -> int:
         try:
-            await self.send(address, call)
+            return await self.send(address, call)
         except MissingTopicsError:
             if not address.partition or call.resumes:
                 raise
-            await self.send(Address(topic=address.topic), call)  # It was made anew, and smaller.
+            # It was made anew, and smaller.
+            return await self.send(Address(topic=address.topic), call)
 
     def fail(
         self,
@@ -144,7 +148,7 @@ class Outbox:
         """Leave a dead letter for records that cannot be had."""
         await self._dead_letter(Cause(node=node, report=report), b"", b"")
 
-    async def send(self, address: Address, message: Envelope, key: bytes | None = None) -> None:
+    async def send(self, address: Address, message: Envelope, key: bytes | None = None) -> int:
         key, limit = key or message.correlation_id.encode(), self._transport.max_message_bytes
         # Many large ones may be waiting for room, so none is kept encoded meanwhile.
         size, value = least_size(getattr(message, "parts", ())) * 4 // 3, b""
@@ -169,15 +173,15 @@ class Outbox:
         value: bytes | None,
         partition: int | None = None,
         headers: Headers = (),
-    ) -> None:
+    ) -> int:
         """Wait for the broker for as long as it takes. Raises only what is in `REFUSED`."""
 
-        async def attempt() -> None:
-            await send_value(
+        async def attempt() -> int:
+            return await send_value(
                 self._transport, topic, key, value, partition=partition, headers=headers
             )
 
-        await self._retry(lambda: remaking(self._topics, topic, attempt))
+        return await self._retry(lambda: remaking(self._topics, topic, attempt))
 
     async def send_whole(
         self, topic: str, key: bytes | None, value: bytes, partition: int | None, headers: Headers

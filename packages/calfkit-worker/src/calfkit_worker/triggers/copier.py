@@ -95,7 +95,8 @@ class Copier:
         call = found if found and found.kind == "call" and found.reply_to else None
         if call:
             try:  # A call is known by its own id, so it can do without the headers.
-                return await self._outbox.send_bytes(node.topics.input, key, record.value)
+                await self._outbox.send_bytes(node.topics.input, key, record.value)
+                return
             except MessageSizeTooLargeError as error:
                 refusal = error
         report = ErrorReport(
@@ -105,7 +106,6 @@ class Copier:
         if call and not node.only_observes:
             fault = wire.reply_to(call, report=report, emitter_node_id=node.name)
             await self._outbox.reply(node.name, call.reply_to, fault)
-        return None
 
     async def _pass_on(self, fault: ReplyMessage, key: bytes | None) -> None:
         """A fault starts no run. It goes down the chain, and is a dead letter at a dead end."""

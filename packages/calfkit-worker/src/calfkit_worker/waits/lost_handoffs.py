@@ -21,6 +21,7 @@ from calfkit_core.formats import wire
 from calfkit_core.formats.run_rows import RunRow, Successor
 from calfkit_core.formats.wire import CallMessage
 from calfkit_core.logs import get_logger
+from calfkit_worker.engine.entries import Position
 from calfkit_worker.services.indexer import Indexer
 from calfkit_worker.waits.waker import Waker
 
@@ -49,17 +50,18 @@ class LostHandoffs:
 
     def open(self) -> None:
         if self._journal.has_lost_input:
-            self.search_soon()
+            self.search_soon(Position(next=0))  # How far it had come by then is not kept.
 
-    def search_soon(self) -> None:
+    def search_soon(self, before: Position) -> None:
+        """`before` is how far the input had been handled when it lost records."""
         if not self._waker.node.is_leaf:
             self._journal.has_lost_input = True
             self._searches += 1
-            self._waker.tasks.start(self._search())
+            self._waker.tasks.start(self._search(before))
 
-    async def _search(self) -> None:
+    async def _search(self, before: Position) -> None:
         try:
-            lost = await self._retry(self._find)
+            lost = await self._retry(lambda: self._find(before))
         except (CalfkitError, TimeoutError) as error:
             # A reader that may not read waits in vain. The next owner looks again.
             why = str(error) or "Check that this user may read it."
@@ -73,11 +75,12 @@ class LostHandoffs:
             self._journal.has_lost_input = False
             self._journal.flush_later()
 
-    async def _find(self) -> list[tuple[RunRow, Successor]]:
+    async def _find(self, before: Position) -> list[tuple[RunRow, Successor]]:
         topic, number = self._input
-        # Whatever is finished has its row, so the rest is in the input, in hand, or lost.
+        # What has no row and was not finished is in the input, in hand, or lost.
         unfinished = self._journal.offsets["input"].resume_at
         rows = await self._indexer.handoffs_to(topic)
+        rows = [row for row in rows if not _was_finished(row, number, before)]
         if not (info := rows and await describe_one(self._transport, topic)):
             return []
         missing = {
@@ -116,6 +119,16 @@ class LostHandoffs:
         )
         await self._waker.outbox.fail(node.name, topic, call, report)
         await self._indexer.refuse(node, self._input.partition, call, report)
+
+
+def _was_finished(row: RunRow, partition: int, position: Position) -> bool:
+    """A worker that may not write the index leaves no row, and a mark lasts only a day."""
+    to = row.successor
+    if to is None or to.offset is None or to.partition != partition:
+        return False
+    # One that is newer than all that was read has its offset in a later log.
+    is_same_log = row.timing.began * 1000 < (position.newest or 0) + 1
+    return is_same_log and 0 <= to.offset < position.next and to.offset not in (position.open or ())
 
 
 def _partition(row: RunRow, successor: Successor, count: int) -> int:

@@ -32,7 +32,7 @@ class Waker:
     now: Callable[[], float]
     clock: Clock
 
-    def signal(self, run: str, frame_id: str, **fields: Any) -> Coroutine[Any, Any, None]:
+    def signal(self, run: str, frame_id: str, **fields: Any) -> Coroutine[Any, Any, int]:
         signal = SignalMessage(correlation_id=run, frame_id=frame_id, at=self.now(), **fields)
         address = Address(topic=self.node.topics.returns, partition=self.partition)
         return self.outbox.send(address, signal)
