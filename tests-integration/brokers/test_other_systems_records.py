@@ -1,7 +1,5 @@
 """Records that Calfkit would not write: compressed, transactional and damaged ones."""
 
-import asyncio
-
 import pytest
 from aiokafka.conn import AIOKafkaConnection
 
@@ -27,6 +25,10 @@ async def log(transport):
     return TopicPartition(await new_topic(transport), 0)
 
 
+def naming_the_extra():
+    return pytest.raises(TopicConfigError, match=r"Install 'calfkit-client\[codecs\]'")
+
+
 @pytest.mark.parametrize("codec", ["gzip", "snappy", "lz4", "zstd"])
 async def test_every_codec_is_read(opened, transport, kafka_broker, codec):
     # The topic's own setting makes the broker compress, with the libraries that Java clients use.
@@ -47,22 +49,39 @@ async def test_batch_whose_codec_is_not_installed_is_never_passed_over(
         patch.setattr("aiokafka.codec.cramjam", None)
         _, news = opened.follow(transport, log)
         await eventually(lambda: "Install 'calfkit-client[codecs]'" in caplog.text)
-        assert news == [b"before"]
-    await eventually(lambda: news == [b"before", text, b"after"])
+        assert news == [b"before", ("halted", 1, 1)]
+    await eventually(lambda: news[2:] == [text, b"after"])
 
 
-async def test_table_whose_codec_is_not_installed_says_what_to_install(
-    transport, kafka_broker, monkeypatch, caplog
-):
-    topic, rows = await new_topic(transport, configs={"compression.type": "lz4"}), {}
+async def test_table_whose_codec_is_not_installed_says_what_to_install(transport, monkeypatch):
+    topic = await new_topic(transport, configs={"compression.type": "lz4"})
     await transport.send(topic, b"key", b"value")
-    with monkeypatch.context() as patch:
-        patch.setattr("aiokafka.codec.cramjam", None)
-        watching = transport.watch(topic, rows.__setitem__, KTableReaderTuning(), 30)
-        opening = asyncio.create_task(watching)
-        await eventually(lambda: "Install 'calfkit-client[codecs]'" in caplog.text)
-    await (await opening).close()
-    assert rows == {"key": b"value"}
+    monkeypatch.setattr("aiokafka.codec.cramjam", None)
+    with naming_the_extra():
+        await transport.watch(topic, lambda *_: None, KTableReaderTuning(), 30)
+
+
+async def test_whoever_waits_on_an_inbox_whose_codec_is_not_installed_is_told_what_to_install(
+    transport, kafka_broker, monkeypatch
+):
+    inbox = await new_topic(transport, configs={"compression.type": "zstd"})
+    desk, model = agent("One.", "Two.", name=unique("desk"))
+    monkeypatch.setattr("aiokafka.codec.cramjam", None)
+    client = Client.connect(kafka_broker.address, inbox_topic=inbox)
+    async with client, Worker(client, [desk]), client.events() as events:
+        gateway = client.agent(desk.name)
+        handle = await gateway.start("Go.")
+        attached = await client.attach(handle.correlation_id)
+        for wait in handle.result, attached.result, events.__anext__, client.events().__anext__:
+            with naming_the_extra():
+                await wait()
+        with naming_the_extra():
+            await (await client.attach(handle.correlation_id)).result()
+        with naming_the_extra():
+            await gateway.start("This is not sent.")
+        await gateway.send("Nobody waits for this.")
+        await eventually(lambda: len(model.requests) == 2)
+    assert {r.messages[-1].content for r in model.requests} == {"Go.", "Nobody waits for this."}
 
 
 async def test_only_committed_records_are_read_and_markers_are_passed(

@@ -129,8 +129,8 @@ async def test_client_alone_reads_gzip_and_names_the_extra_for_the_other_codecs(
     async with calling("gzip") as caller:
         assert (await output_of(caller)).count("Five.") == 100
     async with calling("zstd") as caller:
-        await caller.wait_for("Install 'calfkit-client[codecs]'", timeout=120)
-        caller.kill()
+        assert await caller.wait(timeout=120) == 1
+        assert "Install 'calfkit-client[codecs]'" in caller.output.splitlines()[-1]
     install('uv pip install --no-config "$(echo dist/calfkit_client-*.whl)[codecs]"')
     async with calling("zstd") as caller:
         assert (await output_of(caller)).count("Five.") == 100

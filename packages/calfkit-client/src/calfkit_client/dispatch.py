@@ -81,6 +81,8 @@ class Dispatcher:
     async def send(
         self, feed: Feed, topic: str, agent: str | None, value: bytes, partition: int | None = None
     ) -> None:
+        if feed.has_handle:
+            self._inbox.check_readable()
         if info := self._known.get(topic):
             try:
                 return await self._send(feed, topic, info, value, partition)

@@ -10,6 +10,7 @@ from calfkit_client.broker.transport import (
     Record,
     TopicPartition,
     Transport,
+    missing_codec,
 )
 from calfkit_core.exceptions import MeshUnavailableError, TopicConfigError
 
@@ -79,5 +80,7 @@ def _check_nothing_is_missed(partition: TopicPartition, jump: Jump) -> None:
     where = f"Partition {partition.partition} of {partition.topic!r}"
     if jump.cause in ("deleted", "remade"):
         raise MeshUnavailableError(f"{where} was {jump.cause} while it was read. Try again.")
+    if jump.cause == "halted":
+        raise missing_codec(partition.topic)
     if jump.cause == "unreadable":
         raise TopicConfigError(f"{where} cannot be decoded at offset {jump.start}.")

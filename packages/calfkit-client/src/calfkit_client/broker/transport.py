@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from calfkit_client.broker.clock import Clock
-from calfkit_core.exceptions import MissingTopicsError
+from calfkit_core.exceptions import MissingTopicsError, TopicConfigError
 from calfkit_core.limits import check_count
 
 Headers: TypeAlias = Sequence[tuple[str, bytes]]
@@ -42,7 +42,7 @@ class PlainRecord:
     headers: Headers
 
 
-JumpCause: TypeAlias = Literal["deleted", "remade", "expired", "unreadable", "empty"]
+JumpCause: TypeAlias = Literal["deleted", "remade", "expired", "unreadable", "empty", "halted"]
 
 
 class Jump(NamedTuple):
@@ -54,12 +54,21 @@ class Jump(NamedTuple):
     expired: retention has removed these offsets.
     unreadable: they could not be decoded.
     empty: they hold only the markers of transactions, and aborted records.
+    halted: the next batch needs a codec that is not installed, so the reader stays where it is.
     """
 
     cause: JumpCause
     start: int
     offset: int
     topic_id: str | None
+
+
+def missing_codec(topic: str) -> TopicConfigError:
+    """Say why a reader has halted."""
+    return TopicConfigError(
+        f"Cannot read on in {topic!r}, which is compressed with snappy, lz4 or zstd. "
+        "Install 'calfkit-client[codecs]', and start this process again."
+    )
 
 
 OnRecords: TypeAlias = Callable[[TopicPartition, Sequence[Record]], None]

@@ -20,6 +20,7 @@ class Subscription:
         self._buffer: deque[tuple[EventMessage | ReplyMessage, int]] = deque()
         self._size = size
         self._bytes = 0
+        self._error: Exception | None = None
         self._changed = asyncio.Event()
 
     def offer(self, message: EventMessage | ReplyMessage, size: int) -> None:
@@ -38,10 +39,12 @@ class Subscription:
         while not (self._buffer or self.is_closed):
             self._changed.clear()
             await self._changed.wait()
+        if self._error and not self._buffer:
+            raise self._error
         return self._pop() if self._buffer else None
 
-    def close(self) -> None:
-        self.is_closed = True
+    def close(self, error: Exception | None = None) -> None:
+        self.is_closed, self._error = True, self._error or error
         self._changed.set()
 
     def _pop(self) -> EventMessage | ReplyMessage:
@@ -66,9 +69,9 @@ class Broadcast:
             for subscription in self.subscriptions:
                 subscription.offer(message, size)
 
-    def close(self) -> None:
+    def close(self, error: Exception | None = None) -> None:
         for subscription in self.subscriptions:
-            subscription.close()
+            subscription.close(error)
 
     def _is_news(self, reply: ReplyMessage) -> bool:
         """A worker that restarts may send a reply again. Agents that share a topic each reply."""

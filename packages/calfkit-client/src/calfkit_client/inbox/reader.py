@@ -19,6 +19,7 @@ from calfkit_client.broker.transport import (
     TopicInfo,
     TopicPartition,
     Transport,
+    missing_codec,
 )
 from calfkit_client.inbox.archive import Archive
 from calfkit_client.inbox.broadcast import Broadcast
@@ -85,6 +86,7 @@ class Inbox:
         self._reader: Reader | None = None
         self._looking = asyncio.Lock()
         self._is_deleted = False
+        self._is_halted = False
         self._closed = False
 
     @property
@@ -97,6 +99,11 @@ class Inbox:
             async with self._looking:
                 if self._closed or self._is_deleted or not self.is_open:
                     await self._look()
+
+    def check_readable(self) -> None:
+        """Raise if nobody who waited for this inbox would hear anything."""
+        if self._is_halted:
+            raise missing_codec(self.topic)
 
     async def check(self) -> None:
         """Keep up with topics that were deleted or given partitions."""
@@ -227,6 +234,9 @@ class Inbox:
     def _on_jump(self, partition: TopicPartition, jump: Jump) -> None:
         if jump.cause == "empty":
             return
+        if jump.cause == "halted":
+            self._on_halt(partition.topic)
+            return
         if partition.topic == self.topic:
             self._is_deleted |= jump.cause == "deleted"
             self._note_loss()
@@ -235,6 +245,16 @@ class Inbox:
                 feed.fail(FaultTypes.RUN_DUPLICATE, _INBOX_GONE)
         self._archive.keep_only(self._followed.keys() - {partition.topic})
         self._on_loss()
+
+    def _on_halt(self, topic: str) -> None:
+        feeds = list(self._guests.get(topic, ()))
+        if topic == self.topic:
+            self._is_halted = True
+            self.broadcast.close(missing_codec(topic))
+            feeds = [feed for feeds_of_run in self._feeds.values() for feed in feeds_of_run]
+        for feed in feeds:
+            if feed.has_handle:
+                feed.abort(missing_codec(topic))
 
     def _note_loss(self) -> None:
         self.whole_since = self._transport.now()

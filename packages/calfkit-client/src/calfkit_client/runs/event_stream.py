@@ -28,6 +28,7 @@ class EventStream:
         if not (self._broadcast or self._subscription.is_closed):
             connection = self._connections.current()
             await connection.open_inbox()
+            connection.inbox.check_readable()
             self._broadcast = connection.inbox.broadcast
             self._broadcast.subscriptions.add(self._subscription)
         return self

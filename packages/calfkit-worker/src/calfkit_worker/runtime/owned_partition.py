@@ -171,7 +171,7 @@ class OwnedPartition:
     def jump(self, name: str, jump: Jump) -> None:
         topic, services = self._source_of(name), self._hosted.services
         offsets = self.journal.offsets[topic]
-        if jump.cause == "deleted":
+        if jump.cause in ("deleted", "halted"):
             return
         before = offsets.position()
         if jump.cause != "remade":

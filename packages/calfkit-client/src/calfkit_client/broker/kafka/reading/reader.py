@@ -22,6 +22,7 @@ from calfkit_client.broker.transport import (
     OnJump,
     OnRecords,
     TopicPartition,
+    missing_codec,
 )
 from calfkit_core.exceptions import CalfkitError
 from calfkit_core.logs import get_logger
@@ -267,11 +268,8 @@ class KafkaReader:
         place.broker, place.barred_until = None, time.monotonic() + _BARRED_FOR
         if place.damaged_at != place.offset:
             place.damaged_at = place.offset
-            logger.error(
-                "Cannot read on in %s, which is compressed with snappy, lz4 or zstd. "
-                "Install 'calfkit-client[codecs]', and start this process again.",
-                _named(partition),
-            )
+            logger.error("%s", missing_codec(partition.topic))
+            self._tell(partition, place.jump("halted", place.offset))
 
     def _tell(self, partition: TopicPartition, jump: Jump | None) -> None:
         if jump:

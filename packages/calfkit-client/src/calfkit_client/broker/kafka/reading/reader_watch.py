@@ -14,6 +14,7 @@ from calfkit_client.broker.transport import (
     OnRow,
     Record,
     TopicPartition,
+    missing_codec,
 )
 from calfkit_core.logs import get_logger
 
@@ -38,6 +39,7 @@ class ReaderWatch:
         self._timeout = timeout
         self._read_to = 0
         self._wipes = 0
+        self._halted_at: int | None = None
         self._news = asyncio.Event()
         self._reader = KafkaReader(cluster, profile, tuning, self._deliver, self._jump)
 
@@ -54,6 +56,8 @@ class ReaderWatch:
             try:
                 async with asyncio.timeout(self._timeout):
                     while self._read_to < latest and wipes == self._wipes:
+                        if self._read_to == self._halted_at:
+                            raise missing_codec(self._topic)
                         self._news.clear()
                         await self._news.wait()
             except TimeoutError:
@@ -74,6 +78,7 @@ class ReaderWatch:
 
     def _jump(self, _: TopicPartition, jump: Jump) -> None:
         self._read_to = jump.offset
+        self._halted_at = jump.offset if jump.cause == "halted" else None
         self._news.set()
         if jump.cause in ("deleted", "remade"):
             self._wipes += 1
