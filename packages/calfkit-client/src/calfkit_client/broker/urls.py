@@ -23,6 +23,11 @@ def parse_servers(urls: str | Iterable[str] | None) -> tuple[str, ...]:
     return tuple(dict.fromkeys(map(_address, words)))
 
 
+def host_and_port(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    return host.strip("[]"), int(port)
+
+
 def _address(word: str) -> str:
     found = _ADDRESS.fullmatch(word)
     if not found or not 0 < int(found["port"] or 9092) < 65536:

@@ -23,6 +23,7 @@ from calfkit_cli.serve.listening import MISSING_EXTRA, has_server
 from calfkit_cli.settings import environment
 from calfkit_cli.settings.connection import locate
 from calfkit_cli.settings.destination import Destination
+from calfkit_client.broker.urls import host_and_port
 from calfkit_core.polling import poll_blocking
 
 _LOOPBACK = ("localhost", "127.0.0.1")
@@ -36,8 +37,8 @@ class DevMesh:
         self._location = locate(destination, app_dir)
         self._servers, self._namespace = self._location
         self._address = ",".join(self._servers)
-        name, _, port = self._servers[0].rpartition(":")
-        self._local_port = int(port) if name in _LOOPBACK else None
+        name, port = host_and_port(self._servers[0])
+        self._local_port = port if name in _LOOPBACK else None
         self._state = DevState(f"127.0.0.1:{port}" if self._local_port else self._servers[0])
 
     def ensure_broker(self) -> bool:
@@ -227,8 +228,7 @@ class DevMesh:
 
     def _is_reachable(self) -> bool:
         for server in self._servers:
-            name, _, port = server.rpartition(":")
-            with suppress(OSError), socket.create_connection((name.strip("[]"), int(port)), 3):
+            with suppress(OSError), socket.create_connection(host_and_port(server), 3):
                 return True
         return False
 

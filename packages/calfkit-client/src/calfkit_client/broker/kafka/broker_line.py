@@ -8,7 +8,8 @@ from aiokafka.conn import AIOKafkaConnection
 
 from calfkit_client.broker.kafka.cluster import Cluster
 from calfkit_client.broker.kafka.line import Line
-from calfkit_client.broker.kafka.options import connection_settings, host_and_port
+from calfkit_client.broker.kafka.options import connection_settings
+from calfkit_client.broker.urls import host_and_port
 
 
 class BrokerLine:

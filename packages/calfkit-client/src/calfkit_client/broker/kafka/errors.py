@@ -9,7 +9,8 @@ from aiokafka import errors
 from aiokafka.conn import create_conn
 
 from calfkit_client.broker.kafka.noise import hushed
-from calfkit_client.broker.kafka.options import KafkaOptions, connection_settings, host_and_port
+from calfkit_client.broker.kafka.options import KafkaOptions, connection_settings
+from calfkit_client.broker.urls import host_and_port
 from calfkit_core.exceptions import (
     CalfkitError,
     ForbiddenTopicError,

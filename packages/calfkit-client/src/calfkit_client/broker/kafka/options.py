@@ -68,11 +68,6 @@ def check_options(options: Mapping[str, Any], where: str, *clients: type) -> dic
     return dict(options)
 
 
-def host_and_port(address: str) -> tuple[str, int]:
-    host, _, port = address.rpartition(":")
-    return host.strip("[]"), int(port)
-
-
 def connection_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Those of a client's settings that are for each of its connections."""
     known = _parameters(AIOKafkaConnection)
