@@ -156,3 +156,8 @@ async def test_run_is_cancelled_after_a_confirmation(desk, visit):
     await button(page, "Cancel the run").click()
     await says(page, "This run was cancelled", "This call no longer waits")
     assert (await desk.client.runs.get("unwanted")).status == "cancelled"
+
+
+async def test_run_whose_id_a_browser_drops_from_a_path_is_opened(desk, visit):
+    await finish(desk, "Collect A-9", "..")
+    await says(await visit("runs/.."), "The carrier did not answer about A-9")

@@ -87,6 +87,15 @@ async def test_an_idempotency_key_stands_in_for_the_id(served, shop):
     assert (await served["ada"].get("/api/runs/a%2Fb%20c")).json()["id"] == "a/b c"
 
 
+@pytest.mark.parametrize("id", [".", "..", "-"])
+async def test_an_id_that_no_path_can_hold_is_given_in_the_query(served, id):
+    await served.start("ada", "Hello.", id=id, conversation=id, wait=True)
+    run = await served["ada"].get("/api/runs/-", params={"id": id})
+    chat = await served["ada"].get("/api/agents/desk/conversations/-", params={"id": id})
+    assert (run.json()["id"], len(chat.json()["messages"])) == (id, 2)
+    assert (await served["ada"].get("/api/runs/-")).status_code == (200 if id == "-" else 404)
+
+
 async def test_an_id_is_refused_for_another_prompt_or_agent(served, shop):
     await served.start("ada", "Hello.", id="r1", wait=True)
     for agent, prompt in ("desk", "track it"), ("labeller", "Hello."):

@@ -7,8 +7,9 @@ from fastapi import APIRouter, Query, Response
 from calfkit_server.service.transcripts import ChatMessage
 from calfkit_server.service.views import View
 from calfkit_server.web.guard import AccessDep
+from calfkit_server.web.paths import IdRoute
 
-router = APIRouter(tags=["conversations"])
+router = APIRouter(tags=["conversations"], route_class=IdRoute)
 
 _InMesh = Annotated[
     bool, Query(description="For an operator: the id is anyone's, as the mesh knows it.")

@@ -14,12 +14,12 @@ from calfkit_server.service.events import Ending, Event
 from calfkit_server.service.run import Run
 from calfkit_server.service.views import RunState
 from calfkit_server.web.guard import AccessDep
-from calfkit_server.web.paths import RunRoute
+from calfkit_server.web.paths import IdRoute
 from calfkit_server.web.replies import error_of
 from calfkit_server.web.requests import Attachment, Body, file_part
 from calfkit_server.web.streams import EventStream, sse, stay_open, unless_gone
 
-router = APIRouter(tags=["runs"], route_class=RunRoute)
+router = APIRouter(tags=["runs"], route_class=IdRoute)
 
 _Id = Annotated[str, Field(min_length=1, max_length=MAX_ID_CHARS)]
 _ENDED: dict[int | str, dict[str, Any]] = {

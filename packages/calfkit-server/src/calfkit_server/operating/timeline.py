@@ -22,9 +22,9 @@ from calfkit_server.service.access import Access
 from calfkit_server.service.listing import ListedRun
 from calfkit_server.service.views import View
 from calfkit_server.web.guard import OperatorDep
-from calfkit_server.web.paths import RunRoute
+from calfkit_server.web.paths import IdRoute
 
-router = APIRouter(tags=["operating"], route_class=RunRoute)
+router = APIRouter(tags=["operating"], route_class=IdRoute)
 
 _UNREAD = "The topics that are gone, or that the server may not read."
 

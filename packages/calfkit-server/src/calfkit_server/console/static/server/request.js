@@ -53,7 +53,10 @@ export async function request(path, { query, ...options }) {
     throw new Failure("A token has only ASCII characters.", { status: 401 });
   }
   if (token.value) headers.set("authorization", `Bearer ${token.value}`);
-  const url = `api/${encoded(path, query)}`;
+  // A browser would drop such an id from the path.
+  const id = path.find((segment) => segment === "." || segment === "..");
+  const segments = path.map((segment) => (segment === id ? "-" : segment));
+  const url = `api/${encoded(segments, { ...query, id })}`;
   const response = await fetch(url, { ...options, headers, cache: "no-store" });
   noteClock(response);
   if (response.ok) return response;
