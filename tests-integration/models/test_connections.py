@@ -5,9 +5,16 @@ import gzip
 import json
 import re
 import socket
+import ssl
 from contextlib import asynccontextmanager, suppress
+from datetime import UTC, datetime, timedelta
+from ipaddress import ip_address
 
 import pytest
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 from pydantic_ai import ModelRequest, exceptions
 from pydantic_ai.direct import model_request
 
@@ -52,15 +59,32 @@ class RawServer:
 
 
 @asynccontextmanager
-async def serving(answer, *, hangs_up=False, gate=None):
+async def serving(answer, *, hangs_up=False, gate=None, tls=None):
     raw = RawServer(answer, hangs_up, gate)
-    async with await asyncio.start_server(raw.serve, "127.0.0.1", 0, backlog=500) as server:
+    server = await asyncio.start_server(raw.serve, "127.0.0.1", 0, backlog=500, ssl=tls)
+    async with server:
         raw.address = f"127.0.0.1:{server.sockets[0].getsockname()[1]}"
         yield raw
 
 
-def client_of(address, **settings):
-    url = f"http://{address}/v1"
+def self_signed(path, address):
+    """Write a certificate for this address, with its key, and return a server's context for it."""
+    key, name = ec.generate_private_key(ec.SECP256R1()), x509.Name.from_rfc4514_string("CN=test")
+    now, hour = datetime.now(UTC), timedelta(hours=1)
+    certificate = (
+        x509.CertificateBuilder(name, name, key.public_key(), 1, now - hour, now + hour)
+        .add_extension(x509.SubjectAlternativeName([x509.IPAddress(ip_address(address))]), False)
+        .sign(key, hashes.SHA256())
+    )
+    secret = key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
+    path.write_bytes(certificate.public_bytes(Encoding.PEM) + secret)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(path)
+    return context
+
+
+def client_of(address, scheme="http", **settings):
+    url = f"{scheme}://{address}/v1"
     return OpenAIModelClient("m", base_url=url, api_key=KEY, max_retries=0, **settings)
 
 
@@ -106,6 +130,27 @@ async def test_refused_connection_is_a_connection_error():
         async with client_of(f"127.0.0.1:{free_port()}") as client:
             await ask(client)
     assert not isinstance(raised.value, exceptions.ModelTimeoutError)
+
+
+async def test_certificate_is_trusted_through_ssl_cert_file(tmp_path, monkeypatch):
+    monkeypatch.setenv("SSL_CERT_FILE", str(path := tmp_path / "server.pem"))
+    async with serving(response(), tls=self_signed(path, "127.0.0.1")) as server:
+        async with client_of(server.address, "https") as client:
+            assert [await ask(client), await ask(client)] == ["Hi.", "Hi."]
+        assert server.connections == 1
+
+
+@pytest.mark.parametrize(
+    ("address", "why"), [("127.0.0.1", "self.signed"), ("127.0.0.2", "IP address mismatch")]
+)
+async def test_bad_certificate_is_refused_as_such(host, tmp_path, monkeypatch, address, why):
+    tls = self_signed(path := tmp_path / "server.pem", address)
+    if "mismatch" in why:
+        monkeypatch.setenv("SSL_CERT_FILE", str(path))
+    async with serving(response(), tls=tls) as server:
+        report = await host.fault(client_of(server.address, "https"))
+    assert re.search(f"certificate verify failed: {why}", report.message)
+    assert server.heads == [] and KEY not in report.model_dump_json()
 
 
 async def test_server_that_never_reads_a_large_request_is_given_up():

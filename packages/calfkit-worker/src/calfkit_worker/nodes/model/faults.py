@@ -4,6 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
 from typing import Any
 
+from pydantic_ai.exceptions import ModelConnectionError
+
 from calfkit_core.faults import ErrorReport, FaultTypes, report_exception
 from calfkit_core.redaction import redact
 from calfkit_core.values import json_value
@@ -64,6 +66,11 @@ def describe_failure(
     report = report_exception(error, secrets)
     if _TOO_MANY_TOOLS in getattr(error, "__notes__", ()):
         report = report.model_copy(update={"message": f"{_TOO_MANY_TOOLS} {report.message}"})
+    if any(isinstance(each, ModelConnectionError) for each in (error, error.__cause__)):
+        # An SDK says only "Connection error.", whether a port is shut or a certificate is bad.
+        *_, first = report.walk()
+        if first.message not in report.message:
+            report = report.model_copy(update={"message": f"{report.message} {first.message}"})
     if isinstance(error, FileUnsupportedError):
         causes = [describe_failure(error.__cause__, secrets)] if error.__cause__ else []
         return ErrorReport(
