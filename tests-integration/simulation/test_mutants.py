@@ -55,8 +55,7 @@ def send_before_the_entry_is_acknowledged(patch):
         keys = self._log.add(value := entry.encode())
         self.flush_soon()
         frame.apply(entry)
-        self.frames.add_entry(entry.frame_id, entry.step, keys, value)
-        self.frames.put(frame)
+        self.frames.note_step(frame, entry.step, keys, value)
 
     patch(Journal, "write", write)
 
@@ -272,6 +271,7 @@ def forget_who_holds_a_records_key_in_a_replay(patch):
 
     async def without_holders(self, *args):
         await restore(self, *args)
+        self.keys._store_alone()
         self._scratch.execute("DELETE FROM key_queues WHERE NOT waits")
 
     patch(Journal, "restore", without_holders)

@@ -22,7 +22,7 @@ def remember(monkeypatch):
     """Sets how many finished runs the worker and the client recognise."""
 
     def remember(count):
-        monkeypatch.setattr(marks, "WINDOWS", marks.Windows(3600, 0, 0, 0, latest=count))
+        monkeypatch.setattr(marks, "WINDOWS", marks.Windows(3600, 0, 0, 0, latest=count, slack=0))
         monkeypatch.setattr(marks.Marks, "_window", lambda self, mark: -1)
         monkeypatch.setattr(broadcast, "_REMEMBERED_REPLIES", count)
 

@@ -16,7 +16,7 @@ INPUT = "agent.desk.private.input"
 @pytest.fixture
 def forgetful(monkeypatch, live):
     """An agent forgets a run at once, and `pay` does not. Gives a wait for that."""
-    monkeypatch.setattr(marks, "WINDOWS", marks.Windows(usual=-1))
+    monkeypatch.setattr(marks, "WINDOWS", marks.Windows(usual=-1, slack=0))
     return lambda: eventually(lambda: len(live("calf.journal.desk")) == 3)
 
 
@@ -79,7 +79,7 @@ async def test_a_journaled_step_goes_on_when_retention_has_removed_its_input(
 async def test_a_start_is_recognised_however_many_runs_came_between(
     client, desk, keys, monkeypatch
 ):
-    monkeypatch.setattr(marks, "WINDOWS", marks.Windows(latest=2))
+    monkeypatch.setattr(marks, "WINDOWS", marks.Windows(latest=2, slack=0))
     async with Worker(client, desk()):
         for name in ["first", *"abcdefgh", "first"]:
             await client.agent("desk").execute("Pay.", correlation_id=name, timeout=30)

@@ -2,10 +2,12 @@
 
 import sqlite3
 from collections import Counter, OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from math import inf
 from typing import Any, Literal, TypeAlias
 
+from calfkit_core.scratch import at_once
 from calfkit_worker.contract.node import Node
 from calfkit_worker.engine.frame import Frame
 from calfkit_worker.engine.recovery import replay
@@ -15,9 +17,12 @@ from calfkit_worker.store.chunks import Keys
 
 Queue: TypeAlias = Literal["due", "retry"]
 """Retries have a queue of their own, so that all can be put off without touching each."""
+_Waits: TypeAlias = dict[tuple[Wait, str], float]
+"""What a frame waits for, and since when."""
 
 _DECODED_BYTES = 2 * 1024 * 1024
 """Of entries. The last frame that was used stays decoded, however large it is."""
+_YOUNG_BYTES = 512 * 1024
 _BOUND_BYTES = 1024 * 1024
 """SQLite copies a value that is bound to a statement, twice. A larger one goes in as a blob."""
 
@@ -34,7 +39,19 @@ _ADD_FRAME = "INSERT INTO frames (run, unsent, due, retry, id) VALUES (?, ?, ?, 
 _ADD_WAIT = "INSERT INTO waits VALUES (?, ?, ?, ?)"
 
 
+@dataclass(slots=True)
+class _Young:
+    """A frame of which the file has nothing."""
+
+    frame: Frame
+    entries: list[tuple[int, Keys, bytes]] = field(default_factory=list)
+    size: int = 0
+    waits: _Waits = field(default_factory=dict)
+
+
 class OpenFrames:
+    """Most frames close soon, and never reach the file. A search first puts them there."""
+
     def __init__(
         self,
         scratch: sqlite3.Connection,
@@ -51,6 +68,9 @@ class OpenFrames:
         self._reopen = reopen
         self._decoded: OrderedDict[str, tuple[Frame, int]] = OrderedDict()
         self._decoded_bytes = 0
+        self._young: dict[str, _Young] = {}
+        self._young_bytes = 0
+        self._stored_entries = 0
         scratch.executescript(_SCHEMA)
 
     @property
@@ -59,12 +79,14 @@ class OpenFrames:
         return self._count - self.waiting[Wait.SLEEP] - self.waiting[Wait.RESUME]
 
     def get(self, frame_id: str) -> Frame | None:
+        if young := self._young.get(frame_id):
+            return young.frame
         if frame_id in self._decoded:
             self._decoded.move_to_end(frame_id)
             return self._decoded[frame_id][0]
         self._reopen(frame_id)
-        unsent = self._column("SELECT unsent FROM frames WHERE id = ?", frame_id)
-        if not unsent:
+        query = "SELECT unsent FROM frames WHERE id = ?"
+        if not (unsent := self._stored_entries and self._column(query, frame_id)):
             return None
         frame = self.replay(frame_id)
         if not unsent[0]:
@@ -83,6 +105,7 @@ class OpenFrames:
         return replay(self._node, values)
 
     def add_entry(self, frame_id: str, step: int, keys: Keys, value: bytes) -> None:
+        self._stored_entries += 1
         held_in = b" ".join(keys).decode()
         if len(value) <= _BOUND_BYTES:
             add = "INSERT INTO entries VALUES (?, ?, ?, ?)"
@@ -105,30 +128,36 @@ class OpenFrames:
         held = self._column("SELECT keys FROM entries WHERE frame = ? ORDER BY step", frame_id)
         return [key.encode() for keys in held for key in keys.split()]
 
-    def put(self, frame: Frame, grown_by: int = 0) -> None:
-        """Index a frame that has changed."""
-        update = "UPDATE frames SET run = ?, unsent = ?, due = ?, retry = ? WHERE id = ?"
-        if self._db.execute(update, _row_of(frame)).rowcount:
-            self._set_waits(frame.call.frame_id, frame.waits())
-        else:
-            self.add(frame, self._now())
-        self._keep_decoded(frame, grown_by)
+    def note_step(self, frame: Frame, step: int, keys: Keys, value: bytes) -> None:
+        """Keep the entry that has just been applied to a frame."""
+        frame_id = frame.call.frame_id
+        if step == 0:
+            self._young[frame_id] = _Young(frame)
+            self._count += 1
+        if (young := self._young.get(frame_id)) is None:
+            self.add_entry(frame_id, step, keys, value)
+            return self._update(frame, len(value))
+        waits = {wait: young.waits.get(wait) or self._now() for wait in frame.waits()}
+        self._count_waits(young.waits, waits)
+        young.entries.append((step, keys, value))
+        young.waits = waits
+        young.size += len(value)
+        self._young_bytes += len(value)
+        return self._store_young() if self._young_bytes > _YOUNG_BYTES else None
 
     def add(self, frame: Frame, since: float) -> None:
-        """Index a frame for the first time."""
-        waits, frame_id = frame.waits(), frame.call.frame_id
-        self._db.execute(_ADD_FRAME, _row_of(frame))
-        self._db.executemany(
-            _ADD_WAIT, [(frame_id, str(kind), name, since) for kind, name in waits]
-        )
+        """Index a frame that has been replayed for the first time."""
+        waits = dict.fromkeys(frame.waits(), since)
+        self._insert(frame, waits)
         self._count += 1
-        for kind in {kind for kind, _ in waits}:
-            self.waiting[kind] += 1
+        self._count_waits((), waits)
 
     def mark_sent(self, frame: Frame) -> None:
         frame.unsent = None
+        if frame.call.frame_id in self._young:
+            return None
         if frame.parked:
-            return self.put(frame)  # An approval may have fallen due meanwhile.
+            return self._update(frame, 0)  # An approval may have fallen due meanwhile.
         self._db.execute("UPDATE frames SET unsent = 0 WHERE id = ?", [frame.call.frame_id])
         if frame.call.frame_id in self._decoded:
             self._keep_decoded(frame, 0)  # It may have been decoded a second time meanwhile.
@@ -136,18 +165,24 @@ class OpenFrames:
 
     def remove(self, frame_id: str) -> Keys:
         """Forget a frame, and return the records that held it."""
-        if held := self.keys_of(frame_id):
-            self._db.execute("DELETE FROM entries WHERE frame = ?", [frame_id])
+        if young := self._young.pop(frame_id, None):
+            self._count -= 1
+            self._count_waits(young.waits, ())
+            self._young_bytes -= young.size
+            return [key for _, keys, _ in young.entries for key in keys]
+        if held := self.keys_of(frame_id) if self._stored_entries else []:
+            entries = self._db.execute("DELETE FROM entries WHERE frame = ?", [frame_id])
+            self._stored_entries -= entries.rowcount
             self._count -= self._db.execute("DELETE FROM frames WHERE id = ?", [frame_id]).rowcount
             self._set_waits(frame_id, set())
             self._decoded_bytes -= self._decoded.pop(frame_id, (None, 0))[1]
         return held
 
     def ids(self) -> list[str]:
-        return self._column("SELECT id FROM frames")
+        return [frame_id for (frame_id,) in self._on_all("SELECT id FROM frames", [])]
 
     def of_run(self, run: str) -> list[str]:
-        return self._column("SELECT id FROM frames WHERE run = ?", run)
+        return [row[0] for row in self._on_all("SELECT id FROM frames WHERE run = ?", [run])]
 
     def waiting_for(
         self, kind: Wait, name: str, before: float = inf, not_before: float = -inf
@@ -157,40 +192,65 @@ class OpenFrames:
             "SELECT run, id FROM waits JOIN frames ON id = frame "
             "WHERE kind = ? AND name = ? AND since < ? AND since >= ?"
         )
-        return self._db.execute(query, [kind, name, before, not_before]).fetchall()
+        return self._on_all(query, [kind, name, before, not_before]).fetchall()
 
     def all_awaited(self, kind: Wait) -> set[str]:
         """Like `awaited`, but quicker where each name has few frames."""
-        return {row[0] for row in self._db.execute("SELECT name FROM waits WHERE kind = ?", [kind])}
+        return {row[0] for row in self._on_all("SELECT name FROM waits WHERE kind = ?", [kind])}
 
     def kept_runs(self) -> list[str]:
         query = "SELECT DISTINCT run FROM waits JOIN frames ON id = frame WHERE kind = ?"
-        return self._column(query, Wait.RESUME)
+        return [run for (run,) in self._on_all(query, [Wait.RESUME])]
 
     def awaited(self, kind: Wait, before: float = inf) -> list[str]:
         """Name what has been waited for since before that time."""
         # From name to name along the index, since DISTINCT would pass by every frame.
         query = "SELECT name, since FROM waits WHERE kind = ? AND name > ? ORDER BY 1, 2 LIMIT 1"
         oldest = {"": inf}
-        while row := self._db.execute(query, [kind, next(reversed(oldest))]).fetchone():
+        while row := self._on_all(query, [kind, next(reversed(oldest))]).fetchone():
             oldest[row[0]] = row[1]
         return [name for name, since in oldest.items() if since < before]
 
     def wait_anew(self, frame_id: str) -> None:
-        self._db.execute("UPDATE waits SET since = ? WHERE frame = ?", [self._now(), frame_id])
+        self._on_all("UPDATE waits SET since = ? WHERE frame = ?", [self._now(), frame_id])
 
     def next_due(self, queue: Queue) -> tuple[str, float]:
         query = f"SELECT id, {queue} FROM frames WHERE {queue} IS NOT NULL ORDER BY {queue} LIMIT 1"
-        first: tuple[str, float] | None = self._db.execute(query).fetchone()
+        first: tuple[str, float] | None = self._on_all(query, []).fetchone()
         return first or ("", inf)
 
     def set_due(self, frame_id: str, queue: Queue, due: float | None) -> None:
-        self._db.execute(f"UPDATE frames SET {queue} = ? WHERE id = ?", [due, frame_id])
+        self._on_all(f"UPDATE frames SET {queue} = ? WHERE id = ?", [due, frame_id])
 
     def set_unsent_due(self, due: float) -> None:
         """Make the frames whose outputs may not have been sent due by this time."""
-        update = "UPDATE frames SET due = :due WHERE unsent AND (due IS NULL OR due > :due)"
-        self._db.execute(update, {"due": due})
+        update = "UPDATE frames SET due = ? WHERE unsent AND (due IS NULL OR due > ?)"
+        self._on_all(update, [due, due])
+
+    def _on_all(self, statement: str, parameters: list[Any]) -> sqlite3.Cursor:
+        if self._young:
+            self._store_young()
+        return self._db.execute(statement, parameters)
+
+    def _store_young(self) -> None:
+        all_young, self._young, self._young_bytes = self._young, {}, 0
+        with at_once(self._db):
+            for frame_id, young in all_young.items():
+                for entry in young.entries:
+                    self.add_entry(frame_id, *entry)
+                self._insert(young.frame, young.waits)
+                self._keep_decoded(young.frame, 0)
+
+    def _insert(self, frame: Frame, waits: _Waits) -> None:
+        self._db.execute(_ADD_FRAME, _row_of(frame))
+        for (kind, name), since in waits.items():
+            self._db.execute(_ADD_WAIT, (frame.call.frame_id, str(kind), name, since))
+
+    def _update(self, frame: Frame, grown_by: int) -> None:
+        update = "UPDATE frames SET run = ?, unsent = ?, due = ?, retry = ? WHERE id = ?"
+        self._db.execute(update, _row_of(frame))
+        self._set_waits(frame.call.frame_id, frame.waits())
+        self._keep_decoded(frame, grown_by)
 
     def _set_waits(self, frame_id: str, waits: set[tuple[Wait, str]]) -> None:
         before = set(self._db.execute("SELECT kind, name FROM waits WHERE frame = ?", [frame_id]))
@@ -199,8 +259,15 @@ class OpenFrames:
             self._db.execute(delete, [frame_id, *wait])
         for wait in waits - before:
             self._db.execute(_ADD_WAIT, [frame_id, *wait, self._now()])
-        self.waiting.subtract({kind for kind, _ in before})
-        self.waiting.update({kind for kind, _ in waits})
+        self._count_waits(before, waits)
+
+    def _count_waits(
+        self, before: Iterable[tuple[Wait, str]], after: Iterable[tuple[Wait, str]]
+    ) -> None:
+        for kind in {kind for kind, _ in before}:
+            self.waiting[kind] -= 1
+        for kind in {kind for kind, _ in after}:
+            self.waiting[kind] += 1
 
     def _keep_decoded(self, frame: Frame, grown_by: int) -> None:
         frame_id = frame.call.frame_id

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable
-from contextlib import suppress
 from functools import partial
 from typing import Annotated, TypeAlias
 
@@ -28,6 +27,7 @@ from calfkit_worker.engine.entries import (
 )
 from calfkit_worker.engine.frame import Frame
 from calfkit_worker.engine.recovery import Outline, read_leniently
+from calfkit_worker.store.alarm import Alarm
 from calfkit_worker.store.backlog import Backlog
 from calfkit_worker.store.chunks import Keys
 from calfkit_worker.store.conversations import Conversations
@@ -90,8 +90,10 @@ class Journal:
         self._progress_keys: Keys = []
         self._serial = 0
         self._waiters: list[asyncio.Future[None]] = []
-        self._dirty = asyncio.Event()
-        self._due: asyncio.TimerHandle | None = None
+        self._is_dirty = False
+        self._has_work = asyncio.Event()
+        self._progress_due = Alarm(self.flush_soon)
+        self._idle = Alarm(self._has_work.set)
         self._has_open_segment = True
         self._is_closed = False
 
@@ -211,8 +213,7 @@ class Journal:
         keys = self._log.add(value)
         await self.flush()
         frame.apply(entry)
-        self.frames.add_entry(entry.frame_id, entry.step, keys, value)
-        self.frames.put(frame, len(value))
+        self.frames.note_step(frame, entry.step, keys, value)
         self._note_turn(frame)
 
     def retire(self, frame: Frame, *, may_have_acted: bool) -> None:
@@ -251,12 +252,13 @@ class Journal:
         write_out(self._scratch)
 
     def flush_soon(self) -> None:
-        self._dirty.set()
+        self._is_dirty = True
+        self._has_work.set()
 
     def flush_later(self) -> None:
         """Wait a moment for an append that is made anyway."""
-        if self._due is None:
-            self._due = asyncio.get_running_loop().call_later(_PROGRESS_DELAY, self.flush_soon)
+        if not self._progress_due.is_set:
+            self._progress_due.set(_PROGRESS_DELAY)
 
     async def flush(self) -> None:
         """Return once the log has everything so far, which also shows that this is its writer."""
@@ -264,7 +266,7 @@ class Journal:
             raise JournalClosedError
         waiter = asyncio.get_running_loop().create_future()
         self._waiters.append(waiter)
-        self._dirty.set()
+        self.flush_soon()
         await waiter
 
     async def run(self) -> None:
@@ -277,6 +279,8 @@ class Journal:
 
     def close(self) -> None:
         self._fail_waiters()
+        self._progress_due.close()
+        self._idle.close()
         self._scratch.close()
 
     def _fail_waiters(self) -> None:
@@ -286,14 +290,14 @@ class Journal:
                 waiter.set_exception(JournalClosedError())
 
     async def _write_once(self) -> None:
-        has_garbage, idle = self._log.has_garbage, _ROLL_DELAY if self._has_open_segment else None
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_GARBAGE_DELAY if has_garbage else idle):
-                await self._dirty.wait()
-        if not self._dirty.is_set() and has_garbage:
+        if (has_garbage := self._log.has_garbage) or self._has_open_segment:
+            self._idle.set(_GARBAGE_DELAY if has_garbage else _ROLL_DELAY)
+        await self._has_work.wait()
+        self._has_work.clear()
+        self._idle.clear()
+        if has_garbage and not self._is_dirty:
             return await self._log.append()
-        self._has_open_segment = self._dirty.is_set()
-        self._dirty.clear()
+        self._has_open_segment, self._is_dirty = self._is_dirty, False
         served = len(self._waiters)
         await self._append()
         for waiter in self._waiters[:served]:
@@ -303,9 +307,7 @@ class Journal:
         return None
 
     async def _append(self) -> None:
-        if self._due:
-            self._due.cancel()
-            self._due = None
+        self._progress_due.clear()
         self._serial += 1
         positions = {topic: tracker.position() for topic, tracker in self.offsets.items()}
         finished = {topic: tracker.resume_at for topic, tracker in self.offsets.items()}

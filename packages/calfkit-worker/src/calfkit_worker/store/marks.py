@@ -1,6 +1,7 @@
 """What remains of closed frames, by which a repeated call is recognised."""
 
 import sqlite3
+from math import inf
 from typing import NamedTuple
 
 from calfkit_worker.contract.node import Node
@@ -20,6 +21,8 @@ class Windows(NamedTuple):
     repeat_safe_leaf: float = 3600
     """Such calls are many, and each mark slows a restore. The `latest` get the usual time."""
     latest: int = 2_000
+    slack: float = 10
+    """Old marks are looked for only this often."""
 
 
 WINDOWS = Windows()
@@ -38,6 +41,7 @@ class Marks:
         self._db = scratch
         self._node = node
         self._serial = 0
+        self._caught_up_at = -inf
         scratch.executescript(_SCHEMA)
 
     def add(self, mark: Closed, keys: Keys, value: bytes) -> None:
@@ -57,11 +61,15 @@ class Marks:
 
     def forget_old(self, now: float) -> Keys:
         """Forget some whose time is up, and return the records that held them."""
+        if 0 <= now - self._caught_up_at < WINDOWS.slack:
+            return []
         old = self._db.execute(
             "SELECT serial, keys FROM marks INDEXED BY marks_by_age "
             "WHERE until < ? AND (serial <= ? OR at < ?) LIMIT ?",
             [now, self._serial - WINDOWS.latest, now - WINDOWS.usual, _FORGOTTEN_AT_ONCE],
         ).fetchall()
+        if len(old) < _FORGOTTEN_AT_ONCE:
+            self._caught_up_at = now
         self._db.executemany("DELETE FROM marks WHERE serial = ?", [row[:1] for row in old])
         return [key for _, keys in old for key in keys.split()]
 
