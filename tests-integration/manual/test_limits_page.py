@@ -55,13 +55,10 @@ def retention(topic):
 def test_sizes():
     assert stated("Sizes") == {
         "The text and files in a message, by default": [limits.MAX_CONTENT_BYTES],
-        "A message as JSON": [limits.MAX_ENCODED_BYTES],
+        "A message as JSON, in which a typed output counts twice": [limits.MAX_ENCODED_BYTES],
         "One Kafka record, by default": [limits.DEFAULT_MAX_MESSAGE_BYTES],
         "Nesting of deps, arguments, results and details": [limits.MAX_JSON_DEPTH],
         "Nesting of a whole message": [limits.MAX_MESSAGE_DEPTH],
-        "The typed value of an object that a seam or custom node returns": [
-            limits.MAX_SNAPSHOT_CHARS
-        ],
         "A message that `ck trace` shows": [contents._LARGEST_SHOWN],
         "The copy for `ck trace` of a very large answer or trigger's prompt": [
             limits.MAX_EXCERPT_CHARS

@@ -19,7 +19,7 @@ from pydantic import (
 )
 from typing_extensions import TypedDict
 
-from calfkit import Handoff, Messaging, NodeDef, consumer
+from calfkit import DeserializationError, Handoff, Messaging, NodeDef, consumer
 from calfkit.models import Call
 from calfkit.testing import MemoryMesh, tool_call
 from calfkit_client.client import connection_of
@@ -244,3 +244,52 @@ async def test_reply_that_cannot_be_delivered_is_a_dead_letter_with_nothing_hidd
         monkeypatch.undo()
         assert b'"cents":500' in letter.value
         assert await leaks(client) == []
+
+
+def returning(value, **options):
+    class Maker(NodeDef):
+        async def run(self, ctx):
+            return value
+
+    return Maker(node_id="clerk", subscribe_topics=[], **options)
+
+
+@pytest.mark.parametrize("padding", [0, 2**20])
+@pytest.mark.parametrize("maker", ["node", "seam"])
+async def test_object_that_code_makes_is_whole_only_for_the_caller(scripted, maker, padding):
+    shape = create_model("Holder", held=Account, text=str)
+    made, seen = shape(held=ACCOUNT, text="x" * padding), []
+    clerk = returning(made, publish_topic="answers")
+    if maker == "seam":
+        clerk = scripted("clerk", [], before_node=lambda ctx: made, publish_topic="answers")
+    async with MemoryMesh(clerk, reader_of(shape, seen)) as client:
+        result = await client.agent("clerk", output_type=shape).execute("Go.")
+        [output] = await eventually(lambda: seen)
+        assert await leaks(client) == []
+    assert (result.output.held, output.held) == (made.held, PUBLIC_ACCOUNT)
+
+
+class Token(SecretStr):
+    pass
+
+
+Tokens = create_model("Tokens", pin=Token)
+Login = create_model("Login", pin=SecretStr)
+
+
+@pytest.mark.parametrize(
+    ("made", "shape"),
+    [
+        (SecretStr(HIDDEN), SecretStr),
+        ({"a": [SecretBytes(b"1")]}, dict[str, list[SecretBytes]]),
+        (Tokens(pin=HIDDEN), Tokens),
+        (Login(pin=HIDDEN), create_model("Login", pin=SecretStr | None)),
+    ],
+)
+async def test_caller_is_never_given_a_mask_as_a_secret(run, made, shape):
+    with pytest.raises(DeserializationError, match="only the mask of a secret"):
+        await run(returning(made), output_type=shape)
+
+
+async def test_secret_may_look_like_a_mask(run):
+    assert (await run(returning(Login(pin=MASK)), output_type=Login)).output.pin == MASK

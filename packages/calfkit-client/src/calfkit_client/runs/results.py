@@ -6,7 +6,7 @@ from typing import Any, Generic, TypeVar
 from calfkit_core.content.history import History
 from calfkit_core.content.parts import ContentPart, value_of
 from calfkit_core.content.state import State
-from calfkit_core.content.typed.reading import read_output
+from calfkit_core.content.typed.reading import read_whole_output
 from calfkit_core.events import Usage
 from calfkit_core.exceptions import NodeFaultError, StateElidedError
 from calfkit_core.faults import ErrorReport
@@ -22,7 +22,7 @@ class InvocationResult(Generic[OutputT]):
     def __init__(self, reply: ReplyMessage, output_type: type[OutputT]) -> None:
         if reply.report:
             raise error_of(reply.report, reply)
-        self.output: OutputT = read_output(reply.parts, output_type)
+        self.output: OutputT = read_whole_output(reply.parts, output_type)
         self.output_parts: list[ContentPart] = reply.parts
         self.correlation_id: str = reply.correlation_id
         self.emitter_node_id: str | None = reply.emitter_node_id

@@ -1,6 +1,6 @@
 """Reads an output as the type that its reader asks for."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pydantic import ValidationError
@@ -16,6 +16,7 @@ from calfkit_core.content.parts import (
 )
 from calfkit_core.content.typed.restoring import Misfit, Restorer
 from calfkit_core.content.typed.schemas import blueprint_of
+from calfkit_core.content.typed.tags import COLLECTIONS, MASK, SECRETS
 from calfkit_core.exceptions import DeserializationError
 
 
@@ -39,3 +40,35 @@ def read_output(parts: Sequence[ContentPart], output_type: Any) -> Any:
         name = getattr(output_type, "__name__", output_type)
         why = explain(error) if isinstance(error, ValidationError) else error
         raise DeserializationError(f"The output is not a valid {name}: {why}") from error
+
+
+def read_whole_output(parts: Sequence[ContentPart], output_type: Any) -> Any:
+    """The same for a caller, who must not take a mask for the secret behind it."""
+    output = read_output(parts, output_type)
+    if output_type is str or MASK not in to_json(value_of(parts)):
+        return output
+    is_as_written = (snapshot := snapshot_of(parts)) and MASK in to_json(snapshot.value)
+    if not is_as_written and _has_mask(output, set()):
+        raise DeserializationError(
+            "The output has only the mask of a secret. To send one, put it in a field of a model, "
+            "as a plain SecretStr, SecretBytes or Secret, and declare that field alike on both "
+            "sides. To read the mask, declare it as str."
+        )
+    return output
+
+
+def _has_mask(value: Any, seen: set[int]) -> bool:
+    if isinstance(value, tuple(SECRETS.values())):
+        secret = value.get_secret_value()  # type: ignore[attr-defined]
+        return secret in (MASK[1:-1], MASK[1:-1].decode())
+    if id(value) in seen or isinstance(value, type):
+        return False
+    seen.add(id(value))
+    if isinstance(value, Mapping):
+        members = [*value, *value.values()]
+    elif isinstance(value, (list, *COLLECTIONS.values())):
+        members = [*value]  # type: ignore[misc]
+    else:
+        names = [*getattr(value, "__dict__", ()), *getattr(value, "__dataclass_fields__", ())]
+        members = [getattr(value, name, None) for name in (*names, "__pydantic_extra__")]
+    return any(_has_mask(member, seen) for member in members)

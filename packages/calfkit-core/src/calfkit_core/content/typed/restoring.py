@@ -6,7 +6,7 @@ from enum import Enum
 from functools import partial
 from typing import Any
 
-from pydantic import BaseModel, SecretStr, ValidationError
+from pydantic import BaseModel, ValidationError
 from pydantic_core import core_schema, to_json
 
 from calfkit_core.content import snapshot as stored
@@ -21,11 +21,10 @@ from calfkit_core.content.typed.schemas import (
     validator_name,
     with_children,
 )
-from calfkit_core.content.typed.tags import COLLECTIONS, MAPPINGS, SECRETS, leaves
+from calfkit_core.content.typed.tags import COLLECTIONS, MAPPINGS, MASK, SECRETS, leaves
 
 _Node = dict[str, Any]
 _ABSENT: Any = object()
-_MASK = to_json(SecretStr("any"))
 
 
 class Misfit(Exception):
@@ -265,7 +264,7 @@ def _only_for_masks(validator: Schema, within: Blueprint) -> Any:
     """Leave out a validator that has run, unless it has a secret's mask to refuse."""
 
     def validate(data: Any, without_it: Callable[[Any], Any]) -> Any:
-        if _MASK not in to_json(data):
+        if MASK not in to_json(data):
             return without_it(data)
         return within.validator(validator).validate_python(data, strict=False, by_name=True)
 

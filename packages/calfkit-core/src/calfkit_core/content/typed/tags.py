@@ -16,12 +16,15 @@ from uuid import UUID
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 import pydantic
+from pydantic_core import to_json
 
 SECRETS: dict[str, type] = {
     "secret": pydantic.SecretStr,
     "secret_bytes": pydantic.SecretBytes,
     "secret_value": pydantic.Secret,
 }
+MASK = to_json(pydantic.SecretStr("any"))
+"""The JSON of every secret."""
 COLLECTIONS: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset, "deque": deque}
 MAPPINGS: dict[str, type] = {"ordered_dict": OrderedDict, "counter": Counter}
 
