@@ -286,7 +286,7 @@ def _repeatable(world, seed):
     """Take ids from the seed, and keep the collector from running finalizers at odd moments."""
     clock = SimpleNamespace(time_ns=lambda: int(world.now() * 1e9))
     chunk_bytes = world.random.choice([400, 512 * 1024, 512 * 1024])
-    replay_pause = [0.001, 0.05, 0.5][seed % 3]
+    replay_pause = [0.01, 0.5, 2][seed % 3]
     shared = Quarantine._shared
 
     def in_a_crowd(quarantine):

@@ -17,7 +17,7 @@ _PAUSE = 0.001
 _SCHEMA = "CREATE TABLE backlog (frame, run, topic, position, is_urgent)"
 _INDEXES = (
     "backlog_by_frame ON backlog (frame)",
-    "backlog_by_run ON backlog (run) WHERE run IS NOT NULL",
+    "backlog_by_run ON backlog (run, frame) WHERE run IS NOT NULL",
 )
 _SUSPECTS = """
 SELECT frame, topic, position, is_urgent OR frame IN (SELECT frame FROM marks) AS must FROM backlog
@@ -36,6 +36,10 @@ class Backlog:
         self.emptied = asyncio.Event()
         self._db = scratch
         self._reopen = reopen
+        self._reached: str | int = 0
+        """Frames are taken by id, which is the order of most indexes. To SQLite, 0 comes first."""
+        self._taken: set[str] = set()
+        """Those beyond it that were taken out of turn."""
         scratch.execute(_SCHEMA)
 
     def add(self, entries: list[Outline]) -> None:
@@ -57,40 +61,46 @@ class Backlog:
             i: None for i, topic, at, must in suspects if must or not offsets[topic].is_finished(at)
         }
         for count, frame_id in enumerate(urgent, 1):
-            self._take(frame_id)
+            self._take([frame_id])
             if count % _AT_ONCE == 0:
                 await asyncio.sleep(0)
-        self._take_oldest(_BEFORE_SERVING)
+        self._take_next(_BEFORE_SERVING)
 
     async def take_gradually(self) -> None:
         while not self.emptied.is_set():
             await asyncio.sleep(_PAUSE)
-            self._take_oldest(_AT_ONCE)
+            self._take_next(_AT_ONCE)
 
     def take_all(self) -> None:
         while not self.emptied.is_set():
-            self._take_oldest(_AT_ONCE)
+            self._take_next(_AT_ONCE)
 
     def take_frame(self, frame_id: str) -> None:
         if not self.emptied.is_set():
-            self._take_those("WHERE frame = ?", frame_id)
+            self._take(self._not_reached("AND frame = ?", frame_id))
 
     def take_run(self, run: str) -> None:
         """A run's calls to a tool share a key, whose queue must be whole before any takes it."""
         if not self.emptied.is_set():
-            self._take_those("WHERE run = ?", run)
+            self._take(self._not_reached("AND run = ?", run))
 
-    def _take_oldest(self, count: int) -> None:
-        self._take_those("ORDER BY rowid LIMIT ?", count)
-        if not self._db.execute("SELECT 1 FROM backlog LIMIT 1").fetchone():
+    def _take(self, frame_ids: list[str]) -> None:
+        for frame_id in frame_ids:
+            if frame_id not in self._taken:
+                self._reopen(frame_id)  # If this raises, the frame must not come to look unknown.
+                self._taken.add(frame_id)
+
+    def _take_next(self, count: int) -> None:
+        frame_ids = self._not_reached("ORDER BY frame LIMIT ?", count + 1)
+        with at_once(self._db):
+            for frame_id in frame_ids[:count]:
+                self._take([frame_id])
+                self._taken.remove(frame_id)
+                self._reached = frame_id
+        if len(frame_ids) <= count:
+            self._db.execute("DELETE FROM backlog")
             self.emptied.set()
 
-    def _take_those(self, which: str, parameter: object) -> None:
-        rows = self._db.execute(f"SELECT frame FROM backlog {which}", [parameter]).fetchall()
-        with at_once(self._db):
-            for (frame_id,) in dict.fromkeys(rows):
-                self._take(frame_id)
-
-    def _take(self, frame_id: str) -> None:
-        self._reopen(frame_id)  # If this raises, the frame must not come to look unknown.
-        self._db.execute("DELETE FROM backlog WHERE frame = ?", [frame_id])
+    def _not_reached(self, which: str, parameter: object) -> list[str]:
+        query = f"SELECT DISTINCT frame FROM backlog WHERE frame > ? {which}"
+        return [frame_id for (frame_id,) in self._db.execute(query, [self._reached, parameter])]

@@ -121,8 +121,8 @@ class OpenFrames:
         self._db.execute("CREATE INDEX entries_by_frame ON entries (frame, step)")
 
     def is_whole(self, frame_id: str) -> bool:
-        query = "SELECT max(step) + 1 = count(DISTINCT step) FROM entries WHERE frame = ?"
-        return bool(self._column(query, frame_id)[0])
+        steps: set[int] = set(self._column("SELECT step FROM entries WHERE frame = ?", frame_id))
+        return max(steps) + 1 == len(steps)
 
     def keys_of(self, frame_id: str) -> Keys:
         held = self._column("SELECT keys FROM entries WHERE frame = ? ORDER BY step", frame_id)
