@@ -1,5 +1,6 @@
 """What an output's JSON hides reaches its caller, and nobody else."""
 
+import json
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -17,15 +18,16 @@ from pydantic import (
     model_serializer,
     model_validator,
 )
+from pydantic_ai import PromptedOutput
 from typing_extensions import TypedDict
 
 from calfkit import DeserializationError, Handoff, Messaging, NodeDef, consumer
-from calfkit.models import Call
+from calfkit.models import Call, History
 from calfkit.testing import MemoryMesh, tool_call
 from calfkit_client.client import connection_of
 from calfkit_core.exceptions import ForbiddenTopicError
 from harness import eventually
-from harness.control import Hold, consult, hand_off, neighbour, produce, records_in
+from harness.control import Hold, all_of, consult, hand_off, neighbour, produce, records_in
 
 # The model writes it backwards, so only the output can give it away.
 HIDDEN, WRITTEN = "hunter2", "2retnuh"
@@ -86,12 +88,11 @@ PUBLIC_ACCOUNT = Account(cents=5, pin="**********")
 Promoted = Annotated[User, AfterValidator(lambda user: Admin(name=user.name, password=HIDDEN))]
 
 
-async def leaks(client):
+async def leaks(client, forms=(b"hunter2", b"aHVudGVyMg")):
     """The topics that hold the hidden value, but for those that carry it to the caller."""
     topics = [*connection_of(client).broker.broker.specs]
     others = [t for t in topics if not t.startswith(("calf.journal.", "calf.inbox."))]
     found = {t: [r.value or b"" for r in await records_in(client, t)] for t in others}
-    forms = HIDDEN.encode(), b"aHVudGVyMg"
     return [t for t, values in found.items() if any(f in v for v in values for f in forms)]
 
 
@@ -126,7 +127,7 @@ async def test_consumer_gets_what_the_json_shows_as_it_was_validated(
     async with MemoryMesh(clerk, reader_of(shape, seen)) as client:
         result = await client.agent("clerk", output_type=shape).execute("Go.")
         [output] = await eventually(lambda: seen)
-        assert await leaks(client) == []
+        assert await leaks(client) == await leaks(client, [WRITTEN.encode()]) == []
     assert result.output == validated[0]
     assert (output.held, output.total) == (public, 300)
     if kind is Card:
@@ -178,7 +179,7 @@ async def test_triggered_run_publishes_nothing_hidden(scripted, plain):
     async with MemoryMesh(clerk, reader_of(dict if plain else Account, seen)) as client:
         await produce(client, "asks", b"Go.")
         await eventually(lambda: records_in(client, "answers"))
-        assert await leaks(client) == []
+        assert await leaks(client) == await leaks(client, [WRITTEN.encode()]) == []
         assert plain or await eventually(lambda: seen) == [PUBLIC_ACCOUNT]
 
 
@@ -243,7 +244,7 @@ async def test_reply_that_cannot_be_delivered_is_a_dead_letter_with_nothing_hidd
         [letter] = await eventually(lambda: records_in(client, "calf.deadletters"))
         monkeypatch.undo()
         assert b'"cents":500' in letter.value
-        assert await leaks(client) == []
+        assert await leaks(client) == await leaks(client, [WRITTEN.encode()]) == []
 
 
 def returning(value, **options):
@@ -293,3 +294,34 @@ async def test_caller_is_never_given_a_mask_as_a_secret(run, made, shape):
 
 async def test_secret_may_look_like_a_mask(run):
     assert (await run(returning(Login(pin=MASK)), output_type=Login)).output.pin == MASK
+
+
+@pytest.mark.parametrize("as_text", [False, True])
+async def test_answer_as_it_was_written_is_only_in_the_callers_history(scripted, as_text):
+    def answer(**fields):
+        return json.dumps(fields) if as_text else tool_call("final_result", **fields)
+
+    script = [answer(pin=[HIDDEN]), answer(pin=HIDDEN), answer(pin=HIDDEN)]
+    shape = PromptedOutput(Login) if as_text else Login
+    clerk = scripted("clerk", script, final_output_type=shape, publish_topic="answers")
+    after = scripted("after", ["One.", "Two."], subscribe_topics="answers", publish_topic="ends")
+    async with MemoryMesh(clerk, after) as client:
+        handle = await client.agent("clerk").start("Go.", progress=True)
+        events = await all_of(handle.stream())
+        history = History.from_json((await handle.result()).message_history.to_json())
+        await eventually(lambda: records_in(client, "ends"))
+        await client.agent("clerk").execute("Again.", message_history=history)
+        await eventually(lambda: len(after.asked) == 2)
+        assert await leaks(client) == ["agent.clerk.private.input"]
+    assert not any(HIDDEN in event.model_dump_json() for event in events)
+    assert repr(clerk.asked[-1]).count(HIDDEN) == 2
+    assert repr(after.asked[-1]).count('{"pin":"**********"}') == 2
+
+
+@pytest.mark.parametrize("notes", ["odd", {"calf.private": 1}, {"calf.private": {"args": [1]}}])
+async def test_history_with_odd_notes_is_published_as_it_is(notes):
+    said = {"kind": "response", "parts": [{"part_kind": "text", "content": "Hi."}]}
+    async with MemoryMesh(returning("Done.", publish_topic="answers")) as client:
+        await client.agent("clerk").execute("Go.", message_history=[said | {"metadata": notes}])
+        [record] = await eventually(lambda: records_in(client, "answers"))
+    assert b"Hi." in record.value

@@ -6,6 +6,7 @@ from functools import partial
 from typing import TypeAlias
 
 from calfkit_core.budget import Share
+from calfkit_core.content.stand_ins import PRIVATE, shown_state
 from calfkit_core.content.typed.withholding import public_parts
 from calfkit_core.faults import FrameRef
 from calfkit_core.formats import wire
@@ -93,7 +94,8 @@ def _answers_in_public(node: Node, call: CallMessage) -> bool:
 
 
 def _public(reply: ReplyMessage) -> ReplyMessage:
-    return reply.model_copy(update={"parts": public_parts(reply.parts)})
+    state = reply.state and shown_state(reply.state, PRIVATE)
+    return reply.model_copy(update={"parts": public_parts(reply.parts), "state": state})
 
 
 def _notice(node: Node, frame: Frame, entry: Entry) -> SignalMessage | None:

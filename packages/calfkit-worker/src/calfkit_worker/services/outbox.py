@@ -14,6 +14,7 @@ from calfkit_client.broker.room import Room
 from calfkit_client.broker.transport import Headers, Record, Transport
 from calfkit_client.control.deadletters import DEAD_HEADER, Cause, Origin, producers_headers
 from calfkit_core.content.parts import TextPart, least_size
+from calfkit_core.content.stand_ins import PRIVATE
 from calfkit_core.exceptions import ForbiddenTopicError, MissingTopicsError, TopicConfigError
 from calfkit_core.faults import ErrorReport, FaultTypes, stripped, with_details
 from calfkit_core.formats import topics as names
@@ -229,7 +230,7 @@ class Outbox:
         shown = short_key.decode(errors="replace"), report.error_type, report.message
         logger.warning("Dead letter from %r, with the key %r: %s %r", node, *shown)
         if value and not cause.replay_to:
-            value = _without_snapshots(value)
+            value = _without_hidden(value)
         brief = cause.model_copy(update={"report": stripped(report)})
         origin = cause.origin and cause.origin.model_copy(update={"key": None})
         bare = brief.model_copy(update={"replay_to": None, "origin": origin})
@@ -245,12 +246,15 @@ class Outbox:
         return await send(bare, short_key, b"", ())
 
 
-def _without_snapshots(record: bytes) -> bytes:
+def _without_hidden(record: bytes) -> bytes:
     """What a reply hides is for its caller alone. The reply may be one that cannot be read."""
-    found = wire.salvage(record) if b'"snapshot"' in record else None
+    has_private = to_json(PRIVATE) in record
+    found = wire.salvage(record) if has_private or b'"snapshot"' in record else None
     if not (found and found.kind == "reply"):
         return record
     fields = from_json(record)
+    if has_private:
+        fields.pop("state", None)
     for part in fields["parts"] if isinstance(fields.get("parts"), list) else ():
         if isinstance(part, dict):
             part.pop("snapshot", None)

@@ -73,6 +73,14 @@ def _has_serializer(schema: Schema) -> bool:
     return function is not None and _users_function(function) is not None
 
 
+def _may_hide(schema: Schema) -> bool:
+    """Whether it is of a secret, an excluded field, or a value that the user's code writes."""
+    function = schema.get("serialization", {}).get("function")
+    is_secret = "secret" in getattr(function, "__qualname__", "").lower()
+    is_excluded = schema.get("serialization_exclude") or schema.get("serialization_exclude_if")
+    return bool(is_secret or is_excluded or _has_serializer(schema))
+
+
 def _inwards(schema: Schema) -> list[Schema]:
     """List a schema's validators from the outermost, and then what they wrap."""
     return [schema, *(_inwards(schema["schema"]) if schema["type"] in _AROUND else ())]
@@ -88,6 +96,8 @@ class Blueprint:
         self.shapes: dict[type, Shape] = {}
         self.others: set[type] = set()
         """Its enums and named tuples."""
+        self.may_hide = False
+        """Whether a value's JSON may lack some of what the value was read from."""
         self._collect(self.schema)
         self.slot = self.slot_of(self.schema)
 
@@ -164,6 +174,7 @@ class Blueprint:
     def _collect(self, whole: Schema) -> None:
         pending, seen = [whole], set[int]()
         while pending:
+            self.may_hide |= _may_hide(pending[-1]) or _may_hide(self.resolved(pending[-1]))
             if id(schema := self.resolved(pending.pop())) in seen:
                 continue
             seen.add(id(schema))

@@ -26,7 +26,7 @@ def typed_parts(value: Any, declared: Any = Any, *, validated: bool = False) -> 
 
     `validated` says that `declared` has validated this very value.
     """
-    parts = _plain_parts(value, declared)
+    parts = json_parts(value, declared)
     if len(parts) != 1 or not isinstance(part := parts[0], TextPart | DataPart):
         return parts
     if value in (part, [part], (part,)) or (declared is str and type(value) is str):
@@ -55,7 +55,7 @@ def typed_parts(value: Any, declared: Any = Any, *, validated: bool = False) -> 
     return [part.model_copy(update={"snapshot": text})]
 
 
-def _plain_parts(value: Any, declared: Any) -> list[ContentPart]:
+def json_parts(value: Any, declared: Any) -> list[ContentPart]:
     try:
         return to_parts(value)
     except ValueError:

@@ -39,6 +39,7 @@ from calfkit_worker.nodes.agent.agent_node import AgentNode
 from calfkit_worker.nodes.agent.hooks import HistoryProcessors, Instructions
 from calfkit_worker.nodes.agent.model_calls import ModelCall, read_calls
 from calfkit_worker.nodes.agent.offered_tools import OfferedTool, with_files
+from calfkit_worker.nodes.agent.output.concealing import Concealer
 from calfkit_worker.nodes.agent.output.forms import Candidate
 from calfkit_worker.nodes.agent.output.gates import QualityGate
 from calfkit_worker.nodes.agent.output.review import Rejected, Review
@@ -84,6 +85,7 @@ class AgentLoop(AgentNode):
         self._model = model
         self._settings = _checked_settings(settings)
         self._output = OutputSpec(output_type)
+        self._concealer = Concealer(self._output)
         self.permission = None if permission is None else check_policy(permission)
         self._toolset = self._toolset_of(tools, peers)
         self._processors = HistoryProcessors(history_processors)
@@ -162,16 +164,21 @@ class AgentLoop(AgentNode):
         shown = View(self.name, processed) if processed else view
         if shown.has_files:
             offers = with_files(offers, processed or ctx.state.message_history)
+        tells_of_text = not step.withholds_text
+        if self._output.may_hide and not self._stream_held_text:
+            step.withholds_text = True  # Any chunk may be part of the answer.
         held = self.checks_answers or not self._output.is_text
         with ProgressSender(step, held=held, answer_tools=self._output.tool_names) as progress:
             ask = partial(self._ask, step, instructions, offers, progress, view.fresh_id)
             response = await ask_with_files(shown, step.services.hosted, ask)
+        if self._output.may_hide:
+            response = self._concealer.as_draft(response)
         step.answer = self._say(ctx, response)
         calls = read_calls(response, offers, self._output)
         text = transcript.text_in(response)
         if not calls:
             return await self._on_text(ctx, text, progress)
-        if text.strip() and not step.withholds_text:
+        if text.strip() and tells_of_text:
             step.note(AgentMessageEvent, parts=[TextPart(text)])
         for call in calls:
             if call.problem and call.name in self._output.tool_names:
@@ -217,7 +224,7 @@ class AgentLoop(AgentNode):
 
     async def _on_text(self, ctx: SeamContext, text: str, progress: ProgressSender) -> Any:
         try:
-            output = await self.review.output_of(ctx, self._read(ctx, text))
+            output = await self._reviewed(ctx, self._read(ctx, text))
         except Rejected as rejected:
             progress.discard()
             self._say(ctx, transcript.correction(str(rejected)))
@@ -226,6 +233,17 @@ class AgentLoop(AgentNode):
         if given != text:
             self._note_output(ctx, given)
         return ReturnCall(ctx.state, output)
+
+    async def _reviewed(
+        self, ctx: SeamContext, candidate: Candidate, call_id: str | None = None
+    ) -> Any:
+        """Return the output that an answer makes, or raise `Rejected`."""
+        output = await self.review.output_of(ctx, candidate, call_id)
+        if self._output.may_hide:
+            [said] = self._unsay(ctx)
+            accepted = self._concealer.as_accepted(said.raw, candidate, call_id, output)
+            step_of(ctx).answer = self._say(ctx, accepted)
+        return output
 
     def _note_output(self, ctx: SeamContext, output: str) -> None:
         """A function or a type may hide some of what the model wrote, so a transcript must too."""
@@ -250,7 +268,7 @@ class AgentLoop(AgentNode):
         answers = [(call, call.candidate) for call in calls if call.is_final and call.candidate]
         for call, candidate in answers:
             try:
-                output = await self.review.output_of(ctx, candidate, call.id)
+                output = await self._reviewed(ctx, candidate, call.id)
             except Rejected as rejected:
                 call.problem = str(rejected)
             else:
@@ -268,6 +286,8 @@ class AgentLoop(AgentNode):
 
     def _call(self, ctx: SeamContext, calls: list[ModelCall]) -> Batch:
         for call in calls:
+            if call.name in self._output.tool_names and step_of(ctx).withholds_text:
+                call.args = {}  # A refused call is kept for the run's trace.
             if call.is_final:
                 call.problem = "Not accepted yet. Read your other calls' results, and answer again."
         batch = Batch([])

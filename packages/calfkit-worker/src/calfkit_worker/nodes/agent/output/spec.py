@@ -36,6 +36,7 @@ class OutputSpec:
         self.runs_functions = len(self._kinds) < len(found.forms) or bool(found.text) > has_text
         self._kinds += [str] * has_text + [NoneType] * found.allows_none
         self.type: Any = Union[tuple(self._kinds)] if self._kinds else Any  # noqa: UP007
+        self.may_hide = blueprint_of(self.type).may_hide
         self.is_text = found.mode == "text"
         # Models shorten `final_result_Refund`, and the bare name does where the value is clear.
         is_suffixed = any(name.startswith(f"{FINAL_RESULT}_") for name in found.tools)
