@@ -133,7 +133,7 @@ async def test_a_caller_reads_an_answer_as_its_validator_left_it(client, served)
             ("user", "Thanks."),
             ("assistant", "Goodbye."),
         ]
-    assert model.requests[-1].messages[1].content == "The code is secret."
+    assert model.requests[-1].messages[1].content == "The code is ***."
 
 
 async def test_a_field_that_an_output_excludes_is_not_in_the_callers_history(client, served):

@@ -4,10 +4,20 @@ import pytest
 from pydantic import BaseModel
 from pydantic_ai import TextOutput
 
-from calfkit import BackendAgent, GateResult, Handoff, Messaging, ProgressEvent, QualityGate
+from calfkit import (
+    BackendAgent,
+    GateResult,
+    Handoff,
+    Messaging,
+    NodeFaultError,
+    ProgressEvent,
+    QualityGate,
+)
 from calfkit.events import Message, TextChunk, TurnEnd, Usage
 from calfkit.testing import MemoryMesh, tool_call
-from harness.control import all_of, consult, hand_off
+from calfkit_client.client import connection_of
+from harness import eventually
+from harness.control import all_of, consult, hand_off, records_in
 
 PIN = "PIN-1234"
 
@@ -105,3 +115,70 @@ async def test_agent_that_takes_the_run_over_speaks_live(agent):
     events = await streamed(front, agent(["Hello."]))
     assert not telling(events)
     assert TextChunk("Hello.") in [e.event for e in events if e.kind == "progress" and not e.held]
+
+
+async def published(client):
+    """All that the caller's inbox and the topic `answers` hold."""
+    records = await eventually(lambda: records_in(client, "answers"))
+    records += await records_in(client, connection_of(client).inbox.topic)
+    return b"".join(record.value for record in records).decode()
+
+
+@pytest.mark.parametrize("shows", [False, True])
+@pytest.mark.parametrize("is_kept", [False, True])
+async def test_history_has_only_what_was_released(guarded, is_kept, shows):
+    desk = guarded(publish_topic="answers", stream_held_text=shows)
+    async with MemoryMesh(desk) as client:
+        chat = client.agent("desk").conversation("chat") if is_kept else client.agent("desk")
+        history = (await chat.execute("Go")).message_history
+        history = await chat.history() if is_kept else history
+        assert shows or PIN not in await published(client)
+    assert (PIN in history.to_json()) == (shows and not isinstance(desk, BackendAgent))
+    assert "[hidden]" in history.to_json()
+    messages = history.to_messages()
+    calls = [call.id for message in messages for call in message.tool_calls]
+    assert calls == [message.tool_call_id for message in messages if message.role == "tool"]
+
+
+async def test_model_sees_its_held_text_until_the_run_ends(agent, refund):
+    script = [[PIN, tool_call("refund", amount=5)], PIN, "Paid.", "Bye."]
+    desk = agent(script, tools=[refund], gates=[NO_PIN])
+    async with MemoryMesh(desk, refund) as client:
+        history = (await client.agent("desk").execute("Go")).message_history
+        await client.agent("desk").execute("Thanks", message_history=history)
+    assert [repr(request.messages).count(PIN) for request in desk.requests] == [0, 1, 2, 0]
+    assert [m.role for m in history.to_messages()] == ["user", "assistant", "tool", "assistant"]
+
+
+async def test_answer_that_a_validator_changes_in_place_is_shown_as_changed(agent):
+    def redact(note):
+        note.text = "[hidden]"
+        return note
+
+    desk = agent([Note(text=PIN)], final_output_type=Note)
+    desk.output_validator(redact)
+    async with MemoryMesh(desk) as client:
+        history = (await client.agent("desk").execute("Go")).message_history
+    assert history.to_messages()[1].tool_calls[0].args == {"text": "[hidden]"}
+
+
+@pytest.mark.parametrize("by", ["gate", "seam"])
+async def test_fault_has_no_answer_that_was_refused(agent, by):
+    def refuse(ctx, output):
+        raise ValueError("No.")
+
+    options = {"gates": [NO_PIN]} if by == "gate" else {"after_node": refuse}
+    async with MemoryMesh(agent([PIN] * 3, publish_topic="answers", **options)) as client:
+        with pytest.raises(NodeFaultError):
+            await client.agent("desk").execute("Go")
+        assert PIN not in await published(client)
+
+
+@pytest.mark.parametrize("is_kept", [False, True])
+async def test_agent_that_takes_the_run_over_gets_no_held_text(agent, is_kept):
+    front = agent([[PIN, hand_off("desk")]], "front", peers=[Handoff("desk")], after_node=hide)
+    desk = agent(["Hello."], publish_topic="answers")
+    async with MemoryMesh(front, desk) as client:
+        chat = client.agent("front").conversation("chat") if is_kept else client.agent("front")
+        assert (await chat.execute("Go")).output == "Hello."
+        assert PIN not in await published(client) + repr(desk.requests)

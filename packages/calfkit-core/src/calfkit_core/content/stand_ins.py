@@ -14,6 +14,8 @@ from calfkit_core.content.transcript import RawMessage, RawPart
 
 StandIn: TypeAlias = dict[str, Any]
 
+HELD = "calf.held"
+"""For anyone but the model, within its run: these words have passed no check."""
 PRIVATE = "calf.private"
 """For anyone but the caller: an answer may have what its type hides."""
 

@@ -169,6 +169,9 @@ class Node(ABC):
     def record_output(self, ctx: SeamContext, parts: list[ContentPart]) -> None:  # noqa: B027
         """Bring the state into line with an output that came from a seam."""
 
+    def record_fault(self, ctx: SeamContext) -> None:  # noqa: B027
+        """Take out of the state an output that the step failed to give."""
+
     async def plain_record(self, ctx: SeamContext, reply: ReplyMessage) -> bytes | None:
         """Return what `publish_as` makes of an output."""
         return None

@@ -6,7 +6,7 @@ from functools import partial
 from typing import TypeAlias
 
 from calfkit_core.budget import Share
-from calfkit_core.content.stand_ins import PRIVATE, shown_state
+from calfkit_core.content.stand_ins import HELD, PRIVATE, shown_state
 from calfkit_core.content.typed.withholding import public_parts
 from calfkit_core.faults import FrameRef
 from calfkit_core.formats import wire
@@ -94,7 +94,7 @@ def _answers_in_public(node: Node, call: CallMessage) -> bool:
 
 
 def _public(reply: ReplyMessage) -> ReplyMessage:
-    state = reply.state and shown_state(reply.state, PRIVATE)
+    state = reply.state and shown_state(reply.state, HELD, PRIVATE)
     return reply.model_copy(update={"parts": public_parts(reply.parts), "state": state})
 
 
@@ -186,7 +186,8 @@ def _call(
         trace=trace or call.trace,
     )
     if request.hands_over:
-        made = made.model_copy(update=_as_successor(node, call))
+        state = turns.released_state(node, frame)
+        made = made.model_copy(update={**_as_successor(node, call), "state": state})
     if (kept := terms.resumes) is None:
         return Address(topic=request.topic or "", partition=terms.partition), made
     made = made.model_copy(update={"body": None, "state": None, "deps": {}})
@@ -226,7 +227,7 @@ def _handoff(node: Node, frame: Frame, entry: Entry) -> CallMessage:
         "approved": None,
         "not_before": None,
         "first_sent": None,
-        "state": frame.state(),
+        "state": turns.released_state(node, frame),
         "budget": node.budget_for(call.budget),
         "share": shares.handed_on(node, call),
         "spent": frame.spent,

@@ -8,8 +8,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from calfkit_core.content import transcript
-from calfkit_core.content.history import Cell, history_of, raw_messages
+from calfkit_core.content.history import Cell, History, history_of, raw_messages
 from calfkit_core.content.parts import retry_text_part
+from calfkit_core.content.stand_ins import HELD, shown_messages, shown_state
 from calfkit_core.content.state import State
 from calfkit_core.faults import FaultTypes
 from calfkit_core.formats.topics import NodeTopics, agent_input
@@ -76,7 +77,7 @@ def turn_of(node: Node, frame: Frame, now: float) -> Turn:
         is_new = extras.model_dump_json() != Extras(metadata=earlier).model_dump_json()
         changes = {
             "keep": frame.inherited,
-            "added": history_of([*frame.messages, *_closing(node, frame)]),
+            "added": _own_messages(node, frame),
             "extras": extras if is_new or not frame.inherited else None,
         }
     turn = Turn(
@@ -96,12 +97,22 @@ def turn_of(node: Node, frame: Frame, now: float) -> Turn:
 def final_state(node: Node, frame: Frame) -> State:
     """The state that a reply holds. A turn's has its own messages, and not all that came before."""
     if frame.call.conversation is None:
-        return frame.state()
+        return released_state(node, frame)
     return State(
-        message_history=history_of([*frame.messages, *_closing(node, frame)]),
+        message_history=_own_messages(node, frame),
         temp_instructions=frame.extras.temp_instructions,
         metadata=frame.extras.metadata,
     )
+
+
+def released_state(node: Node, frame: Frame) -> State:
+    """The state as it leaves its agent, whose model no longer needs the text that was held."""
+    return shown_state(frame.state(), HELD) if node.withholds_text() else frame.state()
+
+
+def _own_messages(node: Node, frame: Frame) -> History:
+    cells = [*frame.messages, *_closing(node, frame)]
+    return history_of(shown_messages(cells, [HELD]) if node.withholds_text() else cells)
 
 
 def _closing(node: Node, frame: Frame) -> list[Cell]:

@@ -219,18 +219,20 @@ class Step:
     async def _conclude(self, outcome: Outcome, ctx: SeamContext) -> None:
         given = self._draft
         given.spent = self.step_state.spent
-        left = copy_state(ctx.state)
         if isinstance(outcome, Ending) and outcome.report:
+            self._node.record_fault(ctx)
             # The fault shows the state that the body left. A resume needs what the body was given,
             # and so does a conversation, which must not keep an answer that was rejected.
             rewind = None
             if not self._frame.call.conversation:
+                left = copy_state(ctx.state)
                 rewind = rewind_between(left, given.state or self._frame.state())
                 given.state = left
             is_short = outcome.report.error_type == FaultTypes.BUDGET_EXCEEDED and shares.is_short(
                 self._node, self._frame.call, given.spent
             )
             return self._fail(outcome.report, rewind=rewind, wants_budget=is_short)
+        left = copy_state(ctx.state)
         self._draft = draft = copy(given)
         # The body has seen the answers, so the journal need not.
         draft.state, draft.memo, draft.answers = left, self.step_state.memo, {}

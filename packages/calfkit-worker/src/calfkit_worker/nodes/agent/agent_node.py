@@ -101,6 +101,10 @@ class AgentNode(Node):
         self._unsay(ctx)
         self._say(ctx, transcript.answer(words_of(parts), None))
 
+    def record_fault(self, ctx: SeamContext) -> None:
+        if self.withholds_text():  # A seam may have refused an answer that every gate passed.
+            self._unsay(ctx)
+
     def record_results(self, results: list[ToolCallResult]) -> list[RawMessage]:
         try:
             return results_messages(results)

@@ -108,6 +108,10 @@ class AgentLoop(AgentNode):
     def checks_answers(self) -> bool:
         return self.review.has_checks or super().checks_answers
 
+    @property
+    def _conceals(self) -> bool:
+        return self._output.may_hide or self.withholds_text()
+
     def parts_of(self, output: Any, *, from_seam: bool) -> list[ContentPart]:
         validated = not (from_seam or self._output.runs_functions)
         return typed_parts(output, self._output.type, validated=validated)
@@ -171,8 +175,8 @@ class AgentLoop(AgentNode):
         with ProgressSender(step, held=held, answer_tools=self._output.tool_names) as progress:
             ask = partial(self._ask, step, instructions, offers, progress, view.fresh_id)
             response = await ask_with_files(shown, step.services.hosted, ask)
-        if self._output.may_hide:
-            response = self._concealer.as_draft(response)
+        if held and self._conceals:
+            response = self._concealer.as_draft(response, is_held=self.withholds_text())
         step.answer = self._say(ctx, response)
         calls = read_calls(response, offers, self._output)
         text = transcript.text_in(response)
@@ -238,11 +242,13 @@ class AgentLoop(AgentNode):
         self, ctx: SeamContext, candidate: Candidate, call_id: str | None = None
     ) -> Any:
         """Return the output that an answer makes, or raise `Rejected`."""
+        if not self._conceals:
+            return await self.review.output_of(ctx, candidate, call_id)
+        written = self._concealer.json_of(candidate.value)  # A validator may change it in place.
         output = await self.review.output_of(ctx, candidate, call_id)
-        if self._output.may_hide:
-            [said] = self._unsay(ctx)
-            accepted = self._concealer.as_accepted(said.raw, candidate, call_id, output)
-            step_of(ctx).answer = self._say(ctx, accepted)
+        [said] = self._unsay(ctx)
+        accepted = self._concealer.as_accepted(said.raw, candidate, call_id, written, output)
+        step_of(ctx).answer = self._say(ctx, accepted)
         return output
 
     def _note_output(self, ctx: SeamContext, output: str) -> None:
