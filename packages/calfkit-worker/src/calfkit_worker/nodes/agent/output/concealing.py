@@ -21,7 +21,8 @@ class Concealer:
         """Until an answer is accepted, nothing of it is shown."""
         calls = transcript.parts_of(response, "tool-call")
         answers = [call for call in calls if call["tool_name"] in self._spec.tool_names]
-        no_args = {"args": {call["tool_call_id"]: {} for call in answers}} if answers else {}
+        args: StandIn = {call["tool_call_id"]: {} for call in answers}
+        no_args: StandIn = {"args": args} if args else {}
         no_text = {"text": ""} if transcript.parts_of(response, "text") or not calls else {}
         if self._spec.may_hide:
             response = with_stand_in(response, PRIVATE, no_args if calls else no_text)
