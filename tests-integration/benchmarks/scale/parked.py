@@ -1,9 +1,10 @@
 """What runs that wait, and idle conversations, cost the worker that starts with them."""
 
+import asyncio
 from contextlib import asynccontextmanager
 
 from benchmarks.figures import show_columns
-from benchmarks.load import peak_megabytes
+from benchmarks.load import cpu_seconds, peak_megabytes
 from benchmarks.scale.conversations import PROMPT
 from benchmarks.scale.copies import ONE_PARTITION, Copier, id_of_copy
 from calfkit import Allow, FaultTypes
@@ -82,10 +83,22 @@ KINDS = {
 """Each fills the topics, gives the worker's settings, and at last shows that a copy is alive."""
 
 
+async def cpu_at_rest(worker):
+    """A worker goes on replaying its journals while it serves."""
+    while True:
+        before = cpu_seconds(worker.pid)
+        await asyncio.sleep(2)
+        if cpu_seconds(worker.pid) - before < 0.1:
+            return before
+
+
 async def measure(rig):
     count, columns = rig.size(COUNT, 10_000), {}
     for name, filled in KINDS.items():
         async with rig.mesh(rig.kafka, apart=True) as mesh, filled(mesh, count) as settings:
             worker, found = await mesh.restart(**settings)
-            columns[name] = found | {"Peak memory": f"{peak_megabytes(worker.pid):.0f} MB"}
+            columns[name] = found | {
+                "Its CPU until it has replayed every run": f"{await cpu_at_rest(worker):.1f} s",
+                "Peak memory": f"{peak_megabytes(worker.pid):.0f} MB",
+            }
     show_columns(f"`parked`: {count:,}", columns)

@@ -49,9 +49,9 @@ async def test_what_people_decide_during_the_replay_counts(client, desk, keys, p
         [request] = await pending(client, run=allowed.correlation_id)
         await client.approvals.resolve(request.id, Allow())
         await cancelled.cancel()
+        assert (await fault_of(cancelled)).error_type == FaultTypes.RUN_CANCELLED
         replay.release()
         assert await output_of(allowed) == "Done."
-        assert (await fault_of(cancelled)).error_type == FaultTypes.RUN_CANCELLED
         assert [each.correlation_id for each in await pending(client)] == [left.correlation_id]
     assert len(keys) == 1
 

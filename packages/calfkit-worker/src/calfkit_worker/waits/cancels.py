@@ -2,9 +2,10 @@
 
 import asyncio
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
+from calfkit_core.exceptions import TopicConfigError
 from calfkit_worker.engine.states import Status
 from calfkit_worker.services.control import RunControl
 from calfkit_worker.waits.waker import Waker
@@ -45,6 +46,8 @@ class Cancels:
             if not interruption.timeout.expired():
                 interruption.cancelled = True
                 interruption.timeout.reschedule(0)
+        with suppress(TopicConfigError):  # It stays there, and fails the partition in its turn.
+            self._waker.journal.backlog.take_run(run)
         frames = self._waker.journal.frames
         for frame in map(frames.get, frames.of_run(run)):
             if frame and frame.status is not Status.CANCELLING:
