@@ -32,6 +32,7 @@ from harness.control import (
     next_of,
     output_of,
     produce,
+    records_in,
 )
 from harness.virtual_time import Link
 
@@ -122,25 +123,52 @@ async def test_refusal_of_a_sent_run_is_an_event_and_a_warning(caplog):
     assert caplog.text.count("'order-7' has failed") == 1
 
 
+def line_of_handoffs(script):
+    """`front` hands off to `middle`, and that to `desk`."""
+    pairs = ("front", "middle"), ("middle", "desk")
+    return [*(agent([hand_off(b)], a, peers=[Handoff(b)]) for a, b in pairs), agent(script)]
+
+
+def empty(client, topic):
+    for partition in broker_of(client).partitions(topic):
+        broker_of(client).expire(partition)
+
+
 @pytest.mark.parametrize("inbox", ["web", "other"])
-@pytest.mark.parametrize(
-    ("name", "error_type"),
-    [("desk", FaultTypes.RUN_DUPLICATE), ("front", FaultTypes.DEADLINE_EXCEEDED)],
-)
-async def test_retry_ends_when_the_first_result_has_left_the_inbox(
-    monkeypatch, inbox, name, error_type
-):
-    desk, front = agent(["Done."]), agent([hand_off("desk")], "front", peers=[Handoff("desk")])
-    async with MemoryMesh(desk, front, inbox_topic="web") as first:
+@pytest.mark.parametrize("name", ["desk", "middle", "front"])
+async def test_retry_ends_when_the_first_result_has_left_the_inbox(inbox, name):
+    nodes = line_of_handoffs(["Done."])
+    async with MemoryMesh(*nodes, inbox_topic="web") as first:
         await first.agent(name).execute("Go", correlation_id="run")
-        for partition in broker_of(first).partitions("web"):
-            broker_of(first).expire(partition)
-        monkeypatch.setattr("calfkit_client.runs.gateway._DEADLINE_GRACE", 0)
-        deadline = 0.2 if name == "front" else None
+        empty(first, "web")
         async with neighbour(first, inbox_topic=inbox) as client:
-            retry = await client.agent(name).start("Go", correlation_id="run", deadline=deadline)
-            assert (await fault_of(retry)).error_type == error_type
-    assert len(desk.requests) == 1
+            retry = await client.agent(name).start("Go", correlation_id="run")
+            assert (await fault_of(retry)).error_type == FaultTypes.RUN_DUPLICATE
+    assert len(nodes[-1].requests) == 1
+
+
+async def test_retry_waits_for_a_run_that_goes_on_after_its_handoffs():
+    hold = Hold()
+
+    @agent_tool
+    async def slow() -> str:
+        return await hold("done")
+
+    *others, desk = line_of_handoffs([tool_call("slow"), "Done."])
+    desk.add_tools(slow)
+    async with MemoryMesh(*others, desk, slow, inbox_topic="web") as client:
+        await client.agent("front").send("Go", correlation_id="run")
+        await hold.reached()
+        empty(client, "web")
+        retry = await client.agent("front").start("Go", correlation_id="run")
+
+        async def is_asked():
+            return len(await records_in(client, "agent.desk.private.input")) == 2
+
+        await eventually(is_asked)
+        hold.release()
+        assert await output_of(retry) == "Done."
+    assert len(desk.requests) == 2
 
 
 @pytest.fixture

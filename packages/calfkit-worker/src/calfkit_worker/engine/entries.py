@@ -181,6 +181,7 @@ class Closed(Versioned):
     digest: str | None = None
     run: str | None = Field(default=None, description="Set if the run ended with this frame.")
     handed_off: bool | None = None
+    successor: Address | None = Field(default=None, description="The frame that took a start over.")
     once: bool | None = Field(default=None, description="The call was not safe to repeat.")
     attempt: int | None = None
     undone: bool | None = Field(default=None, description="It failed, and had no effect.")

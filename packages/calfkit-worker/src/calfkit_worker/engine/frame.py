@@ -8,7 +8,7 @@ from calfkit_core.budget import Spend
 from calfkit_core.content.history import Cell, cells_of, history_of
 from calfkit_core.content.state import State
 from calfkit_core.faults import FaultTypes
-from calfkit_core.formats.wire import CallMessage, Deferral, ReplyMessage, SignalMessage
+from calfkit_core.formats.wire import Address, CallMessage, Deferral, ReplyMessage, SignalMessage
 from calfkit_core.ids import derive_id
 from calfkit_core.limits import LATE_ANSWER_PATIENCE
 from calfkit_worker.contract.actions import Answer, Request
@@ -178,6 +178,13 @@ class Frame:
         """In a dead letter's replay, the id that this callee had before."""
         first = self.call.replay_of
         return first and self._derive(node, first, step, place)
+
+    def successor(self, node: str) -> Address | None:
+        """The frame that its last entry handed it off to."""
+        if not (self.end and self.end.handoff):
+            return None
+        frame_id = self.callee_id(node, self.steps - 1, "handoff")
+        return Address(topic=self.end.handoff, partition=self.end.partition, frame_id=frame_id)
 
     def _derive(self, node: str, frame_id: str, step: int, place: int | str) -> str:
         start_id = self.first_start_id if self.steps else self.call.start_id

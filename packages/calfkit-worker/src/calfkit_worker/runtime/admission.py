@@ -2,10 +2,12 @@
 
 from contextlib import suppress
 
+from pydantic import ValidationError
+
 from calfkit_client.broker.transport import Record
 from calfkit_core.faults import ErrorReport, FaultTypes
 from calfkit_core.formats import wire
-from calfkit_core.formats.wire import CallMessage, DuplicateMessage, Envelope
+from calfkit_core.formats.wire import Address, CallMessage, DuplicateMessage, Envelope
 from calfkit_core.limits import CLOCK_SKEW
 from calfkit_worker.engine import endings
 from calfkit_worker.engine.entries import Closed
@@ -30,6 +32,11 @@ async def admit(hosted: HostedNode, journal: Journal, delivery: Delivery) -> Fra
     if not isinstance(message, CallMessage):
         return frame
     first = frame.call if frame else journal.marks.get(message.frame_id)
+    has_answered = frame is None or (frame.has_ended and not frame.unsent)
+    if message.resumes and not message.attempt and message.inbox and not message.reply_to:
+        await journal.flush()
+        await _say_if_ended(hosted, message, first, has_answered)
+        return None
     if frame and frame.is_resumed_by(message):
         return frame
     is_repeat = first is not None and (first.attempt or 0) >= (message.attempt or 0)
@@ -44,13 +51,49 @@ async def admit(hosted: HostedNode, journal: Journal, delivery: Delivery) -> Fra
         delivery.has_run = not first.undone
         return Frame(message)
     else:
-        has_answered = frame is None or (frame.has_ended and not frame.unsent)
         answer = _answer_to_repeat(node.name, message, first, has_answered)
     if answer and message.reply_to:
         await journal.flush()  # A stale owner does not know what has become of the frame.
         with suppress(*REFUSED):
             await outbox.send(message.reply_to, answer)
+        if isinstance(answer, DuplicateMessage) and answer.ended is None and not answer.differs:
+            await _say_if_ended(hosted, _question(message, answer), first, has_answered)
     return frame
+
+
+def _question(start: CallMessage, answer: DuplicateMessage) -> CallMessage:
+    """Ask whether a run has ended. As a resume with no attempt, it opens and moves no frame."""
+    return CallMessage(
+        v=2,
+        correlation_id=start.correlation_id,
+        frame_id=start.frame_id,
+        resumes=True,
+        inbox=start.reply_to.topic if start.reply_to else None,
+        body=answer.model_copy(update={"ended": True}).model_dump(mode="json"),
+    )
+
+
+async def _say_if_ended(
+    hosted: HostedNode,
+    question: CallMessage,
+    first: CallMessage | Closed | None,
+    has_answered: bool,
+) -> None:
+    """Only the last agent of a line of handoffs knows, so the question follows them.
+
+    It comes after the handoff on the same partition, so a frame that is unknown will never answer.
+    """
+    outbox = hosted.services.outbox
+    if isinstance(first, Closed) and first.handed_off:
+        if (to := first.successor) is None:
+            return
+        with suppress(*REFUSED):  # Then so was the handoff, or its topic is gone.
+            await outbox.send(to, question.model_copy(update={"frame_id": to.frame_id}))
+            return
+    if has_answered:
+        with suppress(ValidationError, *REFUSED):
+            answer = DuplicateMessage.model_validate(question.body)
+            await outbox.send(Address(topic=question.inbox or ""), answer)
 
 
 def _may_be_forgotten(journal: Journal, record: Record, call: CallMessage) -> bool:

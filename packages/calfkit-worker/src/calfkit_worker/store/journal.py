@@ -226,6 +226,7 @@ class Journal:
             at=self._now(),
             run=call.correlation_id if ends_run else None,
             handed_off=bool(frame.end and frame.end.passes_on) or None,
+            successor=frame.successor(node.topics.input) if start.get("inbox") else None,
             once=not node.is_repeat_safe(call) or None,
             attempt=call.attempt,
             undone=(node.is_leaf and not may_have_acted) or None,
