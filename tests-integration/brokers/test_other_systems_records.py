@@ -1,9 +1,9 @@
 """Records that Calfkit would not write: compressed, transactional and damaged ones."""
 
 import pytest
-from aiokafka.conn import AIOKafkaConnection
 
 from calfkit import Client, Worker
+from calfkit_client.broker.kafka.direct.broker_socket import BrokerSocket
 from calfkit_client.broker.ranges import read_range
 from calfkit_client.broker.transport import KTableReaderTuning, TopicPartition
 from calfkit_core.exceptions import TopicConfigError
@@ -124,10 +124,10 @@ async def test_batch_that_is_harmed_on_its_way_is_fetched_again(
     opened, transport, kafka_broker, log, monkeypatch
 ):
     await produce(kafka_broker, log.topic, b"whole")
-    send, harmed = AIOKafkaConnection.send, []
+    send, harmed = BrokerSocket.send, []
 
-    async def harm_once(connection, request, **options):
-        response = await send(connection, request, **options)
+    async def harm_once(connection, request):
+        response = await send(connection, request)
         if type(request).__name__ == "FetchRequest" and not harmed:
             [(topic, [(*fields, data)])] = response.topics
             if topic == log.topic and data:
@@ -135,7 +135,7 @@ async def test_batch_that_is_harmed_on_its_way_is_fetched_again(
                 response.topics = [(topic, [(*fields, *harmed)])]
         return response
 
-    monkeypatch.setattr(AIOKafkaConnection, "send", harm_once)
+    monkeypatch.setattr(BrokerSocket, "send", harm_once)
     _, news = opened.follow(transport, log)
     await eventually(lambda: news)
     assert harmed

@@ -5,6 +5,7 @@ import gc
 import socket
 import weakref
 from contextlib import suppress
+from functools import partialmethod
 
 import pytest
 from aiokafka.client import AIOKafkaClient
@@ -12,6 +13,7 @@ from aiokafka.conn import AIOKafkaConnection
 from aiokafka.errors import KafkaConnectionError, MessageSizeTooLargeError
 from ktables import KafkaTable
 
+from calfkit_client.broker.kafka.direct.broker_socket import BrokerSocket
 from calfkit_client.broker.transport import KTableReaderTuning, TopicPartition
 from calfkit_core.exceptions import MeshUnavailableError
 from harness import eventually, unique
@@ -126,16 +128,17 @@ async def test_reader_and_member_outlive_an_error_inside_aiokafka(opened, broker
     log = TopicPartition(await new_topic(transport), 0)
     _, seen = opened.read(transport, log)
     member = await opened.join(transport, unique("group"), [log.topic])
-    send, unbroken = AIOKafkaConnection.send, {"FetchRequest", "HeartbeatRequest"}
+    unbroken = {"FetchRequest", "HeartbeatRequest"}
 
-    async def break_each_once(connection, request, **options):
+    async def break_each_once(connection, send, request, **options):
         if (kind := type(request).__name__) in unbroken:
             unbroken.remove(kind)
             raise KeyError(1)  # As when two requests time out on one connection.
         return await send(connection, request, **options)
 
     rebalances = member.rebalances
-    monkeypatch.setattr(AIOKafkaConnection, "send", break_each_once)
+    for kind in AIOKafkaConnection, BrokerSocket:
+        monkeypatch.setattr(kind, "send", partialmethod(break_each_once, kind.send))
     await eventually(lambda: not unbroken)
     await transport.send(log.topic, b"key", b"value")
     await eventually(lambda: values(seen) == [b"value"])

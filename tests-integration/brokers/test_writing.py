@@ -7,6 +7,10 @@ from aiokafka import errors
 from aiokafka.conn import AIOKafkaConnection
 from aiokafka.record.memory_records import MemoryRecords
 
+from calfkit_client.broker.kafka.direct.broker_socket import BrokerSocket
+from calfkit_client.broker.kafka.direct.packed import FetchRequest
+from calfkit_client.broker.kafka.line import Link
+from calfkit_client.broker.kafka.options import connection_settings
 from calfkit_client.broker.ranges import read_range
 from calfkit_client.broker.transport import TopicPartition, TopicSpec, partition_of
 from harness import eventually
@@ -24,21 +28,21 @@ def produced(monkeypatch):
     class Produced(list):
         mishaps = []  # noqa: RUF012
 
-    requests, send = Produced(), AIOKafkaConnection.send
+    requests, send = Produced(), BrokerSocket.send
 
-    async def watched(connection, request, **options):
+    async def watched(connection, request):
         if type(request).__name__ != "ProduceRequest":
-            return await send(connection, request, **options)
+            return await send(connection, request)
         batches = [data for _, partitions in request._topics for _, data in partitions]
         requests.append([MemoryRecords(bytes(data)).next_batch() for data in batches])
         mishap = requests.mishaps.pop(0) if requests.mishaps else None
         if mishap != "request lost":
-            response = await send(connection, request, **options)
+            response = await send(connection, request)
         if mishap:
             raise errors.KafkaConnectionError(mishap)
         return response
 
-    monkeypatch.setattr(AIOKafkaConnection, "send", watched)
+    monkeypatch.setattr(BrokerSocket, "send", watched)
     return requests
 
 
@@ -119,15 +123,15 @@ async def test_connection_that_was_closed_as_idle_is_made_again_without_a_failur
     opened, kafka_broker, produced, monkeypatch
 ):
     transport = await opened.connect(kafka_broker.address, connections_max_idle_ms=200)
-    topic, send, used = await new_topic(transport), AIOKafkaConnection.send, {}
+    topic, send, used = await new_topic(transport), BrokerSocket.send, {}
 
-    def noting(connection, request, **options):
+    def noting(connection, request):
         used[type(request).__name__] = connection
-        return send(connection, request, **options)
+        return send(connection, request)
 
-    monkeypatch.setattr(AIOKafkaConnection, "send", noting)
+    monkeypatch.setattr(BrokerSocket, "send", noting)
     await transport.send(topic, b"key", b"before")
-    await eventually(lambda: not used["ProduceRequest"].connected())
+    await eventually(lambda: not used["ProduceRequest"].is_open())
     await transport.send(topic, b"key", b"after")
     assert len(produced) == 2
 
@@ -156,3 +160,26 @@ async def test_reader_that_is_closed_as_it_connects_leaves_no_connection_open(
     await eventually(lambda: len(asked) == request_number)
     await reader.close()
     await eventually(lambda: not any(connection.connected() for connection in made), 5)
+
+
+async def test_answer_to_a_request_that_was_given_up_is_not_taken_for_the_next(
+    opened, kafka_broker
+):
+    transport = await opened.connect(kafka_broker.address)
+    log = TopicPartition(await new_topic(transport), 0)
+    await transport.send(log.topic, b"key", b"x" * 900_000)
+    options = transport.options
+    socket = BrokerSocket(Link(options), kafka_broker.address, connection_settings(options.admin()))
+    await socket.open()
+
+    def fetch(offset):
+        return socket.send(FetchRequest(1, 1, 2**20, 0, [(log.topic, [(0, offset, 2**20)])]))
+
+    fetch(0).cancel()
+    small, large = await asyncio.gather(fetch(1), fetch(0))
+    assert not small.topics[0][1][0][-1]
+    assert b"x" * 900_000 in large.topics[0][1][0][-1]
+    unanswered = fetch(0)
+    await socket.close()
+    with pytest.raises(errors.KafkaConnectionError, match="is closed"):
+        await unanswered

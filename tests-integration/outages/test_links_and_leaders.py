@@ -4,11 +4,11 @@ import asyncio
 from contextlib import suppress
 
 import pytest
-from aiokafka.conn import AIOKafkaConnection
 
 from calfkit import ProvisioningConfig
 from calfkit.exceptions import MeshUnavailableError
 from calfkit.provisioning import provision_topics
+from calfkit_client.broker.kafka.direct.broker_socket import BrokerSocket
 from calfkit_client.broker.transport import KTableReaderTuning, TopicPartition
 from harness import eventually, unique
 from harness.brokers.proxy import Proxy
@@ -85,21 +85,21 @@ async def test_reader_in_a_rack_reads_from_its_replica_until_that_is_cut_off(
     log = TopicPartition(await new_topic(writer), 0)
     leader = await cluster.leader_of(log.topic)
     near = next(n for n, broker in enumerate(cluster.brokers, 1) if broker is not leader)
-    send, sources = AIOKafkaConnection.send, []
+    send, sources = BrokerSocket.send, []
 
-    async def noting_sources(connection, request, **options):
-        response = await send(connection, request, **options)
+    async def noting_sources(connection, request):
+        response = await send(connection, request)
         if type(request).__name__ == "FetchRequest" and response.topics[0][1][0][-1]:
-            sources.append(connection.port)
+            sources.append(connection.address)
         return response
 
-    monkeypatch.setattr(AIOKafkaConnection, "send", noting_sources)
+    monkeypatch.setattr(BrokerSocket, "send", noting_sources)
     await eventually(cluster.is_in_sync)
     await writer.send(log.topic, b"key", b"near")
     reader = await opened.connect(route.address, client_rack=f"rack-{near}", **QUICK)
     _, seen = opened.read(reader, log)
     await eventually(lambda: seen)
-    assert sources == [route.proxies[near - 1].port]
+    assert sources == [f"127.0.0.1:{route.proxies[near - 1].port}"]
 
     with route.proxies[near - 1].cut():
         await writer.send(log.topic, b"key", b"far")

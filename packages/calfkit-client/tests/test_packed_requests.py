@@ -8,7 +8,7 @@ from aiokafka.protocol import fetch, produce
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from calfkit_client.broker.kafka import packed
+from calfkit_client.broker.kafka.direct import packed
 
 NEWEST = {0: (0, 12), 1: (0, 17)}
 OLDER = {0: (0, 5), 1: (0, 6)}
@@ -23,32 +23,28 @@ def topics(*fields):
     return st.lists(st.tuples(names, st.lists(st.tuples(*fields), max_size=3)), max_size=3)
 
 
-def sent(request, known, client_id):
+def sent(request, known):
     built = request.prepare(known)
-    return built.build_request_header(7, client_id).encode() + built.encode()
+    return built.API_KEY, built.API_VERSION, built.encode()
 
 
 def read_as_answer_to(request, data):
-    built, stream = request.prepare(NEWEST), BytesIO(b"\0\0\0\7" + data)
-    assert built.parse_response_header(stream).correlation_id == 7
-    return built.RESPONSE_TYPE.decode(stream)
+    return request.prepare(NEWEST).RESPONSE_TYPE.decode(BytesIO(data))
 
 
 @quickly
-@given(versions, names, shorts, ints, topics(ints, st.binary()))
-def test_write_is_encoded_alike(known, client_id, acks, timeout, batches):
+@given(versions, shorts, ints, topics(ints, st.binary()))
+def test_write_is_encoded_alike(known, acks, timeout, batches):
     ours = packed.ProduceRequest(acks, timeout, batches)
     theirs = produce.ProduceRequest(None, acks, timeout, batches)
-    assert sent(ours, known, client_id) == sent(theirs, known, client_id)
+    assert sent(ours, known) == sent(theirs, known)
 
 
 @quickly
-@given(
-    versions, names, st.tuples(ints, ints, ints, st.booleans(), topics(ints, longs, ints), names)
-)
-def test_fetch_is_encoded_alike(known, client_id, fields):
+@given(versions, st.tuples(ints, ints, ints, st.booleans(), topics(ints, longs, ints), names))
+def test_fetch_is_encoded_alike(known, fields):
     ours, theirs = packed.FetchRequest(*fields), fetch.FetchRequest(*fields)
-    assert sent(ours, known, client_id) == sent(theirs, known, client_id)
+    assert sent(ours, known) == sent(theirs, known)
 
 
 @quickly

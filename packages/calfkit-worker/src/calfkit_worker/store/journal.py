@@ -7,6 +7,7 @@ from typing import Annotated, TypeAlias
 
 from pydantic import Field
 
+from calfkit_client.broker.alarm import Alarm
 from calfkit_core.exceptions import TopicConfigError
 from calfkit_core.ids import new_id
 from calfkit_core.limits import MAX_MESSAGE_DEPTH
@@ -27,7 +28,6 @@ from calfkit_worker.engine.entries import (
 )
 from calfkit_worker.engine.frame import Frame
 from calfkit_worker.engine.recovery import Outline, read_leniently
-from calfkit_worker.store.alarm import Alarm
 from calfkit_worker.store.backlog import Backlog
 from calfkit_worker.store.chunks import Keys
 from calfkit_worker.store.conversations import Conversations

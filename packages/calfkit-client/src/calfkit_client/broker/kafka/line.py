@@ -12,6 +12,7 @@ from typing import Any, Generic, TypeVar
 
 from aiokafka import errors
 
+from calfkit_client.broker.alarm import Alarm
 from calfkit_client.broker.kafka.closing import close_later, close_quickly
 from calfkit_client.broker.kafka.options import KafkaOptions
 
@@ -46,6 +47,8 @@ class Link:
         self.live_servers: list[str] = []
         """Preferred to the user's list, in which a frozen broker costs a whole timeout."""
         self.hangups = 0
+        self.alarms: set[Alarm] = set()
+        """Each ends a connection that keeps its own time."""
         self._deadlines: set[asyncio.Timeout] = set()
 
     def with_servers(self, settings: dict[str, Any]) -> dict[str, Any]:
@@ -58,6 +61,8 @@ class Link:
         for deadline in self._deadlines:
             if not deadline.expired():
                 deadline.reschedule(min(soon, deadline.when() or soon))
+        for alarm in self.alarms:
+            alarm.bring_forward(_GRACE)
 
     @asynccontextmanager
     async def deadline(self, seconds: float | None = None) -> AsyncIterator[None]:
@@ -106,14 +111,16 @@ class Line(Generic[ClientT]):
             self.drop(client)
             raise
 
+    def current(self) -> ClientT | None:
+        """Give the client, if there is one that can still be used."""
+        is_stale, self._hangups = self._hangups != self._link.hangups, self._link.hangups
+        if self._client is not None and (is_stale or not self._is_open(self._client)):
+            self.drop(self._client)
+        return self._client
+
     async def connect(self) -> ClientT:
-        if self._hangups != self._link.hangups:
-            self._hangups = self._link.hangups
-            self.drop(self._client)
-        if self._client is not None:
-            if self._is_open(self._client):
-                return self._client
-            self.drop(self._client)
+        if (client := self.current()) is not None:
+            return client
         async with self._connecting:
             if self._client is None:
                 self._client = await self._open()

@@ -14,9 +14,9 @@ from aiokafka import errors
 from aiokafka.consumer.fetcher import PartitionRecords
 from aiokafka.record.memory_records import MemoryRecords
 
-from calfkit_client.broker.kafka.broker_line import BrokerLine
 from calfkit_client.broker.kafka.cluster import Cluster
-from calfkit_client.broker.kafka.packed import FetchRequest
+from calfkit_client.broker.kafka.direct.broker_line import BrokerLine
+from calfkit_client.broker.kafka.direct.packed import FetchRequest
 from calfkit_client.broker.transport import Record, TopicPartition
 
 _NAMES_A_REPLICA = 11

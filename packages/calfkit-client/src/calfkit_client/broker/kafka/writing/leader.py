@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from aiokafka import errors
 
-from calfkit_client.broker.kafka.broker_line import BrokerLine
 from calfkit_client.broker.kafka.cluster import Cluster
-from calfkit_client.broker.kafka.packed import ProduceRequest
+from calfkit_client.broker.kafka.direct.broker_line import BrokerLine
+from calfkit_client.broker.kafka.direct.packed import ProduceRequest
 from calfkit_client.broker.transport import TopicPartition
 
 

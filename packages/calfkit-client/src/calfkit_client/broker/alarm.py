@@ -23,6 +23,10 @@ class Alarm:
         if self._at < self._fires_at:
             self._start_timer()
 
+    def bring_forward(self, seconds: float) -> None:
+        """Ring within this time."""
+        self.set(min(seconds, self._at - self._loop.time()))
+
     def clear(self) -> None:
         self._at = inf
 

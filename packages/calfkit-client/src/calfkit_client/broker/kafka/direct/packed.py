@@ -6,37 +6,16 @@ aiokafka makes several calls for each field, which came to a tenth of a tool's C
 from collections.abc import Callable, Sequence
 from io import BytesIO
 from struct import Struct
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from aiokafka.protocol import fetch, produce
 
 _SHORT, _INT = Struct(">h"), Struct(">i")
-_HEADER = Struct(">hhi")
 _WRITE, _TO_WRITE, _WRITTEN = Struct(">hhi"), Struct(">ii"), Struct(">ihqqq")
 _FETCH, _TO_FETCH = Struct(">iiiibii"), Struct(">iiqqi")
 _SESSION, _FETCHED = Struct(">ihi"), Struct(">ihqqqi")
 _ABORTED, _RECORDS = Struct(">qq"), Struct(">ii")
 _NO_TRANSACTION = -1
-
-
-class _Header(NamedTuple):
-    correlation_id: int
-    data: bytes = b""
-
-    def encode(self) -> bytes:
-        return self.data
-
-
-class _Packed:
-    API_KEY: int
-    API_VERSION: int
-
-    def build_request_header(self, correlation_id: int, client_id: str) -> _Header:
-        numbers = _HEADER.pack(self.API_KEY, self.API_VERSION, correlation_id)
-        return _Header(correlation_id, numbers + _text(client_id))
-
-    def parse_response_header(self, data: BytesIO) -> _Header:
-        return _Header(*_read(_INT, data))
 
 
 class _Written(produce.ProduceResponse_v7):  # type: ignore[misc]
@@ -45,7 +24,7 @@ class _Written(produce.ProduceResponse_v7):  # type: ignore[misc]
         return cls(_read_topics(data, lambda: _read(_WRITTEN, data)), *_read(_INT, data))
 
 
-class _Write(_Packed, produce.ProduceRequest_v7):  # type: ignore[misc]
+class _Write(produce.ProduceRequest_v7):  # type: ignore[misc]
     RESPONSE_TYPE = _Written
 
     def encode(self) -> bytes:
@@ -68,7 +47,7 @@ class _Fetched(fetch.FetchResponse_v11):  # type: ignore[misc]
         return cls(*_read(_SESSION, data), _read_topics(data, partition))
 
 
-class _Fetch(_Packed, fetch.FetchRequest_v11):  # type: ignore[misc]
+class _Fetch(fetch.FetchRequest_v11):  # type: ignore[misc]
     RESPONSE_TYPE = _Fetched
 
     def encode(self) -> bytes:

@@ -1,0 +1,1 @@
+"""Writes and fetches, which go straight to one broker."""
