@@ -256,18 +256,23 @@ def returning(value, **options):
 
 
 @pytest.mark.parametrize("padding", [0, 2**20])
-@pytest.mark.parametrize("maker", ["node", "seam"])
-async def test_object_that_code_makes_is_whole_only_for_the_caller(scripted, maker, padding):
+async def test_seams_object_of_the_output_type_is_whole_only_for_the_caller(scripted, padding):
     shape = create_model("Holder", held=Account, text=str)
     made, seen = shape(held=ACCOUNT, text="x" * padding), []
-    clerk = returning(made, publish_topic="answers")
-    if maker == "seam":
-        clerk = scripted("clerk", [], before_node=lambda ctx: made, publish_topic="answers")
+    options = {"final_output_type": shape, "publish_topic": "answers"}
+    clerk = scripted("clerk", [], before_node=lambda ctx: made, **options)
     async with MemoryMesh(clerk, reader_of(shape, seen)) as client:
         result = await client.agent("clerk", output_type=shape).execute("Go.")
         [output] = await eventually(lambda: seen)
         assert await leaks(client) == []
     assert (result.output.held, output.held) == (made.held, PUBLIC_ACCOUNT)
+
+
+async def test_what_an_object_of_no_declared_type_hides_stays_in_its_worker(run):
+    account = Account.model_validate(ACCOUNT)
+    result = await run(returning(account), output_type=dict)
+    assert result.output == account.model_dump(mode="json")
+    assert HIDDEN not in result.output_parts[0].model_dump_json()
 
 
 class Token(SecretStr):
@@ -284,7 +289,7 @@ Login = create_model("Login", pin=SecretStr)
         (SecretStr(HIDDEN), SecretStr),
         ({"a": [SecretBytes(b"1")]}, dict[str, list[SecretBytes]]),
         (Tokens(pin=HIDDEN), Tokens),
-        (Login(pin=HIDDEN), create_model("Login", pin=SecretStr | None)),
+        (Login(pin=HIDDEN), Login),
     ],
 )
 async def test_caller_is_never_given_a_mask_as_a_secret(run, made, shape):
@@ -292,8 +297,9 @@ async def test_caller_is_never_given_a_mask_as_a_secret(run, made, shape):
         await run(returning(made), output_type=shape)
 
 
-async def test_secret_may_look_like_a_mask(run):
-    assert (await run(returning(Login(pin=MASK)), output_type=Login)).output.pin == MASK
+async def test_secret_may_look_like_a_mask(run, scripted):
+    clerk = scripted("clerk", [], before_node=lambda ctx: Login(pin=MASK), final_output_type=Login)
+    assert (await run(clerk, output_type=Login)).output.pin == MASK
 
 
 @pytest.mark.parametrize("as_text", [False, True])

@@ -50,9 +50,9 @@ def read_whole_output(parts: Sequence[ContentPart], output_type: Any) -> Any:
     is_as_written = (snapshot := snapshot_of(parts)) and MASK in to_json(snapshot.value)
     if not is_as_written and _has_mask(output, set()):
         raise DeserializationError(
-            "The output has only the mask of a secret. To send one, put it in a field of a model, "
-            "as a plain SecretStr, SecretBytes or Secret, and declare that field alike on both "
-            "sides. To read the mask, declare it as str."
+            "The output has only the mask of a secret. An agent sends a secret only if its "
+            "output_type declares it as the caller does, and a custom node sends none. To read "
+            "the mask, declare it as str."
         )
     return output
 

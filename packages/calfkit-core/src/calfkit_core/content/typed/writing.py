@@ -15,16 +15,18 @@ from calfkit_core.content.snapshot import CONTENT, TAG, Slot, Snapshot, digest
 from calfkit_core.content.typed.schemas import Blueprint, Shape, blueprint_of
 from calfkit_core.content.typed.tags import COLLECTIONS, SECRETS, leaves, tags
 from calfkit_core.limits import MAX_JSON_DEPTH
+from calfkit_core.values import json_value
 
 
 class _LeftOut(Exception):
-    """The snapshot cannot hold this value. Its reader validates its JSON instead."""
+    """The snapshot cannot hold this value, or must not. Its reader validates its JSON instead."""
 
 
 def typed_parts(value: Any, declared: Any = Any, *, validated: bool = False) -> list[ContentPart]:
     """Turn an output into parts, with a snapshot if it is more than JSON.
 
-    `validated` says that `declared` has validated this very value.
+    `validated` says that `declared` has validated this very value. Secrets, excluded fields and
+    private attributes are sent only then, or if they are in a class of `declared`.
     """
     parts = json_parts(value, declared)
     if len(parts) != 1 or not isinstance(part := parts[0], TextPart | DataPart):
@@ -35,7 +37,7 @@ def typed_parts(value: Any, declared: Any = Any, *, validated: bool = False) -> 
     writer = _Writer(blueprint)
     slot, is_foreign = blueprint.slot if validated else Slot(), False
     try:
-        written = writer.write(value)
+        written = writer.write(value, whole=validated)
     except _LeftOut:
         written, writer.shapes, is_foreign = None, [], True
         slot = Slot(validators=slot.validators)
@@ -85,7 +87,7 @@ class _Writer:
         self._blueprint = blueprint
         self._path: list[int] = []
 
-    def write(self, value: Any) -> Any:
+    def write(self, value: Any, *, whole: bool) -> Any:
         kind = type(value)
         if value is None or kind in (bool, int) or (kind is float and math.isfinite(value)):
             return value
@@ -95,13 +97,13 @@ class _Writer:
             raise _LeftOut
         self._path.append(id(value))
         try:
-            return self._tagged(value)
+            return self._tagged(value, whole)
         finally:
             self._path.pop()
 
-    def _tagged(self, value: Any) -> Any:
+    def _tagged(self, value: Any, whole: bool) -> Any:
         def each(items: Any) -> list[Any]:
-            return [self.write(item) for item in items]
+            return [self.write(item, whole=whole) for item in items]
 
         kind = type(value)
         tag = tags().get(kind)
@@ -111,7 +113,7 @@ class _Writer:
             self.has_enums = True
             return {TAG: stored.ENUM, CONTENT: each([kind.__name__, value.value])}
         if isinstance(value, BaseModel) or is_dataclass(kind):
-            return self._object(value)
+            return self._object(value, whole or isinstance(value, tuple(self._blueprint.shapes)))
         if kind is dict and all(type(key) is str and key != TAG for key in value):
             return dict(zip(each(value), each(value.values()), strict=True))
         if isinstance(value, dict):
@@ -124,13 +126,13 @@ class _Writer:
             return {TAG: stored.NAMED_TUPLE, stored.KEYS: kind.__name__, CONTENT: each(value)}
         if tag in COLLECTIONS:
             return {TAG: tag, CONTENT: each(value)}
-        if tag in SECRETS:
+        if tag in SECRETS and whole:
             return {TAG: tag, CONTENT: each([value.get_secret_value()])}
         if tag in leaves():
-            return {TAG: tag, CONTENT: self.write(leaves()[tag].write(value))}
+            return {TAG: tag, CONTENT: self.write(leaves()[tag].write(value), whole=whole)}
         raise _LeftOut
 
-    def _object(self, value: Any) -> dict[str, Any]:
+    def _object(self, value: Any, whole: bool) -> dict[str, Any]:
         try:
             shape = self._blueprint.shape_of(type(value))
         except (PydanticUserError, KeyError):  # A dataclass that pydantic can only serialize.
@@ -146,15 +148,35 @@ class _Writer:
         else:
             extra = {}
             private = {k: v for k, v in getattr(value, "__dict__", {}).items() if k not in fields}
-        written = self._members(fields)
+        written = self._members(fields, whole)
         notes[stored.FOREIGN] = sorted(fields.keys() - written.keys())
-        notes[stored.EXTRA] = self._members(extra)
-        notes[stored.PRIVATE] = self._members(private)
+        if whole:
+            notes[stored.EXTRA] = self._members(extra, whole)
+            notes[stored.PRIVATE] = self._members(private, whole)
+        else:
+            shown = _shown_by_json(value, {name: fields[name] for name in written}, shape)
+            written = {name: written[name] for name in shown}
         return {TAG: index, **written, **{k: v for k, v in notes.items() if v}}
 
-    def _members(self, members: dict[str, Any]) -> dict[str, Any]:
+    def _members(self, members: dict[str, Any], whole: bool) -> dict[str, Any]:
         written = {}
         for name, member in members.items():
             with suppress(_LeftOut):
-                written[name] = self.write(member)
+                written[name] = self.write(member, whole=whole)
         return written
+
+
+def _shown_by_json(value: Any, fields: dict[str, Any], shape: Shape) -> dict[str, Any]:
+    """Keep the fields of which the object's JSON hides nothing."""
+    shown = {}
+    try:
+        data = json_value(value)
+    except ValueError:  # It has no JSON of its own, and what holds it wrote some for it.
+        return {}
+    for name, field in fields.items():
+        key = shape.info.fields[name].key
+        found = data if key is None else data.get(key, ...) if isinstance(data, dict) else ...
+        with suppress(ValueError):
+            if found is not ... and found == json_value(field):
+                shown[name] = field
+    return shown
