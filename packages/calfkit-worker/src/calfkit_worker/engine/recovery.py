@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from calfkit_core.content.parts import explain
 from calfkit_core.formats.wire import CallMessage, Salvage
 from calfkit_core.limits import check_topic
-from calfkit_core.values import Frozen
+from calfkit_core.values import Frozen, whole_text
 from calfkit_worker.contract.node import Node
 from calfkit_worker.engine import endings
 from calfkit_worker.engine.entries import Ending, Entry, EntryHead
@@ -63,9 +63,10 @@ def replay(node: Node, values: Iterable[bytes]) -> Frame:
 
 
 def read_leniently(value: bytes) -> Any:
-    """Parse what pydantic writes and will not read: deep nesting, and endless numbers."""
+    """Parse what pydantic writes and will not read: deep nesting, endless numbers, half pairs."""
     try:
-        return json.loads(value, parse_int=lambda digits: int(digits[:19]))
+        parsed = json.loads(value, parse_int=lambda digits: int(digits[:19]))
+        return json.loads(whole_text(json.dumps(parsed, ensure_ascii=False)))
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
 

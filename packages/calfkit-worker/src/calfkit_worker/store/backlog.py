@@ -19,9 +19,9 @@ _INDEXES = (
     "backlog_by_frame ON backlog (frame)",
     "backlog_by_run ON backlog (run, frame) WHERE run IS NOT NULL",
 )
-_SUSPECTS = """
-SELECT frame, topic, position, is_urgent OR frame IN (SELECT frame FROM marks) AS must FROM backlog
-WHERE must OR position >= CASE topic WHEN 'input' THEN ? ELSE ? END ORDER BY rowid
+_ALL_IN_ORDER = """
+SELECT frame, topic, position, is_urgent OR frame IN (SELECT frame FROM marks) FROM backlog
+ORDER BY rowid
 """
 
 
@@ -54,11 +54,9 @@ class Backlog:
         """
         for index in _INDEXES:
             self._db.execute(f"CREATE INDEX {index}")
-        suspects = self._db.execute(
-            _SUSPECTS, [offsets["input"].resume_at, offsets["returns"].resume_at]
-        )
+        entries = self._db.execute(_ALL_IN_ORDER)
         urgent = {
-            i: None for i, topic, at, must in suspects if must or not offsets[topic].is_finished(at)
+            i: None for i, topic, at, must in entries if must or not offsets[topic].is_finished(at)
         }
         for count, frame_id in enumerate(urgent, 1):
             self._take([frame_id])
