@@ -4,6 +4,9 @@ import json
 import re
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
+from copy import deepcopy
+from dataclasses import replace
+from functools import cached_property
 from typing import Any, TypeVar, cast
 
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
@@ -15,10 +18,12 @@ from pydantic_ai.models import ModelRequestParameters, StreamedResponse
 from pydantic_ai.models.ollama import OllamaModel
 from pydantic_ai.models.openai import LenientChatCompletion, OpenAIChatModel, OpenAIStreamedResponse
 from pydantic_ai.settings import ModelSettings
+from pydantic_ai.tools import ToolDefinition
 
 from calfkit_providers.endpoints import OPENAI
 
 _T = TypeVar("_T")
+_MOST_TOOLS = 1000
 _REFUSES_THE_OLD_NAME = re.compile(r"\bmax_tokens\b.*\bmax_completion_tokens\b", re.S)
 
 
@@ -28,6 +33,23 @@ class ChatModel(OpenAIChatModel):
     @property
     def streamed_response_cls(self) -> type[OpenAIStreamedResponse]:
         return _RepairedStream
+
+    def customize_request_parameters(
+        self, model_request_parameters: ModelRequestParameters
+    ) -> ModelRequestParameters:
+        """pydantic-ai would fit every tool's schema to the model again, for each request."""
+        given, fitted = model_request_parameters, self._fitted_tools
+        if len(fitted) > _MOST_TOOLS:
+            fitted.clear()
+        new = [t for t in given.function_tools if t.name not in fitted or fitted[t.name][0] != t]
+        done = super().customize_request_parameters(replace(given, function_tools=new))
+        for tool, fitted_tool in zip(new, done.function_tools, strict=True):
+            fitted[tool.name] = deepcopy(tool), fitted_tool
+        return replace(done, function_tools=[fitted[t.name][1] for t in given.function_tools])
+
+    @cached_property
+    def _fitted_tools(self) -> dict[str, tuple[ToolDefinition, ToolDefinition]]:
+        return {}
 
     def validate_completion(self, response: ChatCompletion) -> LenientChatCompletion:
         # A gateway that has already sent its 200 puts the status in the body.

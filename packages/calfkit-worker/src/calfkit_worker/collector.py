@@ -4,8 +4,8 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_YOUNG_OBJECTS = 10_000
-"""Steps under way hold thousands, which are freed without the collector as those steps end."""
+_YOUNG_OBJECTS = 50_000
+"""Each step under way holds hundreds, which are freed without the collector as those steps end."""
 
 
 @contextmanager

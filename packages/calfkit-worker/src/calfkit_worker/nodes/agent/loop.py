@@ -83,7 +83,7 @@ class AgentLoop(AgentNode):
         self.retry = check_retry(retry)
         self._system_prompt = system_prompt
         self._model = model
-        self._settings = _checked_settings(settings)
+        self._settings = self._request_settings = _checked_settings(settings)
         self._output = OutputSpec(output_type)
         self._concealer = Concealer(self._output)
         self.permission = None if permission is None else check_policy(permission)
@@ -137,6 +137,7 @@ class AgentLoop(AgentNode):
     @asynccontextmanager
     async def hosted(self, announce: Announce) -> AsyncIterator[Model]:
         self._model = infer_model(self._model)  # A missing key or SDK stops the start.
+        self._request_settings = without_sdk_retries(self._model, self._settings)
         # Entering renews an HTTP client that was closed, or that belongs to an earlier event loop.
         async with self._model:
             announce([])
@@ -215,11 +216,10 @@ class AgentLoop(AgentNode):
             instruction_parts=[InstructionPart(instructions)] if instructions else None,
             **self._output.parameters,
         )
-        model = step.services.hosted
         turn = ModelTurn(
-            model,
+            step.services.hosted,
             [*earlier, replace(last, instructions=instructions)],  # type: ignore[arg-type]
-            without_sdk_retries(model, self._settings),
+            self._request_settings,
             parameters,
         )
         is_last_try = step.memo.get("bad_turns", 0) + 1 >= self._output.max_bad_turns
