@@ -1,6 +1,7 @@
 """A partition serves while most of its frames have yet to be replayed."""
 
 import pytest
+from pydantic_ai.exceptions import ModelHTTPError
 
 from calfkit import Allow, FaultTypes, Interactive, Retry, Worker, agent_tool
 from calfkit.testing import tool_call
@@ -81,3 +82,22 @@ async def test_a_frame_holds_its_key_before_it_is_replayed(broker, client, scrip
         await broker.clock.advance(1000, 1)
         assert await output_of(handle) == "worked worked"
     assert order == [1, 1, 2]
+
+
+async def test_a_new_runs_retry_does_not_wait_for_the_replay(client, desk, scripted, put_off):
+    nodes, tries = desk(permission=Interactive()), []
+    async with Worker(client, nodes):
+        for _ in range(20):  # Some for each partition.
+            await client.agent("desk").start("Pay.")
+        await pending(client, 20)
+
+    def respond(request):
+        tries.append(request)
+        if len(tries) == 1:
+            raise ModelHTTPError(500, "scripted")
+        return "Done."
+
+    put_off()
+    async with Worker(client, [scripted("desk", respond, retry=Retry(first_delay=0.01))]):
+        assert await output_of(await client.agent("desk").start("Go.")) == "Done."
+    assert len(tries) == 2

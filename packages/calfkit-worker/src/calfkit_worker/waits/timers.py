@@ -36,9 +36,14 @@ class Timers:
         ):
             self._is_overtaken.set()
 
-    async def run(self) -> None:
+    def review_restored(self) -> None:
+        """Frames have been replayed, and some may be waiting for a busy provider."""
         if self._frames.waiting_for(Wait.TIME, THROTTLED):
             self._throttle.suspect()
+        self.review()
+
+    async def run(self) -> None:
+        self.review_restored()
         self._throttle.listeners.append(self.review)
         try:
             while True:

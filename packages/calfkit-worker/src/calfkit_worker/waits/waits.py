@@ -51,6 +51,7 @@ class Waits:
         self._tables.approvals.wipe_listeners.append(self.approvals.on_wipe)
         # Their inputs are to come again, but retention may have removed them.
         waker.journal.frames.set_unsent_due(waker.now() + control.SWEEP_INTERVAL)
+        waker.tasks.start(self.timers.run())
         waker.tasks.start(self._watch())
         if self._ticker:
             waker.tasks.start(self._ticker.run())
@@ -75,7 +76,7 @@ class Waits:
         """Start what searches all the frames."""
         tasks = self._waker.tasks
         await self._waker.journal.backlog.emptied.wait()
-        tasks.start(self.timers.run())
+        self.timers.review_restored()
         tasks.start(self._sweep())
         tasks.start(every(control.SWEEP_INTERVAL, self._sweep))
         if not self._waker.node.is_leaf:
