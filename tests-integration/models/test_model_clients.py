@@ -5,8 +5,9 @@ import subprocess
 import sys
 
 import pytest
-from pydantic_ai import Agent, ModelRequest, exceptions
+from pydantic_ai import Agent, ModelRequest, ToolDefinition, exceptions
 from pydantic_ai.direct import model_request, model_request_stream
+from pydantic_ai.models import ModelRequestParameters
 
 from calfkit.providers import AnthropicModelClient, OpenAIModelClient, OpenAIResponsesModelClient
 from calfkit_turns.members import without_sdk_retries
@@ -228,3 +229,18 @@ async def test_sdk_retries_give_way_to_durable_ones_unless_the_user_chose_them(
     with pytest.raises(exceptions.ModelHTTPError):
         await ask(model, model_settings=without_sdk_retries(model, on_agent))
     assert len(provider.requests) == attempts
+
+
+@every_api
+async def test_tool_that_changes_under_its_name_is_sent_as_it_now_is(provider, api):
+    client, fields = provider.client(api), {"euros": {"type": "integer"}}
+    tool = ToolDefinition(
+        name="refund", parameters_json_schema={"type": "object", "properties": fields}
+    )
+    parameters = ModelRequestParameters(function_tools=[tool])
+    provider.script = [Reply("Hi.")] * 3
+    for added in {}, {}, {"reason": {"type": "string"}}:
+        fields |= added
+        await ask(client, model_request_parameters=parameters)
+    sent = [list(each.tools["refund"]["schema"]["properties"]) for each in provider.requests]
+    assert sent == [["euros"], ["euros"], ["euros", "reason"]]
