@@ -2,12 +2,12 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from calfkit_client.broker.kafka.cluster import Cluster
-from calfkit_client.broker.kafka.errors import table_behind
 from calfkit_client.broker.kafka.profile import BrokerProfile
 from calfkit_client.broker.kafka.reading.reader import KafkaReader
-from calfkit_client.broker.kafka.reading.watch import end_of_table
+from calfkit_client.broker.kafka.reading.watch import catch_up, end_of_table
 from calfkit_client.broker.transport import (
     Jump,
     KTableReaderTuning,
@@ -53,18 +53,17 @@ class ReaderWatch:
             wipes = self._wipes
             latest = await end_of_table(self._cluster, self._topic)
             self._reader.review()
-            try:
-                async with asyncio.timeout(self._timeout):
-                    while self._read_to < latest and wipes == self._wipes:
-                        if self._read_to == self._halted_at:
-                            raise missing_codec(self._topic)
-                        self._news.clear()
-                        await self._news.wait()
-            except TimeoutError:
-                raise table_behind(self._topic, self._timeout) from None
+            is_behind = partial(self._is_behind, latest, wipes)
+            await catch_up(self._topic, is_behind, self._news, self._timeout)
 
     async def close(self) -> None:
         await self._reader.close()
+
+    def _is_behind(self, latest: int, wipes: int) -> bool:
+        is_behind = self._read_to < latest and wipes == self._wipes
+        if is_behind and self._read_to == self._halted_at:
+            raise missing_codec(self._topic)
+        return is_behind
 
     def _deliver(self, _: TopicPartition, records: Sequence[Record]) -> None:
         for record in records:

@@ -39,6 +39,18 @@ async def end_of_table(cluster: Cluster, topic: str) -> int:
         return 0
 
 
+async def catch_up(
+    topic: str, is_behind: Callable[[], bool], news: asyncio.Event, timeout: float
+) -> None:
+    try:
+        async with asyncio.timeout(timeout):
+            while is_behind():
+                news.clear()
+                await news.wait()
+    except TimeoutError:
+        raise table_behind(topic, timeout) from None
+
+
 class KafkaWatch:
     """Replaces its table when that fails, falls behind, or reads a topic that is gone.
 
@@ -119,13 +131,11 @@ class KafkaWatch:
 
     async def _reach(self, offset: int) -> None:
         wipes, self._wanted = self._wipes, max(self._wanted, offset)
-        try:
-            async with asyncio.timeout(self._timeout):
-                while self._place.offset < offset and wipes == self._wipes and not self._fallback:
-                    self._news.clear()
-                    await self._news.wait()
-        except TimeoutError:
-            raise table_behind(self._topic, self._timeout) from None
+
+        def is_behind() -> bool:
+            return self._place.offset < offset and wipes == self._wipes and not self._fallback
+
+        await catch_up(self._topic, is_behind, self._news, self._timeout)
 
     async def _supervise(self) -> None:
         troubles, proved_at = self._cluster.troubles, time.monotonic()
