@@ -56,7 +56,7 @@ export async function request(path, { query, ...options }) {
   // A browser would drop such an id from the path.
   const id = path.find((segment) => segment === "." || segment === "..");
   const segments = path.map((segment) => (segment === id ? "-" : segment));
-  const url = `api/${encoded(segments, { ...query, id })}`;
+  const url = `api/${encoded(segments, { id, ...query })}`;
   const response = await fetch(url, { ...options, headers, cache: "no-store" });
   noteClock(response);
   if (response.ok) return response;
