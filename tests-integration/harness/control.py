@@ -10,6 +10,7 @@ from calfkit.testing import tool_call
 from calfkit_client.broker.ranges import read_range
 from calfkit_client.broker.transport import TopicPartition
 from calfkit_client.client import connection_of
+from calfkit_worker.services.control import SWEEP_INTERVAL
 from harness.waiting import eventually
 
 PATIENCE = 30
@@ -151,6 +152,8 @@ async def table_keys(client):
 
 async def tables_empty(client, *, but=frozenset()):
     async def empty():
+        if any("/" in key for key in await table_keys(client)):  # A decision waits for a sweep.
+            await connection_of(client).transport.clock.advance(SWEEP_INTERVAL, 0.1)
         return await table_keys(client) <= but
 
     await eventually(empty)

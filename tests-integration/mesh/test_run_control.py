@@ -39,7 +39,6 @@ from harness.control import (
     records_in,
     results_in,
     table_keys,
-    tables_empty,
 )
 from harness.provider import APIS, HANG, Gate, Provider, Reply, by_turn, call
 
@@ -129,6 +128,15 @@ def scripted(script, **options):
     return StatelessAgent(unique("desk"), model_client=ScriptedModel(script), **options)
 
 
+async def no_new_rows(client, earlier):
+    """Decisions aside, which stay for longer than a test should wait."""
+
+    async def cleared():
+        return all("/" in key for key in await table_keys(client) - earlier)
+
+    await eventually(cleared)
+
+
 async def test_runs_end_rightly_after_every_worker_is_killed(broker, client, processes):
     """One run waits for two approvals, and another is halfway through a streamed turn."""
     name, earlier_rows = unique("desk"), await table_keys(client)
@@ -171,7 +179,7 @@ async def test_runs_end_rightly_after_every_worker_is_killed(broker, client, pro
     assert [line for line in printed if line.startswith("paying")] == ["paying 5"]
     ends = await progress_of(greeting, TurnEnd)
     assert [end.event.stop_reason for end in ends] == ["discarded", "end_turn"]
-    await tables_empty(client, but=earlier_rows)
+    await no_new_rows(client, earlier_rows)
 
 
 async def test_racing_decisions_have_one_winner_and_finished_runs_leave_no_rows(
@@ -217,7 +225,7 @@ async def test_racing_decisions_have_one_winner_and_finished_runs_leave_no_rows(
     async with connect() as a, connect() as b:
         races = [race(f"run {n}", *((a, b) if n % 2 else (b, a))) for n in range(8)]
         await asyncio.gather(*races, cancelled(), unanswered())
-    await tables_empty(client, but=earlier_rows)
+    await no_new_rows(client, earlier_rows)
 
 
 async def test_cancel_and_deadlines_reach_other_workers_and_those_that_are_down(
@@ -249,7 +257,7 @@ async def test_cancel_and_deadlines_reach_other_workers_and_those_that_are_down(
     assert (await fault_of(expired)).error_type == FaultTypes.DEADLINE_EXCEEDED
 
     await serve([absent])
-    await tables_empty(client, but=earlier_rows)
+    await no_new_rows(client, earlier_rows)
     assert await output_of(await client.agent(peer.name).start("wanted")) == "Over."
     assert (started, hold.entered, hold.cancelled) == (["wanted"], 1, 1)
 

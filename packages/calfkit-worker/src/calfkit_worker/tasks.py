@@ -1,11 +1,14 @@
 """Concurrent work that does not outlive whoever started it."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 from calfkit_core.exceptions import MeshUnavailableError
+
+_AT_ONCE = 200
+_T = TypeVar("_T")
 
 
 class Tasks:
@@ -80,3 +83,10 @@ async def all_of(work: list[Coroutine[Any, Any, Any]]) -> None:
         for task in tasks:
             if not task.cancelled():
                 task.exception()
+
+
+async def for_each(items: Iterable[_T], do: Callable[[_T], Coroutine[Any, Any, Any]]) -> None:
+    """Work through any number of items, a batch at a time."""
+    listed = list(items)
+    for start in range(0, len(listed), _AT_ONCE):
+        await all_of(list(map(do, listed[start : start + _AT_ONCE])))

@@ -10,7 +10,7 @@ from calfkit import Allow, Deny, Interactive, Worker
 from calfkit_client.inbox import broadcast
 from calfkit_worker.store import marks
 from harness import eventually
-from harness.control import pending
+from harness.control import pending, tables_empty
 
 pytestmark = pytest.mark.usefixtures("own_heap")
 
@@ -98,9 +98,7 @@ async def test_a_journal_grows_in_step_with_the_conversation(broker, client, des
     assert costs[1] < 2 * 2000
 
 
-async def test_approvals_and_cancels_leave_nothing_behind(
-    broker, client, desk, keys, live, remember
-):
+async def test_approvals_and_cancels_leave_nothing_behind(broker, client, desk, keys, remember):
     async def size_after(rounds):
         for _ in range(rounds):
             handles = [await client.agent("desk").start("Pay.") for _ in range(9)]
@@ -112,7 +110,7 @@ async def test_approvals_and_cancels_leave_nothing_behind(
             await asyncio.gather(*(h.result(timeout=30) for h in handles), return_exceptions=True)
             await handles[0].cancel()  # Too late.
         assert len(keys) == 3 * rounds
-        await eventually(lambda: not live("calf.approvals") and not live("calf.cancellations"))
+        await tables_empty(client)
         await eventually(lambda: not any(log.records[-1].value for log in journals))
         keys.clear()
         for log in broker.logs.values():

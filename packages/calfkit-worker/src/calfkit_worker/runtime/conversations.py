@@ -1,11 +1,10 @@
 """Opens a conversation to each of its turns, reads it out, and erases it."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Coroutine, Iterable
+from collections.abc import Collection, Coroutine
 from contextlib import suppress
 from functools import partial
 from math import inf
-from typing import Any, TypeVar
 
 from calfkit_core import limits
 from calfkit_core.content.history import history_of
@@ -26,14 +25,12 @@ from calfkit_worker.runtime.intake import Delivery
 from calfkit_worker.scheduling.scheduler import KeyedLocks
 from calfkit_worker.services import control
 from calfkit_worker.services.outbox import REFUSED
-from calfkit_worker.tasks import all_of, every
+from calfkit_worker.tasks import all_of, every, for_each
 from calfkit_worker.waits.keys import Keys
 from calfkit_worker.waits.waker import Waker
 
 _AT_ONCE = 100
 _LOOK_EVERY = 0.05
-
-_T = TypeVar("_T")
 
 
 class ConversationKeeper:
@@ -112,7 +109,7 @@ class ConversationKeeper:
             await self._waker.signal(frame.call.correlation_id, frame_id, cancel=True)
             return False
 
-        await _for_each({*asleep, *queued}, lambda each: poll(partial(has_gone, each), every=0.5))
+        await for_each({*asleep, *queued}, lambda each: poll(partial(has_gone, each), every=0.5))
 
     async def erase(self, conversation: str, but_for: str | None = None) -> None:
         """The caller holds the key. The turns go last, so that a crash leaves what to go on by."""
@@ -195,8 +192,8 @@ class ConversationKeeper:
             if may_be_kept and head.run not in tables.cancellations.rows:
                 row = Cancellation(v=2, at=now, erased=True)
                 await tables.put(tables.cancellations, head.run, row)
-        await _for_each(notes.values(), self._services.indexer.erase)
-        await _for_each(by_inbox.items(), lambda each: self._tell_inbox(*each))
+        await for_each(notes.values(), self._services.indexer.erase)
+        await for_each(by_inbox.items(), lambda each: self._tell_inbox(*each))
 
     async def _tell_inbox(self, inbox: str, notes: list[ErasureMessage]) -> None:
         def send(note: ErasureMessage) -> Coroutine[None, None, int]:
@@ -204,7 +201,7 @@ class ConversationKeeper:
             return self._services.outbox.send_bytes(inbox, key, note.encode(), None, headers)
 
         with suppress(*REFUSED):  # Then it is gone, or this worker never wrote to it.
-            await _for_each(notes, send)
+            await for_each(notes, send)
 
     async def _drop_kept(self, frame_id: str) -> None:
         frames = self._journal.frames
@@ -248,9 +245,3 @@ class ConversationKeeper:
             queues.join(holder, "", conversation, 0, holds=True)
             await self.erase(conversation)
             self._keys.leave(holder)
-
-
-async def _for_each(items: Iterable[_T], do: Callable[[_T], Coroutine[Any, Any, Any]]) -> None:
-    listed = list(items)
-    for start in range(0, len(listed), _AT_ONCE):
-        await all_of(list(map(do, listed[start : start + _AT_ONCE])))

@@ -56,7 +56,7 @@ class Sender:
         if outputs.calls:
             work.append(self._send_calls(outputs.calls))
         work += [self._list(frame.call, row, first_time) for row in outputs.approvals]
-        work += map(self._control.withdraw, frame.withdrawn)
+        work += [self._control.withdraw(i, is_final=not frame.kept_until) for i in frame.withdrawn]
         if outputs.reply:
             work.append(self._answer(frame, entry, outputs.reply, cause))
         if outputs.notice and frame.call.reply_to:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Collection
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -15,7 +16,7 @@ from calfkit_worker.contract.node import Node
 from calfkit_worker.engine.frame import CANCEL_MEMORY
 from calfkit_worker.health import Harm, Problems, cause_of, names_of
 from calfkit_worker.services.outbox import REFUSED, remaking
-from calfkit_worker.tasks import Tasks, all_of
+from calfkit_worker.tasks import Tasks, all_of, for_each
 
 SWEEP_INTERVAL = 60.0
 _CANCELS_FRESH_FOR = 0.25
@@ -98,13 +99,18 @@ class RunControl:
         if correlation_id in self.cancellations.rows:
             self._tasks.start(self.put(self.cancellations, correlation_id, None))
 
-    async def withdraw(self, approval_id: str) -> None:
-        """Remove a request, and then its decisions: the other way round it would be open again."""
+    async def withdraw(self, approval_id: str, *, is_final: bool) -> None:
+        """Remove a request, and then its decisions: the other way round it would be open again.
+
+        If `is_final`, no resume will make this request anew, and its decisions are left for a
+        sweep: a producer's retry can bring the request back, and it must not be decided twice.
+        """
         await self.put(self.approvals, approval_id, None)
-        self._tasks.start(self._forget_decisions(approval_id))
+        if not is_final:
+            self._tasks.start(self._forget_decisions([approval_id]))
 
     def withdraw_soon(self, approval_id: str) -> None:
-        self._tasks.start(self.withdraw(approval_id))
+        self._tasks.start(self.withdraw(approval_id, is_final=True))
 
     async def _find_token_key(self) -> None:
         """Most tools never ask for a token, so a worker that may not have the key serves on."""
@@ -137,19 +143,21 @@ class RunControl:
 
         self._tasks.start(write_back())
 
-    async def _forget_decisions(self, approval_id: str) -> None:
+    async def _forget_decisions(self, approval_ids: list[str]) -> None:
         await self._retry(self.approvals.sync)
-        for key in list(self.approvals.decision_keys.get(approval_id, ())):
-            await self.put(self.approvals, key, None)
+        keys = [key for i in approval_ids for key in self.approvals.decision_keys.get(i, ())]
+        await for_each(keys, lambda key: self.put(self.approvals, key, None))
 
     async def _sweep(self) -> None:
         """Remove the rows that no frame will: a cancel of no run, or a decision of no request."""
         orphans: set[str] = set()
         while True:
-            await asyncio.sleep(SWEEP_INTERVAL)
+            with suppress(TimeoutError):
+                async with self._transport.clock.timeout(SWEEP_INTERVAL, "routine"):
+                    await asyncio.Event().wait()
             for run, row in list(self.cancellations.rows.items()):
                 if row.at + CANCEL_MEMORY < self._transport.now():
                     self.forget_cancel(run)
             earlier, orphans = orphans, self.approvals.decision_keys.keys() - self.approvals.keys
-            for approval_id in sorted(earlier & orphans):
-                self._tasks.start(self._forget_decisions(approval_id))
+            if settled := sorted(earlier & orphans):
+                self._tasks.start(self._forget_decisions(settled))

@@ -9,11 +9,10 @@ from calfkit_core.formats.rows import ApprovalRow, DecisionRow
 from calfkit_worker.engine.outputs import approval_row
 from calfkit_worker.engine.states import Wait
 from calfkit_worker.services.control import RunControl
-from calfkit_worker.tasks import all_of
+from calfkit_worker.tasks import for_each
 from calfkit_worker.waits.waker import Waker
 
 _TOO_LATE = Deny("Nobody approved it in time.")
-_LISTED_AT_ONCE = 200
 
 
 class Approvals:
@@ -68,10 +67,10 @@ class Approvals:
         for approval_id in sorted(awaited & self._table.decision_keys.keys()):
             self._pass_on_decision(approval_id)
         if unlisted := [i for i in awaited if i not in listed or self._is_outdated(i, listed[i])]:
-            self._waker.tasks.start(self._list_again(sorted(unlisted)))
+            self._waker.tasks.start(for_each(sorted(unlisted), self._list))
 
     def on_wipe(self, lost: object) -> None:
-        self._waker.tasks.start(self._list_again(list(self._asking)))
+        self._waker.tasks.start(for_each(list(self._asking), self._list))
         self.sweep()
 
     async def _deny_as_late(self, approval_id: str) -> None:
@@ -84,10 +83,6 @@ class Approvals:
                 self._waker.signal_soon(
                     run, frame_id, v=decision.version, approval_id=approval_id, decision=decision
                 )
-
-    async def _list_again(self, approval_ids: list[str]) -> None:
-        for start in range(0, len(approval_ids), _LISTED_AT_ONCE):
-            await all_of([self._list(i) for i in approval_ids[start : start + _LISTED_AT_ONCE]])
 
     async def _list(self, approval_id: str) -> None:
         if row := self._request(approval_id):
@@ -117,4 +112,4 @@ class Approvals:
 
     async def _withdraw(self, approval_id: str) -> None:
         await self._waker.journal.flush()  # A stale owner would take its successor's for unwanted.
-        await self._control.withdraw(approval_id)
+        await self._control.withdraw(approval_id, is_final=False)

@@ -3,7 +3,6 @@
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
-from itertools import count
 from typing import Any
 
 from pydantic_ai.models import Model
@@ -18,7 +17,7 @@ from calfkit_core.events import Allow, Backend, Deny, Message, PermissionRequest
 from calfkit_core.exceptions import BackendTransportError
 from calfkit_core.faults import ErrorReport
 from calfkit_core.formats.run_events import ToolCallEvent, ToolResultEvent
-from calfkit_core.ids import derive_id
+from calfkit_core.ids import new_id
 from calfkit_core.permissions import approvals_through
 from calfkit_core.values import json_text
 from calfkit_turns.cost import Bill, itemised
@@ -127,11 +126,10 @@ class _BackendNode(AgentNode):
         messages = History(as_text_only(View(self.name, ctx.state.message_history))).to_messages()
         if ctx.state.temp_instructions:
             messages.insert(0, Message("system", ctx.state.temp_instructions))
-        asked = count()
 
         async def ask(request: PermissionRequest, timeout: float | None) -> Allow | Deny:
-            request = replace(request, id=derive_id(step.call.frame_id, next(asked)))
-            return await step.services.ask(step.call, request, timeout)
+            # A turn that runs again may ask something else, which an old decision must not answer.
+            return await step.services.ask(step.call, replace(request, id=new_id()), timeout)
 
         with (
             approvals_through(ask, lambda: replace(ctx, state=copy_state(ctx.state))),
