@@ -4,13 +4,13 @@ import asyncio
 
 import pytest
 
-from calfkit import FaultTypes, Handoff, Messaging, StatelessAgent, Worker
+from calfkit import Allow, FaultTypes, Handoff, Interactive, Messaging, StatelessAgent, Worker
 from calfkit.testing import ScriptedModel
 from calfkit_core.exceptions import ForbiddenTopicError
 from calfkit_core.formats.topics import RUN_INDEX
 from calfkit_worker.services.handoffs import Handoffs
 from calfkit_worker.testing.transport import MemoryTransport
-from harness.control import consult, fault_of, hand_off, output_of
+from harness.control import consult, fault_of, hand_off, output_of, pending
 from harness.virtual_time import in_virtual_time, within
 
 INPUT = "agent.desk.private.input"
@@ -39,14 +39,15 @@ def front():
 def stranded(connect, agent, hold):
     """Starts a run whose handoff is decided while `desk` is up, and sent once it is down."""
 
-    async def stranded(client, *, through_consult=False):
+    async def stranded(client, *, through_consult=False, **options):
         model = ScriptedModel([hold.then(hand_off("desk"))])
         front = StatelessAgent("front", model_client=model, peers=[Handoff("desk")])
         asker = ScriptedModel([consult("front")])
         door = StatelessAgent("door", model_client=asker, peers=[Messaging("front")])
         async with Worker(connect(), [front, door]):
             async with Worker(connect(), [agent()]):
-                handle = await client.agent("door" if through_consult else "front").start("Help")
+                first = client.agent("door" if through_consult else "front")
+                handle = await first.start("Help", **options)
                 await hold.reached()
             hold.release()
             await asyncio.sleep(5)
@@ -155,3 +156,43 @@ async def test_handoff_that_left_no_row_and_no_mark_is_told_from_one_that_is_los
             await asyncio.sleep(5)
         failed = await client.runs.list(status="failed")
     assert [run.correlation_id for run in failed] == [handle.correlation_id]
+
+
+@in_virtual_time
+async def test_a_repeated_start_does_not_hide_that_its_handoff_is_lost(
+    broker, connect, agent, front, stranded
+):
+    async with connect() as client, connect() as other:
+        handle, _ = await stranded(client, correlation_id="run")
+        ends = {partition: broker.logs[partition].end for partition in broker.partitions(INPUT)}
+        async with Worker(connect(), [front]):
+            await other.agent("front").start("Help", correlation_id="run")
+            await asyncio.sleep(5)
+        assert sum(broker.logs[partition].end for partition in ends) == 2
+        for partition, end in ends.items():
+            broker.expire(partition, end)
+        async with Worker(connect(), [agent()]):
+            assert (await fault_of(handle)).error_type == FaultTypes.DELIVERY_FAILED
+
+
+@in_virtual_time
+async def test_a_line_of_handoffs_is_not_forgotten_in_its_middle(
+    broker, connect, agent, refund, hold
+):
+    model = ScriptedModel(lambda request: hand_off("front"))
+    door = StatelessAgent("door", model_client=model, peers=[Handoff("front")])
+    model = ScriptedModel([hand_off("desk"), *["Done."] * 24])
+    front = StatelessAgent("front", model_client=model, peers=[Handoff("desk")])
+    nodes = [door, front, agent(tools=[refund], permission=Interactive()), refund]
+    hold.release()
+    async with connect() as client, Worker(connect(), nodes):
+        await client.agent("door").send("Help", correlation_id="run")
+        [request] = await pending(client)
+        await asyncio.sleep(5)
+        await broker.clock.advance(25 * 3600, patience=1)
+        for _ in range(24):  # Each of its partitions forgets what is old.
+            await client.agent("front").execute("Other work")
+        retry = await client.agent("door").start("Help", correlation_id="run")
+        await asyncio.sleep(5)
+        await client.approvals.resolve(request.id, Allow())
+        assert await output_of(retry) == "Re: Help"

@@ -7,6 +7,7 @@ import pytest
 from calfkit import FaultTypes, Interactive, Worker
 from calfkit_client.broker.transport import TopicSpec
 from calfkit_core.exceptions import TopicConfigError
+from calfkit_worker.store import backlog
 from harness.control import fault_of, pending
 from harness.virtual_time import in_virtual_time, within
 
@@ -167,3 +168,25 @@ async def test_approval_outlives_its_table(broker, connect, agent, refund):
         broker.delete("calf.approvals")
         await asyncio.sleep(10)
         assert await client.approvals.list() == [before]
+
+
+@in_virtual_time
+async def test_a_lost_reply_is_asked_for_though_its_owner_stops_amid_its_replay(
+    broker, connect, nodes, hold, monkeypatch
+):
+    desk, refund = nodes
+    async with connect() as client, Worker(connect(), [refund]):
+        async with Worker(connect(), [desk]):
+            handle = await client.agent("desk").start("Pay")
+            await hold.reached()
+        hold.release()
+        await asyncio.sleep(2)
+        for partition in broker.partitions("agent.desk.private.return"):
+            broker.expire(partition)
+        with monkeypatch.context() as long_replay:
+            long_replay.setattr(backlog, "_BEFORE_SERVING", 0)
+            long_replay.setattr(backlog, "_PAUSE", 3)
+            async with Worker(connect(), [desk]):
+                await asyncio.sleep(1)
+        async with Worker(connect(), [desk]):
+            assert (await fault_of(handle)).error_type == FaultTypes.RUN_DUPLICATE

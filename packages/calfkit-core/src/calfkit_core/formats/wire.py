@@ -201,6 +201,11 @@ class CallMessage(Envelope):
         return self.reply_to is None or self.reply_to.frame_id is None
 
     @property
+    def is_question(self) -> bool:
+        """Whether it only asks if the run has ended. If so, its `body` is sent to its `inbox`."""
+        return bool(self.resumes and self.inbox and not (self.attempt or self.reply_to))
+
+    @property
     def turn_of(self) -> str | None:
         """The conversation that it adds to. An agent that a turn is handed to keeps none."""
         ref = self.conversation

@@ -251,6 +251,7 @@ class Progress(Versioned):
     ticks: Ticks | None = None
     forgotten: Forgotten | None = None
     has_lost_input: bool | None = Field(default=None, description="Handoffs may be among it.")
+    has_lost_replies: bool | None = Field(default=None, description="Calls are to be sent again.")
 
 
 class Seal(Versioned):

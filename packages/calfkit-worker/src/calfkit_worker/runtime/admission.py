@@ -31,12 +31,7 @@ async def admit(hosted: HostedNode, journal: Journal, delivery: Delivery) -> Fra
         return None
     if not isinstance(message, CallMessage):
         return frame
-    first = frame.call if frame else journal.marks.get(message.frame_id)
-    has_answered = frame is None or (frame.has_ended and not frame.unsent)
-    if message.resumes and not message.attempt and message.inbox and not message.reply_to:
-        await journal.flush()
-        await _say_if_ended(hosted, message, first, has_answered)
-        return None
+    first, has_answered = _what_became_of(journal, message.frame_id)
     if frame and frame.is_resumed_by(message):
         return frame
     is_repeat = first is not None and (first.attempt or 0) >= (message.attempt or 0)
@@ -59,6 +54,19 @@ async def admit(hosted: HostedNode, journal: Journal, delivery: Delivery) -> Fra
         if isinstance(answer, DuplicateMessage) and answer.ended is None and not answer.differs:
             await _say_if_ended(hosted, _question(message, answer), first, has_answered)
     return frame
+
+
+async def answer_question(hosted: HostedNode, journal: Journal, question: CallMessage) -> None:
+    first, has_answered = _what_became_of(journal, question.frame_id)
+    await journal.flush()  # A stale owner does not know.
+    await _say_if_ended(hosted, question, first, has_answered)
+
+
+def _what_became_of(journal: Journal, frame_id: str) -> tuple[CallMessage | Closed | None, bool]:
+    """Give a frame's call or else its mark, and whether no answer is still to come from it."""
+    if frame := journal.frames.get(frame_id):
+        return frame.call, frame.has_ended and not frame.unsent
+    return journal.marks.get(frame_id), True
 
 
 def _question(start: CallMessage, answer: DuplicateMessage) -> CallMessage:
@@ -88,7 +96,7 @@ async def _say_if_ended(
         if (to := first.successor) is None:
             return
         with suppress(*REFUSED):  # Then so was the handoff, or its topic is gone.
-            await outbox.send(to, question.model_copy(update={"frame_id": to.frame_id}))
+            await outbox.send_call(to, question.model_copy(update={"frame_id": to.frame_id}))
             return
     if has_answered:
         with suppress(ValidationError, *REFUSED):

@@ -14,7 +14,7 @@ from calfkit_core.logs import current_run
 from calfkit_worker import telemetry
 from calfkit_worker.engine.entries import SOURCE_TOPICS, Forgotten, Position, SourceTopic
 from calfkit_worker.engine.states import Wait
-from calfkit_worker.runtime.admission import admit
+from calfkit_worker.runtime.admission import admit, answer_question
 from calfkit_worker.runtime.attempt import Attempt
 from calfkit_worker.runtime.conversations import ConversationKeeper
 from calfkit_worker.runtime.hosted_node import HostedNode
@@ -189,7 +189,7 @@ class OwnedPartition:
         self._waits.timers.review()
         self._waits.keys.sweep()
         if topic == "returns":
-            self._tasks.start(self._waits.lost_calls.resend_all())
+            self._waits.lost_calls.resend_all_soon()
         else:
             self._lost_handoffs.search_soon(before)
 
@@ -246,22 +246,32 @@ class OwnedPartition:
     async def _handle(self, delivery: Delivery, offsets: OffsetTracker) -> None:
         message, node = delivery.message, self._hosted.node
         current_run.set(message.correlation_id if message else None)
-        async with self._frame_locks.of(message and message.frame_id):
-            is_answered = await self._conversations.intercept(delivery)
-            if not is_answered and (frame := await admit(self._hosted, self.journal, delivery)):
-                attempt = Attempt(self._parts, delivery, offsets, frame)
-                self._attempts[attempt] = None
-                try:
-                    await attempt.run()
-                finally:
-                    del self._attempts[attempt]
-                self._waits.after_input(frame, delivery.record.timestamp / 1000)
-                self._count_frames(self.journal.frames.count)
+        if isinstance(message, CallMessage) and message.is_question:
+            async with self._frame_locks.of(message.frame_id):
+                pass  # It keeps its turn, but must not look like the handoff that it follows.
+            await answer_question(self._hosted, self.journal, message)
+        else:
+            async with self._frame_locks.of(message and message.frame_id):
+                await self._move_frame(delivery, offsets)
         offsets.finish(delivery.record.offset)
         if node.is_leaf:
             self.journal.flush_soon()  # Nothing else keeps a crash from running it again.
         else:
             self.journal.flush_later()
+
+    async def _move_frame(self, delivery: Delivery, offsets: OffsetTracker) -> None:
+        if await self._conversations.intercept(delivery):
+            return
+        if (frame := await admit(self._hosted, self.journal, delivery)) is None:
+            return
+        attempt = Attempt(self._parts, delivery, offsets, frame)
+        self._attempts[attempt] = None
+        try:
+            await attempt.run()
+        finally:
+            del self._attempts[attempt]
+        self._waits.after_input(frame, delivery.record.timestamp / 1000)
+        self._count_frames(self.journal.frames.count)
 
     def _source_of(self, name: str) -> SourceTopic:
         return "input" if name == self.topics["input"].topic else "returns"

@@ -98,6 +98,7 @@ class Sender:
             await all_of([self._send_call(*each) for each in some])
 
     async def _send_call(self, address: Address, call: CallMessage) -> int | None:
+        """Give the call's offset, unless it was refused."""
         sent = await self._outbox.call(self._node.name, address, call)
         if not isinstance(sent, ErrorReport):
             return sent

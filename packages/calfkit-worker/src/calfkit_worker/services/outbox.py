@@ -67,7 +67,7 @@ class Outbox:
         """Return a call's offset, or else the fault that has answered it on its callee's behalf."""
         topic = address.topic
         try:
-            offset = await self._send_call(address, call)
+            offset = await self.send_call(address, call)
             if call.handoffs:
                 self._handoffs.add((node, topic))
         except REFUSED as error:
@@ -77,11 +77,11 @@ class Outbox:
             return report
         return offset
 
-    async def _send_call(self, address: Address, call: CallMessage) -> int:
+    async def send_call(self, address: Address, call: CallMessage) -> int:
         try:
             return await self.send(address, call)
         except MissingTopicsError:
-            if not address.partition or call.resumes:
+            if not address.partition or (call.resumes and not call.is_question):
                 raise
             # It was made anew, and smaller.
             return await self.send(Address(topic=address.topic), call)

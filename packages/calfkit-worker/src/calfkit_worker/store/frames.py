@@ -136,14 +136,16 @@ class OpenFrames:
             self._count += 1
         if (young := self._young.get(frame_id)) is None:
             self.add_entry(frame_id, step, keys, value)
-            return self._update(frame, len(value))
+            self._update(frame, len(value))
+            return
         waits = {wait: young.waits.get(wait) or self._now() for wait in frame.waits()}
         self._count_waits(young.waits, waits)
         young.entries.append((step, keys, value))
         young.waits = waits
         young.size += len(value)
         self._young_bytes += len(value)
-        return self._store_young() if self._young_bytes > _YOUNG_BYTES else None
+        if self._young_bytes > _YOUNG_BYTES:
+            self._store_young()
 
     def add(self, frame: Frame, since: float) -> None:
         """Index a frame that has been replayed for the first time."""
@@ -155,13 +157,13 @@ class OpenFrames:
     def mark_sent(self, frame: Frame) -> None:
         frame.unsent = None
         if frame.call.frame_id in self._young:
-            return None
+            return
         if frame.parked:
-            return self._update(frame, 0)  # An approval may have fallen due meanwhile.
+            self._update(frame, 0)  # An approval may have fallen due meanwhile.
+            return
         self._db.execute("UPDATE frames SET unsent = 0 WHERE id = ?", [frame.call.frame_id])
         if frame.call.frame_id in self._decoded:
             self._keep_decoded(frame, 0)  # It may have been decoded a second time meanwhile.
-        return None
 
     def remove(self, frame_id: str) -> Keys:
         """Forget a frame, and return the records that held it."""
@@ -228,6 +230,7 @@ class OpenFrames:
         self._on_all(update, [due, due])
 
     def _on_all(self, statement: str, parameters: list[Any]) -> sqlite3.Cursor:
+        """Run a statement that must see every frame, so the young ones are stored first."""
         if self._young:
             self._store_young()
         return self._db.execute(statement, parameters)

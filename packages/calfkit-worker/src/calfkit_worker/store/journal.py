@@ -81,6 +81,8 @@ class Journal:
         self.forgotten: Forgotten | None = None
         self.has_lost_input = False
         """Set until the handoffs that may have gone with it have been looked for."""
+        self.has_lost_replies = False
+        """Set until each frame that waits for a callee has been told to call again."""
         self._log = log
         self._node = node
         self._now = now
@@ -115,6 +117,7 @@ class Journal:
         # A journal that replaces a lost one cannot tell what its input has lost.
         was_lost = self.forgotten and not self._node.is_leaf
         self.has_lost_input = bool(progress.has_lost_input if progress else was_lost)
+        self.has_lost_replies = bool(progress and progress.has_lost_replies)
         for topic in SOURCE_TOPICS:
             position = getattr(progress, topic, None) or Position(next=await first_offset(topic))
             self.offsets[topic] = OffsetTracker(position)
@@ -219,14 +222,17 @@ class Journal:
     def retire(self, frame: Frame, *, may_have_acted: bool) -> None:
         """Replace an ended frame's entries with a mark. Its outputs must have been acknowledged."""
         call, node = frame.call, self._node
-        start = call.model_dump(include={"inbox", "start_id", "digest"}) if call.is_root else {}
+        handed_off = bool(frame.end and frame.end.passes_on)
+        # Amid a line of handoffs, a mark only points onward, and must outlast the first.
+        answers_starts = call.is_root and not (handed_off and call.handoffs)
+        start = call.model_dump(include={"inbox", "start_id", "digest"}) if answers_starts else {}
         ends_run = frame.ends_run(publishes=bool(node.publish_topic))
         mark = Closed(
             frame_id=call.frame_id,
             at=self._now(),
             run=call.correlation_id if ends_run else None,
-            handed_off=bool(frame.end and frame.end.passes_on) or None,
-            successor=frame.successor(node.topics.input) if start.get("inbox") else None,
+            handed_off=handed_off or None,
+            successor=frame.successor(node.topics.input) if call.is_root and call.inbox else None,
             once=not node.is_repeat_safe(call) or None,
             attempt=call.attempt,
             undone=(node.is_leaf and not may_have_acted) or None,
@@ -319,6 +325,7 @@ class Journal:
             ticks=self.ticks,
             forgotten=self.forgotten,
             has_lost_input=self.has_lost_input or None,
+            has_lost_replies=self.has_lost_replies or None,
         )
         self._log.supersede(self._progress_keys)
         self._progress_keys = self._log.add(progress.encode())

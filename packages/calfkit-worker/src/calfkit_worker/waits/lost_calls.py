@@ -58,11 +58,13 @@ class LostCalls:
 
     def __init__(self, waker: Waker, transport: Transport) -> None:
         self._waker = waker
+        self._journal = waker.journal
         self._frames = waker.journal.frames
         self._transport = transport
         self._noted: set[str] = set()
         self._logs: dict[TopicPartition, _Log] = {}
         self._spreads: dict[str, _Spread] = {}
+        self._resends = 0
 
     def note(self, run: str, topics: Iterable[str]) -> None:
         """Take a first look at topics that are about to be called, to tell when they change."""
@@ -79,11 +81,20 @@ class LostCalls:
                 if number is not None and before >= settled:  # Each now waits anew.
                     self._spreads[topic].numbers.discard(number)
 
-    async def resend_all(self) -> None:
+    def resend_all_soon(self) -> None:
         """Replies were lost. A callee that has answered says so, and its caller stops waiting."""
-        await self._waker.journal.backlog.emptied.wait()
+        self._journal.has_lost_replies = True
+        self._resends += 1
+        self._waker.tasks.start(self._resend_all())
+
+    async def _resend_all(self) -> None:
+        await self._journal.backlog.emptied.wait()
         for topic in self._frames.awaited(Wait.CALLEE):
             await self._resend(topic, inf)
+        self._resends -= 1
+        if not self._resends:
+            self._journal.has_lost_replies = False
+            self._journal.flush_later()
 
     async def _look_first(self, topic: str, run: str) -> None:
         with suppress(CalfkitError):

@@ -5,6 +5,7 @@ has lost records, and the run index says which runs were passed to it.
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 
 from calfkit_client.broker.ranges import read_range
 from calfkit_client.broker.retry import BrokerRetry
@@ -90,8 +91,9 @@ class LostHandoffs:
         }
 
         def see(record: Record) -> None:
-            if found := wire.salvage(record.value):
-                missing.pop(found.frame_id or "", None)
+            found = wire.salvage(record.value)
+            if found and found.frame_id in missing and not _is_question(record):
+                del missing[found.frame_id]
 
         if missing:
             stored = await self._transport.offsets(self._input)
@@ -119,6 +121,13 @@ class LostHandoffs:
         )
         await self._waker.outbox.fail(node.name, topic, call, report)
         await self._indexer.refuse(node, self._input.partition, call, report)
+
+
+def _is_question(record: Record) -> bool:
+    with suppress(ValueError):
+        message = wire.decode(record.value)
+        return isinstance(message, CallMessage) and message.is_question
+    return False
 
 
 def _was_finished(row: RunRow, partition: int, position: Position) -> bool:

@@ -53,6 +53,8 @@ class Waits:
         waker.journal.frames.set_unsent_due(waker.now() + control.SWEEP_INTERVAL)
         waker.tasks.start(self.timers.run())
         waker.tasks.start(self._watch())
+        if waker.journal.has_lost_replies:
+            self.lost_calls.resend_all_soon()
         if self._ticker:
             waker.tasks.start(self._ticker.run())
 
