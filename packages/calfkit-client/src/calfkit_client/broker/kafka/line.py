@@ -98,10 +98,10 @@ class Line(Generic[ClientT]):
         """Make a request, and if there is no answer, make it once more with a new client."""
         async with asyncio.timeout(self._link.options.patience):
             with suppress(*NO_ANSWER):
-                return await self.ask_once(request)
-            return await self.ask_once(request)
+                return await self._ask_once(request)
+            return await self._ask_once(request)
 
-    async def ask_once(self, request: Callable[[ClientT], Awaitable[_T]]) -> _T:
+    async def _ask_once(self, request: Callable[[ClientT], Awaitable[_T]]) -> _T:
         client = None
         try:
             async with self._link.deadline():
@@ -112,7 +112,7 @@ class Line(Generic[ClientT]):
             raise
 
     def current(self) -> ClientT | None:
-        """Give the client, if there is one that can still be used."""
+        """Give the client, if there is one that can still be used, and drop any other."""
         is_stale, self._hangups = self._hangups != self._link.hangups, self._link.hangups
         if self._client is not None and (is_stale or not self._is_open(self._client)):
             self.drop(self._client)

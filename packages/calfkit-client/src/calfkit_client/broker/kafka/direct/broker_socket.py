@@ -31,10 +31,9 @@ class _Asked(NamedTuple):
 
 
 class BrokerSocket(asyncio.Protocol):
-    """It ends at its first failure, when a request times out, or when it has long been idle."""
+    """It ends at its first failure, when an answer stops coming, or when it has long been idle."""
 
     _socket: asyncio.Transport
-    _aiokafkas: asyncio.BaseProtocol
 
     def __init__(self, link: Link, address: str, settings: Mapping[str, Any]) -> None:
         self.address = address
@@ -46,6 +45,7 @@ class BrokerSocket(asyncio.Protocol):
         self._timeout = settings["request_timeout_ms"] / 1000
         self._max_idle = settings["max_idle_ms"] and settings["max_idle_ms"] / 1000
         self._versions: dict[int, tuple[int, int]] = {}
+        self._former_protocol: asyncio.BaseProtocol | None = None
         self._serial = 0
         self._asked: deque[_Asked] = deque()
         self._received = bytearray()
@@ -61,7 +61,7 @@ class BrokerSocket(asyncio.Protocol):
         if not self.is_open():
             raise self._closed_error()
         self._versions = {api: (first, last) for api, first, last in known}
-        self._socket, self._aiokafkas = stream.transport, stream.transport.get_protocol()
+        self._socket, self._former_protocol = stream.transport, stream.transport.get_protocol()
         self._socket.set_protocol(self)
         self._link.alarms.add(self._silence)
         self._expect_more()
@@ -76,6 +76,7 @@ class BrokerSocket(asyncio.Protocol):
             await closed
 
     def send(self, request: Any) -> "asyncio.Future[Any]":
+        """Only for the versions of a request whose headers have no tagged fields."""
         if not self.is_open():
             raise self._closed_error()
         built, self._serial = request.prepare(self._versions), (self._serial + 1) % 2**31
@@ -96,18 +97,22 @@ class BrokerSocket(asyncio.Protocol):
             if not self._asked or serial != self._asked[0].serial:
                 raise errors.CorrelationIdError(f"{self.address} answered what was not asked")
             if len(self._received) < (end := _SIZE_BYTES + size):
-                return
+                break
             body, self._received = BytesIO(self._received), self._received[end:]
             body.seek(_ANSWER_HEAD.size)
             _, kind, answer = self._asked[0]
             if not answer.done():
                 answer.set_result(kind.decode(body))
             self._asked.popleft()
-            self._expect_more()
+        self._expect_more()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._end(self._closed_error())
-        self._aiokafkas.connection_lost(None)
+        error = self._closed_error()
+        error.__cause__ = exc
+        former, self._former_protocol = self._former_protocol, None
+        self._end(error)
+        if former:
+            former.connection_lost(None)
 
     def _expect_more(self) -> None:
         if seconds := self._timeout if self._asked else self._max_idle:
@@ -121,6 +126,8 @@ class BrokerSocket(asyncio.Protocol):
         while self._asked:
             if not (answer := self._asked.popleft().answer).done():
                 answer.set_exception(error)
+        if self._former_protocol:
+            self._socket.abort()  # Closing would first send the rest of a request that has failed.
         return self._connection.close()
 
     def _closed_error(self) -> errors.KafkaConnectionError:

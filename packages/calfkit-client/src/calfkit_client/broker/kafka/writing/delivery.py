@@ -65,12 +65,13 @@ class Delivery:
     def queue(self, to: TopicPartition, records: Sequence[NewRecord], size: int) -> _Offset:
         if self._drained:
             raise errors.KafkaConnectionError("the client is closed")
-        if (queue := self._queues.get(to)) is None:
-            queue = self._queues[to] = deque([Batch()])
-            self._send_next(to)
-        elif not queue[-1].has_room(size, self.batch_bytes):
+        is_idle = not (queue := self._queues.setdefault(to, deque()))
+        if is_idle or not queue[-1].has_room(size, self.batch_bytes):
             queue.append(Batch())
-        return queue[-1].add(records, size)
+        offset = queue[-1].add(records, size)
+        if is_idle:
+            self._send_next(to)  # Last, since an eager task would encode the batch at once.
+        return offset
 
     async def with_retries(self, attempt: Callable[[], Awaitable[_T]], began: float) -> _T:
         """Try for a request timeout, and twice at the least."""
@@ -87,7 +88,10 @@ class Delivery:
             return await try_until_it_works(attempt, may_pass, every=pause)
 
     def _send_next(self, to: TopicPartition) -> None:
-        """Most batches can leave at once and land at the first try, and those need no task."""
+        """Most batches can leave at once and land at the first try, and those need no task.
+
+        That try is bounded by its connection's own timeouts.
+        """
         broker = self._layouts.known_leader(to)
         if broker is None or self._stamps or self._linger:
             self._start_task(to, [])
@@ -95,10 +99,12 @@ class Delivery:
             self._write(broker, to, NO_STAMP).add_done_callback(partial(self._after_try, to))
 
     def _after_try(self, to: TopicPartition, written: _Offset) -> None:
-        has_failed = written.exception() is not None
+        has_failed = not written.cancelled() and written.exception() is not None
         if to not in self._queues:
             return
-        if has_failed:
+        if written.cancelled():
+            self._fail(to, _cancelled())
+        elif has_failed:
             self._start_task(to, [written])
         else:
             self._queues[to][0].land_at(written.result())
@@ -106,7 +112,12 @@ class Delivery:
 
     def _start_task(self, to: TopicPartition, tried: list[_Offset]) -> None:
         self._tasks.add(task := asyncio.create_task(self._deliver(to, tried)))
-        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(partial(self._after_task, to))
+
+    def _after_task(self, to: TopicPartition, task: "asyncio.Task[None]") -> None:
+        self._tasks.discard(task)
+        if task.cancelled() and to in self._queues:
+            self._fail(to, _cancelled())
 
     async def _deliver(self, to: TopicPartition, tried: list[_Offset]) -> None:
         batch = (queue := self._queues[to])[0]
@@ -115,10 +126,9 @@ class Delivery:
         try:
             batch.land_at(await self.with_retries(partial(self._try, to, tried), batch.opened_at))
         except Exception as error:
-            batch.fail(error)
-            if self._stamps:
-                self._stamps.begin_again(to)
-        self._move_on(to)
+            self._fail(to, error)
+        else:
+            self._move_on(to)
 
     async def _try(self, to: TopicPartition, tried: list[_Offset]) -> int:
         try:
@@ -145,14 +155,24 @@ class Delivery:
         encode = partial(self._queues[to][0].encode, self._codec, stamp)
         return self._leaders[broker].write(to, encode)
 
+    def _fail(self, to: TopicPartition, error: Exception) -> None:
+        self._queues[to][0].fail(error)
+        if self._stamps:
+            self._stamps.begin_again(to)
+        self._move_on(to)
+
     def _move_on(self, to: TopicPartition) -> None:
         self._queues[to].popleft()
         if self._queues[to]:
-            return self._send_next(to)
+            self._send_next(to)
+            return
         del self._queues[to]
         if self._drained and not self._queues:
             self._drained.set()
-        return None
+
+
+def _cancelled() -> Exception:
+    return errors.KafkaConnectionError("the write was cancelled")
 
 
 def _is_passing(error: Exception) -> bool:

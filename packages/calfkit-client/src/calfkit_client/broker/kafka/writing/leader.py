@@ -24,6 +24,7 @@ class Leader:
         self._acks = 1 if settings["acks"] == 1 else -1
         self._timeout_ms = int(settings["request_timeout_ms"])
         self._ready: dict[TopicPartition, _Write] = {}
+        self._taken: dict[TopicPartition, _Write] = {}
         self._sending: asyncio.Task[None] | None = None
 
     def write(
@@ -31,8 +32,8 @@ class Leader:
     ) -> "asyncio.Future[int]":
         """Give a batch's first offset. It is encoded as it leaves, and may grow until then."""
         write = self._ready[partition] = _Write(encode, asyncio.get_running_loop().create_future())
-        if self._sending is None or self._sending.done():
-            self._sending = asyncio.create_task(self._send_all())
+        if self._sending is None:
+            self._start()
         return write.offset
 
     async def close(self) -> None:
@@ -40,17 +41,33 @@ class Leader:
             self._sending.cancel()
         await self._line.close()
 
+    def _start(self) -> None:
+        self._sending = asyncio.create_task(self._send_all())
+        self._sending.add_done_callback(self._after_sending)
+
     async def _send_all(self) -> None:
         while self._ready:
-            taken, self._ready = self._ready, {}
+            self._taken, self._ready = self._ready, {}
             try:
-                await self._send(taken)
+                await self._send(self._taken)
             except Exception as error:
                 # Those that came meanwhile would wait as long again, perhaps for a former leader.
-                failed, self._ready = [*taken.values(), *self._ready.values()], {}
-                for write in failed:
-                    if not write.offset.done():
-                        write.offset.set_exception(error)
+                for offset in self._give_up():
+                    offset.set_exception(error)
+            self._taken = {}
+
+    def _after_sending(self, task: "asyncio.Task[None]") -> None:
+        """`asyncio.run` cancels every task as it ends, and some then still write."""
+        self._sending = None
+        if task.cancelled():
+            for offset in self._give_up():
+                offset.cancel()
+        elif self._ready:
+            self._start()
+
+    def _give_up(self) -> "list[asyncio.Future[int]]":
+        writes, self._taken, self._ready = [*self._taken.values(), *self._ready.values()], {}, {}
+        return [write.offset for write in writes if not write.offset.done()]
 
     async def _send(self, writes: dict[TopicPartition, _Write]) -> None:
         topics = defaultdict(list)
@@ -67,3 +84,6 @@ class Leader:
                 write.offset.set_exception(errors.for_code(code)(partition.topic))
             else:
                 write.offset.set_result(offset)
+        if response.throttle_time_ms:
+            # The broker reads no more until then. A write would time out, and yet land later.
+            await asyncio.sleep(response.throttle_time_ms / 1000)
