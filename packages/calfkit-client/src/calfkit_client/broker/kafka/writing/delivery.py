@@ -171,7 +171,7 @@ class Delivery:
             self._drained.set()
 
 
-def _cancelled() -> Exception:
+def _cancelled() -> errors.KafkaConnectionError:
     return errors.KafkaConnectionError("the write was cancelled")
 
 
