@@ -16,7 +16,7 @@ from calfkit import (
 from calfkit.testing import ScriptedModel
 from calfkit_worker.testing.broker import MemoryBroker
 from calfkit_worker.testing.transport import MemoryTransport
-from harness.control import fault_of, output_of
+from harness.control import fault_of, neighbour, output_of
 
 
 @pytest.fixture
@@ -51,9 +51,23 @@ def test_handles_of_one_loop_work_in_the_next(broker, client):
 
 
 def test_deadline_holds_in_the_next_loop(client, monkeypatch):
-    monkeypatch.setattr("calfkit_client.runs.gateway._DEADLINE_GRACE", 0)
+    monkeypatch.setattr("calfkit_client.inbox.feed._DEADLINE_GRACE", 0)
     handle = asyncio.run(client.agent("desk").start("Go", deadline=0.01))
     assert asyncio.run(fault_of(handle)).error_type == FaultTypes.DEADLINE_EXCEEDED
+
+
+def test_result_that_came_while_the_loop_stood_still_beats_the_deadline(client, monkeypatch):
+    async def answer_elsewhere():
+        async with neighbour(client, inbox_topic=client.inbox_topic) as other:
+            await served(other, output_of(await other.attach(handle.correlation_id)))
+
+    with asyncio.Runner() as runner:
+        handle = runner.run(client.agent("desk").start("Go", deadline=600))
+        asyncio.run(answer_elsewhere())
+        loop = runner.get_loop()
+        monkeypatch.setattr(loop, "time", lambda now=loop.time: now() + 3600)
+        monkeypatch.setattr(MemoryTransport, "travel", lambda self: asyncio.sleep(0.01))
+        assert runner.run(output_of(handle)) == "Done."
 
 
 def test_loop_that_ends_leaves_no_reader(broker, client):

@@ -49,7 +49,7 @@ async def answered(client):
 @pytest.fixture(autouse=True)
 def patient_client(monkeypatch):
     """So that it is a worker that reports a deadline, however slow the machine."""
-    monkeypatch.setattr("calfkit_client.runs.gateway._DEADLINE_GRACE", HOUR)
+    monkeypatch.setattr("calfkit_client.inbox.feed._DEADLINE_GRACE", HOUR)
 
 
 @pytest.fixture
@@ -94,7 +94,7 @@ async def test_deadline_fires_while_the_callee_is_down(agent, refund):
 
 
 async def test_client_reports_the_deadline_of_an_agent_that_is_down(agent, monkeypatch):
-    monkeypatch.setattr("calfkit_client.runs.gateway._DEADLINE_GRACE", 0)
+    monkeypatch.setattr("calfkit_client.inbox.feed._DEADLINE_GRACE", 0)
     desk = agent(["Late."])
     async with MemoryMesh() as client:
         handle = await client.agent("desk").start("Go", deadline=0.05)

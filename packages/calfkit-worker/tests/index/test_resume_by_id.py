@@ -4,6 +4,7 @@ import pytest
 
 from calfkit import FaultTypes, Handoff, RunNotResumableError, agent_tool, consumer
 from calfkit.testing import MemoryMesh, tool_call
+from calfkit_client.client import connection_of
 from harness import eventually
 from harness.control import fault_of, hand_off, neighbour, output_of, produce, results_in
 
@@ -68,6 +69,27 @@ async def test_a_run_that_is_being_resumed_is_not_failed_and_a_second_resume_joi
         hold.release()
         assert [await output_of(handle) for handle in handles] == ["Done."] * 3
     assert hold.entered == 1
+
+
+async def test_a_second_resume_joins_one_that_ends_a_moment_later(
+    scripted, hold, until, monkeypatch
+):
+    async def look_and_let_it_end(correlation_id):
+        found = await look(correlation_id)
+        hold.release()
+        await until(client, "run", status="completed")
+        return found
+
+    desk = scripted("desk", [KeyError("bug"), hold.then("Done."), "Twice."])
+    async with MemoryMesh(desk) as client, neighbour(client) as other:
+        await fault_of(await client.agent("desk").start("Go.", correlation_id="run"))
+        first = await client.runs.resume("run")
+        await hold.reached()
+        await until(client, "run", status="running")
+        look = connection_of(other).index.histories
+        monkeypatch.setattr(connection_of(other).index, "histories", look_and_let_it_end)
+        second = await other.runs.resume("run")
+        assert await output_of(second) == await output_of(first) == "Done."
 
 
 async def test_a_triggered_run_is_found_resumed_and_published(shop, outage):

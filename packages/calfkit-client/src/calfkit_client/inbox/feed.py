@@ -15,6 +15,9 @@ from calfkit_core.logs import get_logger
 
 logger = get_logger("client")
 
+_DEADLINE_GRACE = 3.0
+"""The agent reports a missed deadline itself, unless it is down."""
+
 _Place: TypeAlias = tuple[str, int, int, int]
 
 
@@ -64,6 +67,7 @@ class Feed:
         feeds_of_run.add(self)
         self._events: list[StepEvent] = []
         self._places: set[_Place] = set()
+        self._gives_up_at: float | None = None
         self._holds = 0
         self._held: list[Arrival] = []
         self._error: Exception | None = None
@@ -85,6 +89,10 @@ class Feed:
     @property
     def is_empty(self) -> bool:
         return not self._places
+
+    @property
+    def _may_expire(self) -> bool:
+        return self.expires_at is not None and not self._holds
 
     def hold(self) -> None:
         """Keep what arrives live waiting, while earlier records are read."""
@@ -155,10 +163,14 @@ class Feed:
         if self._error:
             raise self._error
         self._changed.clear()
+        is_last_wait, until = self._gives_up_at is not None, self._gives_up_at or self.expires_at
         try:
-            async with asyncio.timeout_at(None if self._holds else self.expires_at):
+            async with asyncio.timeout_at(until if self._may_expire else None):
                 await self._changed.wait()
         except TimeoutError:
-            if self.expires_at is not None and not self._holds:
+            if self._may_expire and is_last_wait:
                 message = "No worker reported on the run by its deadline."
                 self.fail(FaultTypes.DEADLINE_EXCEEDED, message)
+            elif self._gives_up_at is None:
+                # From now: if the loop has stood still, a result may be waiting to be read.
+                self._gives_up_at = asyncio.get_running_loop().time() + _DEADLINE_GRACE

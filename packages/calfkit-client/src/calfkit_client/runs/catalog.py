@@ -91,21 +91,22 @@ async def failed_run(
     connection: Connection, correlation_id: str, agent: str | None = None
 ) -> RunHistory:
     """Return the start under this id that is to be resumed, or raise why there is none."""
-    found = await connection.index.histories(correlation_id)
+    found = at_first = await connection.index.histories(correlation_id)
     for pause in _LOOKS_AGAIN:
         if found and all(run.last.end for run in found):
             break
         await asyncio.sleep(pause)
         found = await connection.index.histories(correlation_id)
+    now = connection.transport.now()
+    for look in found, at_first:  # Someone else's resume may have ended between the two.
+        runs = [run for run in look if agent in (None, run.start.agent)]
+        if resumable := [run for run in runs if why_not_resumable(run, now) is None]:
+            return max(resumable, key=lambda run: run.last.end is not None)
     found = [run for run in found if agent in (None, run.start.agent)]
     if not found:
         why = "The run index has nothing of it. Check the id and the namespace."
         raise RunNotResumableError(correlation_id, why)
-    now = connection.transport.now()
-    reasons = [why_not_resumable(run, now) for run in found]
-    if resumable := [run for run, reason in zip(found, reasons, strict=True) if reason is None]:
-        return max(resumable, key=lambda run: run.last.end is not None)
-    raise RunNotResumableError(correlation_id, reasons[-1] or "")
+    raise RunNotResumableError(correlation_id, why_not_resumable(found[-1], now) or "")
 
 
 def can_resume(run: RunHistory, now: float) -> bool:

@@ -16,8 +16,6 @@ from calfkit_core.content.history import History
 from calfkit_core.formats.wire import CallMessage, ConversationRef
 from calfkit_core.limits import check_conversation_id
 
-_DEADLINE_GRACE = 3.0
-
 
 @dataclass(frozen=True, slots=True)
 class Dispatch:
@@ -123,8 +121,7 @@ async def dispatch(
     feed.conversation = call.conversation.id if call.conversation else None
     feed.not_before = call.not_before or 0
     if call.deadline is not None:
-        # The agent reports a missed deadline itself, unless it is down.
-        seconds = call.deadline - connection.transport.now() + _DEADLINE_GRACE
+        seconds = call.deadline - connection.transport.now()
         feed.expires_at = asyncio.get_running_loop().time() + seconds
     destination = connection.namespace.topic(topic)
     attributes = {
