@@ -208,6 +208,16 @@ async def test_an_id_that_is_used_again_after_its_week_never_gives_the_earlier_a
         assert (await server["ada"].get("/api/runs/same")).json()["output"] is None
 
 
+async def test_a_request_that_was_refused_never_gets_the_answer_of_the_id_s_first_run(shop):
+    async with (mesh := MemoryMesh(*shop.nodes)) as client, Server(client) as server:
+        await server.start("ada", "One.", id="same", wait=True)
+        await mesh.advance(6 * 24 * 3600)
+        body = {"prompt": "Two.", "id": "same"}
+        assert (await server["ada"].post("/api/agents/desk/runs", json=body)).status_code == 409
+        await mesh.advance(2 * 24 * 3600)
+        assert (await server.start("ada", **body, wait=True))["output"] != "You said: One."
+
+
 async def test_a_request_that_the_agent_remembers_longer_gets_its_first_answer(monkeypatch):
     monkeypatch.setattr(receipts, "_KEPT_FOR", 60)
     mesh = MemoryMesh(*Shop().nodes)

@@ -6,7 +6,7 @@ import pytest
 from a2a.types import TaskState
 from a2a.utils import errors
 
-from calfkit import Agent, Interactive, agent_tool
+from calfkit import Agent, Interactive, Worker, agent_tool
 from calfkit.testing import MemoryMesh, ScriptedModel, tool_call
 from harness.served import Server
 from harness.web.a2a_caller import A2ACaller, approvals_in, state_of, text_of
@@ -157,3 +157,23 @@ async def test_task_that_has_ended_takes_no_message(served, olga):
     await served.run_when("olga", task.id, "completed")
     with pytest.raises(errors.UnsupportedOperationError, match="contextId"):
         await olga.send("And then?", task_id=task.id)
+
+
+async def test_task_stays_completed_while_the_agent_that_its_result_starts_waits(client, served):
+    front = Agent("front", model_client=ScriptedModel(["refund it"]), publish_topic="noted")
+
+    @agent_tool
+    async def pay() -> str:
+        """Pay."""
+        return "Paid."
+
+    model = ScriptedModel([tool_call("pay")])
+    back = Agent(
+        "back", model_client=model, tools=[pay], subscribe_topics="noted", permission=Interactive()
+    )
+    async with Worker(client, [front, back, pay]):
+        ada = await A2ACaller.of(served, "ada", "front")
+        task = await ada.send("Hello.")
+        await served.approval()
+        await served.run_when("ada", task.id, "completed")
+        assert [state_of(each) for each in (await ada.list()).tasks] == ["completed"]

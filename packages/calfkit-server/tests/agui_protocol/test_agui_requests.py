@@ -1,7 +1,12 @@
 """What a request may hold, and what becomes of one that is sent twice."""
 
+import asyncio
 import json
 
+import pytest
+
+from calfkit import BackendAgent, Interactive, Worker
+from calfkit.events import PermissionRequest, TurnEnd
 from calfkit_server.service.run import Run
 from harness import eventually, unique
 
@@ -15,8 +20,8 @@ def body(*messages, **fields):
     return {"threadId": "thread", "runId": unique("run"), "messages": said} | fields
 
 
-async def run(http, asked):
-    reply = await http.post("/agui/desk", json=asked)
+async def run(http, asked, agent="desk"):
+    reply = await http.post(f"/agui/{agent}", json=asked)
     assert reply.status_code == 200, reply.text
     return [json.loads(line[6:]) for line in reply.text.split("\n") if line.startswith("data: ")]
 
@@ -108,6 +113,20 @@ async def test_resume_can_be_sent_again(served, replica, shop):
     assert (first[-1]["result"], shop.calls) == ("It is done.", [("refund", 80)])
 
 
+@pytest.mark.parametrize("euros", [40, 80])
+async def test_only_the_same_edit_is_a_repeat(served, replica, shop, euros):
+    paused = await run(served["olga"], body("refund it"))
+
+    async def allow(server, euros):
+        payload = {"approved": True, "editedArgs": {"order": "secret-order", "euros": euros}}
+        return (await run(server["olga"], body(resume=answer(paused, payload))))[-1]
+
+    assert (await allow(served, euros))["result"] == "It is done."
+    assert (await allow(replica, 10)).get("code") == "already_decided"
+    assert (await allow(replica, euros)).get("result") == "It is done."
+    assert shop.calls == [("refund", euros)]
+
+
 async def test_wrong_resume_is_a_run_error_that_decides_nothing(served, shop, subtests):
     paused = await run(served["olga"], asked := body("refund it"))
     [entry] = good = answer(paused, {"approved": True})
@@ -151,3 +170,24 @@ async def test_cancel_is_an_error_to_a_client_from_before_that_outcome(served):
     await run(served["olga"], asked := body("refund it"))
     await served["olga"].post(f"/api/runs/{asked['runId']}/cancel")
     assert (await run(served["olga"], asked))[-1]["message"].count("cancel")
+
+
+class Coder:
+    """A backend that asks before it runs its own tool."""
+
+    async def start(self): ...
+
+    async def close(self): ...
+
+    async def invoke(self, request):
+        await Interactive().decide(PermissionRequest("1", "execute"))
+        yield TurnEnd("Done.")
+
+
+async def test_new_message_is_an_error_while_a_coding_agent_s_interrupt_is_open(client, served):
+    async with Worker(client, [BackendAgent("coder", backend=Coder())]):
+        paused = await run(served["olga"], body("Fix it."), "coder")
+        events = await asyncio.wait_for(run(served["olga"], body("Hello?"), "coder"), 10)
+        assert events[-1]["code"] == "interrupt_open"
+        resume = answer(paused, {"approved": True})
+        assert (await run(served["olga"], body(resume=resume), "coder"))[-1]["result"] == "Done."

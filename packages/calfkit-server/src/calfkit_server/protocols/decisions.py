@@ -34,11 +34,11 @@ class Verdict(Body):
             problem = "Only a denial has a reason. To set a condition, edit the arguments"
         raise Refusal(422, "invalid", f"Nothing was decided. {problem:.500}.")
 
-    def repeats(self, first: Settled, login: str) -> bool:
+    def repeats(self, first: Settled) -> bool:
         if (first.decision == "allow") != self.approved:
             return False
         if self.approved and self.edited_args is not None:
-            return first.is_edited and first.by == login
+            return first.has_args(self.edited_args)
         return not first.is_edited
 
 
@@ -73,5 +73,5 @@ async def settle(access: Access, run: Run, approval_id: str, verdict: Verdict) -
         else:
             await access.resolve(approval_id, Deny(verdict.reason))
     except AlreadySettled as late:
-        if not verdict.repeats(late.first, access.caller.id):
+        if not verdict.repeats(late.first):
             raise

@@ -1,14 +1,18 @@
 """The calls that wait for a person, found by run, and who decided those that no longer wait."""
 
 import asyncio
+import json
 from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Any, Literal
+
+from pydantic import Field
 
 from calfkit_client.connection import Connection
 from calfkit_client.control.approvals import is_open
 from calfkit_core.formats.rows import ApprovalRow, DecisionRow
 from calfkit_core.formats.wire import LAST_MOMENT, Decision
+from calfkit_core.ids import derive_id
 from calfkit_server.callers import Scope
 from calfkit_server.errors import Refusal
 from calfkit_server.limits import BROKER_PATIENCE
@@ -26,9 +30,11 @@ class Settled(View):
     at: datetime | None
     reason: str | None
     is_edited: bool
+    args_digest: str = Field(default="", exclude=True)
+    """Of the arguments as they were edited, or else as they were shown."""
 
     @classmethod
-    def of(cls, approval_id: str, decision: Decision) -> "Settled":
+    def of(cls, approval_id: str, decision: Decision, shown: object = None) -> "Settled":
         return cls(
             approval=approval_id,
             decision="allow" if decision.allow and not decision.deny else "deny",
@@ -36,7 +42,11 @@ class Settled(View):
             at=_time(decision.at),
             reason=decision.deny.reason if decision.deny else None,
             is_edited=decision.args is not None,
+            args_digest=_digest_of(shown if decision.args is None else decision.args),
         )
+
+    def has_args(self, args: dict[str, Any]) -> bool:
+        return self.args_digest == _digest_of(args)
 
 
 class AlreadySettled(Refusal):
@@ -85,7 +95,8 @@ class ApprovalBoard:
             if key not in self._connection.approvals.decision_keys:
                 self.settled.pop(key, None)  # A resumed run asks again.
         elif isinstance(row, DecisionRow) and approval_id in self._runs:
-            self.settled.setdefault(approval_id, Settled.of(approval_id, row.decision))
+            shown = self._by_run[self._runs[approval_id]][approval_id].request.detail.get("args")
+            self.settled.setdefault(approval_id, Settled.of(approval_id, row.decision, shown))
             if len(self.settled) > _REMEMBERED_DECISIONS:
                 del self.settled[next(iter(self.settled))]
         if (run := self._runs.get(approval_id)) is None:
@@ -112,6 +123,10 @@ def view_of(row: ApprovalRow, scope: Scope) -> Approval:
         requested_at=_time(row.requested_at),
         expires_at=_time(row.expires),
     )
+
+
+def _digest_of(args: object) -> str:
+    return derive_id(json.dumps(args, sort_keys=True))
 
 
 def _time(at: float | None) -> datetime | None:

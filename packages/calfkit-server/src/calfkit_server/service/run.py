@@ -83,7 +83,8 @@ class Run:
 
     def standing(self) -> RunState:
         """Give the state with no answer, and with the approvals that have been heard of."""
-        if (approvals := self._approvals()) is None:
+        # The later runs of a chain ask under the same id.
+        if self.has_ended or (approvals := self._approvals()) is None:
             return self.accepted()
         return self.accepted().model_copy(update={"status": "waiting", "approvals": approvals})
 

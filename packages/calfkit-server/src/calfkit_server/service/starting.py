@@ -11,6 +11,7 @@ from calfkit_core.exceptions import MeshUnavailableError
 from calfkit_core.formats.rows import Receipt
 from calfkit_core.formats.topics import agent_input
 from calfkit_core.formats.wire import CallMessage
+from calfkit_core.limits import CLOCK_SKEW
 from calfkit_server.errors import OUTAGES, Refusal, not_found
 from calfkit_server.limits import BROKER_PATIENCE
 from calfkit_server.service.hub import Hub
@@ -53,7 +54,9 @@ async def start_once(hub: Hub, agent: str, call: CallMessage) -> Trail | None:
         return None
     is_first = first.start_id == own.start_id
     # A server may have died between its send and its receipt, longer ago than a worker remembers.
-    if not is_first and await hub.history(run, agent):
+    history = None if is_first else await hub.history(run, agent)
+    # The index also has the run of an earlier use of the id, whose receipts have gone.
+    if history and history.last.timing.latest > first.at - CLOCK_SKEW:
         return None
     # To a worker, it is then the very start that an earlier request may have sent.
     await _send(hub, agent, call.model_copy(update={"start_id": first.start_id}), first)

@@ -1,6 +1,6 @@
 """Approvals as interrupts. An interrupt's id says where its run left off, for any server."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, AsyncIterator
 
 from ag_ui import core
 
@@ -59,7 +59,7 @@ async def check_none_open(access: Access, agent: str, thread: str, run_id: str) 
     """A new turn would wait, with no word, behind the one that this very person holds up."""
     if not access.caller.operator or not await access.approvals(limit=1):
         return
-    async for run in access.own_runs(agent, thread, status="waiting"):
+    async for run in _waiting_runs(access, agent, thread):
         if run.id != run_id and (approvals := run.standing().approvals):
             raise Refusal(
                 409,
@@ -67,6 +67,17 @@ async def check_none_open(access: Access, agent: str, thread: str, run_id: str) 
                 f"The run {run.id!r} of this thread waits for the approval {approvals[0].id}. "
                 "Answer it with `resume`, or in the console.",
             )
+
+
+async def _waiting_runs(access: Access, agent: str, thread: str) -> AsyncIterator[Run]:
+    async for run in access.own_runs(agent, thread, status="waiting"):
+        yield run
+    # A coding agent asks in the middle of a step, of which the index says nothing.
+    rows = access.hub.approvals.pending()
+    for id in {row.correlation_id for row in rows if row.waiter.call_id is None}:
+        found = await access.find(access.scope.shown(id)) if access.scope.owns(id) else None
+        if found and (found.agent, found.conversation) == (agent, thread):
+            yield found
 
 
 def _unknown() -> Refusal:
