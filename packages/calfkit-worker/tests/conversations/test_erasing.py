@@ -40,6 +40,22 @@ async def test_an_erase_takes_its_place_among_the_turns(client, chat, desk):
         await erasing
 
 
+@pytest.mark.parametrize("options", [{"delay": 3600}, {"deadline": 1}], ids=["early", "late"])
+async def test_an_erase_covers_a_turn_that_is_read_together_with_it(
+    broker, client, chat, desk, options
+):
+    async with Worker(client, desk.nodes()):
+        await chat.execute("a")
+    await chat.send(SECRET, **options)
+    erasing = asyncio.create_task(chat.erase())
+    await broker.clock.advance(2, 0.1)
+    async with Worker(client, desk.nodes()):
+        await erasing
+        await broker.clock.advance(3600, 1)
+        assert await said(chat) == []
+        await eventually(lambda: SECRET.encode() not in compacted(broker), 5)
+
+
 async def test_no_journal_keeps_the_text_and_a_crash_does_not_bring_it_back(
     broker, client, chat, desk, doomed
 ):

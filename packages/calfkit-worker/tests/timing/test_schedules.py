@@ -98,6 +98,15 @@ async def test_a_cancel_ends_one_run_and_not_the_schedule(napper):
     assert desk.ticks == ["03-01T01:00", "03-01T03:00"]
 
 
+async def test_a_cancel_frees_a_schedule_from_a_tool_that_is_down(napper):
+    desk, _ = napper()
+    async with (mesh := MemoryMesh(noting(desk), hourly(), now=START)) as client:
+        await mesh.advance(2 * HOUR)
+        await client.cancel("digest@2031-03-01T01:00:00Z")
+        await mesh.advance(HOUR)
+    assert desk.ticks == ["03-01T01:00", "03-01T03:00"]
+
+
 async def test_a_run_that_fails_is_a_dead_letter_and_the_next_tick_fires(scripted):
     desk = noting(scripted("desk", [ValueError("Bug."), "Done."]))
     async with (mesh := MemoryMesh(desk, hourly())) as client:

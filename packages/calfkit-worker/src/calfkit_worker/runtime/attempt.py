@@ -70,7 +70,7 @@ class Attempt:
     async def _revisit(self, message: Input | None) -> bool:
         """Return whether this input changed a frame that had ended."""
         if isinstance(message, CallMessage) and self._frame.is_resumed_by(message):
-            await self._parts.waits.keys.wait_to_resume(self._frame)
+            await self._parts.waits.wait_to_resume(self._frame)
         source, now = self._delivery.source, self._now()
         if not (entry := resuming.entry_for(self._node, self._frame, source, message, now)):
             return False

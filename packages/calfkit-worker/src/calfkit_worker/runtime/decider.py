@@ -55,9 +55,10 @@ class Decider:
             return None
         if not stop and frame.sleep and frame.sleep.then:  # No code runs, so nothing is refused.
             return (step := self.new_step()), step.finish(frame.sleep.then)
+        if frame.status is Status.NEW and (frame.call.is_ordered or frame.call.turn_of):
+            # Even if it does not run now: a record's fault is in order, and an erase finds a turn.
+            self._parts.waits.keys.line_up(frame, self._delivery.record.offset)
         if stop := stop or reason_to_refuse(situation):
-            if frame.status is Status.NEW and frame.call.is_ordered:  # Its fault is in order too.
-                self._parts.waits.keys.line_up(frame, self._delivery.record.offset)
             return self.halt(message, stop)
         if frame.is_early(situation.now):
             return (step := self.new_step()), step.postpone()

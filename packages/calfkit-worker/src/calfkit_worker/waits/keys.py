@@ -52,6 +52,8 @@ class Keys:
         if not (call.is_ordered and self.line_up(frame, frame.place)):
             return
         self._resuming.add(call.frame_id)
+        # Its timer's signals would pile up behind this input. The resume's entry sets it anew.
+        self._journal.frames.set_due(call.frame_id, "due", None)
         try:
             while not self._queues.take(call.frame_id):
                 with self._calls.set_aside():  # The holder may call its own node.

@@ -55,7 +55,7 @@ class Ticker:
 
     async def _follow(self, call: CallMessage) -> None:
         frame = self._journal.frames.get(call.frame_id)
-        if frame.has_ended if frame else self._journal.marks.get(call.frame_id):
+        if frame.end if frame else self._journal.marks.get(call.frame_id):
             return self._end(0)
         if frame is None:  # Its node drops a repeat.
             address = Address(topic=self._waker.node.topics.input, partition=self._waker.partition)

@@ -1,6 +1,8 @@
 """All the waits of one partition, from its restore until it closes."""
 
+import asyncio
 from collections.abc import Callable
+from contextlib import suppress
 
 from calfkit_client.broker.retry import BrokerRetry
 from calfkit_client.broker.transport import Transport
@@ -14,7 +16,7 @@ from calfkit_worker.steps.retries import Throttle
 from calfkit_worker.tasks import every
 from calfkit_worker.waits import lost_calls
 from calfkit_worker.waits.approvals import Approvals
-from calfkit_worker.waits.cancels import Cancels
+from calfkit_worker.waits.cancels import Cancels, Interruption
 from calfkit_worker.waits.keys import Keys
 from calfkit_worker.waits.lost_calls import LostCalls
 from calfkit_worker.waits.ticker import Ticker
@@ -65,7 +67,7 @@ class Waits:
 
     def after_input(self, frame: Frame, written_at: float) -> None:
         """Act on what an input has made of a frame."""
-        if self._ticker and frame.has_ended:
+        if self._ticker and frame.end:  # A cancelled run may still wait for a tool that is down.
             self._ticker.on_end(frame, written_at)
         if frame.has_left_key or frame.status in (Status.NEW, Status.ASLEEP):
             self.keys.release(frame)
@@ -73,6 +75,16 @@ class Waits:
         elif frame.is_queued and not self._waker.journal.offsets["input"].is_rereading:
             self.keys.wake_if_first(frame)
         self.timers.review(frame)
+
+    async def wait_to_resume(self, frame: Frame) -> None:
+        """Return when a failed frame has its key again, or its run is cancelled."""
+        run = frame.call.correlation_id
+        if self.cancels.is_cancelled(run):
+            return
+        with suppress(TimeoutError):
+            async with asyncio.timeout(None) as timeout:
+                with self.cancels.interruptible(run, Interruption(timeout)):
+                    await self.keys.wait_to_resume(frame)
 
     async def _watch(self) -> None:
         """Start what searches all the frames."""
