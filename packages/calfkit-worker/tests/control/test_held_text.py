@@ -1,7 +1,7 @@
 """What a gate, a validator or a seam may yet hide reaches no caller."""
 
 import pytest
-from pydantic import BaseModel
+from pydantic import BaseModel, SecretStr
 from pydantic_ai import TextOutput
 
 from calfkit import (
@@ -14,6 +14,7 @@ from calfkit import (
     QualityGate,
 )
 from calfkit.events import Message, TextChunk, TurnEnd, Usage
+from calfkit.models import TailCall
 from calfkit.testing import MemoryMesh, tool_call
 from calfkit_client.client import connection_of
 from harness import eventually
@@ -181,4 +182,50 @@ async def test_agent_that_takes_the_run_over_gets_no_held_text(agent, is_kept):
     async with MemoryMesh(front, desk) as client:
         chat = client.agent("front").conversation("chat") if is_kept else client.agent("front")
         assert (await chat.execute("Go")).output == "Hello."
+        assert PIN not in await published(client) + repr(desk.requests)
+
+
+async def test_answer_that_a_seam_changes_in_place_is_shown_as_changed(agent):
+    def redact(ctx, note):
+        note.text = "[hidden]"
+
+    options = {"final_output_type": Note, "publish_topic": "answers", "after_node": redact}
+    async with MemoryMesh(agent([Note(text=PIN)], **options)) as client:
+        assert "[hidden]" in (await client.agent("desk").execute("Go")).message_history.to_json()
+        assert PIN not in await published(client)
+
+
+async def test_remark_around_an_answer_in_json_is_left_out(agent):
+    answer = '{"text": "Paid."}'
+    script = [f"I have left out {PIN}:\n```json\n{answer}\n```"]
+    desk = agent(script, final_output_type=Note, gates=[NO_PIN], publish_topic="answers")
+    async with MemoryMesh(desk) as client:
+        history = (await client.agent("desk").execute("Go")).message_history
+        assert PIN not in await published(client)
+    assert history.to_messages()[-1].content == answer
+
+
+async def test_secret_that_an_output_function_passes_on_is_not_published(agent):
+    def log_in(pin: SecretStr):
+        return {"pin": pin}
+
+    script = [tool_call("final_result", pin=PIN)]
+    async with MemoryMesh(
+        agent(script, final_output_type=log_in, publish_topic="answers")
+    ) as client:
+        await client.agent("desk").execute("Go")
+        assert PIN not in await published(client)
+
+
+async def test_agent_that_takes_over_after_a_seam_raised_gets_no_refused_answer(agent):
+    def refuse(ctx, output):
+        raise ValueError("No.")
+
+    def fall_back(ctx, fault):
+        return TailCall("agent.desk.private.input", ctx.state)
+
+    front = agent([PIN], "front", after_node=refuse, on_node_error=fall_back)
+    desk = agent(["Hello."], publish_topic="answers")
+    async with MemoryMesh(front, desk) as client:
+        assert (await client.agent("front").execute("Go")).output == "Hello."
         assert PIN not in await published(client) + repr(desk.requests)

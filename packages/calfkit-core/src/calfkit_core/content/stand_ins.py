@@ -39,17 +39,21 @@ def shown_messages(cells: Iterable[Cell], kinds: Sequence[str]) -> Iterator[Cell
     """Every call stays, with its result. A response that is left empty goes, with its reproof."""
     was_dropped = False
     for cell in cells:
-        raw = cell.raw
-        for kind in kinds:
-            if stand_in := stand_in_of(raw, kind):
-                parts = list(_replaced(raw["parts"], stand_in))
-                raw = {**with_stand_in(raw, kind, None), "parts": parts}
+        raw = shown_message(cell.raw, kinds)
         is_reproof = was_dropped and _notes(raw) and transcript.is_correction(raw)
         was_dropped = raw is not cell.raw and all(
             part.get("part_kind") == "thinking" for part in raw["parts"]
         )
         if not (was_dropped or is_reproof):
             yield cell if raw is cell.raw else Cell(raw)
+
+
+def shown_message(raw: RawMessage, kinds: Sequence[str]) -> RawMessage:
+    for kind in kinds:
+        if stand_in := stand_in_of(raw, kind):
+            parts = list(_replaced(raw["parts"], stand_in))
+            raw = {**with_stand_in(raw, kind, None), "parts": parts}
+    return raw
 
 
 def _replaced(parts: list[RawPart], stand_in: StandIn) -> Iterator[RawPart]:

@@ -1,10 +1,11 @@
 """Runs a node's body between its seams, and turns what comes out into calls or an ending."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from types import GeneratorType
 from typing import Any, TypeAlias
 
-from calfkit_core.content.parts import snapshot_of, to_parts
+from calfkit_core.content.parts import ContentPart, snapshot_of, to_parts
 from calfkit_core.content.state import copy_state
 from calfkit_core.exceptions import NodeFaultError, SeamContractError, fault
 from calfkit_core.faults import ErrorReport, FaultTypes, caused_by, with_details
@@ -147,6 +148,8 @@ async def _conclude(node: Node, ctx: SeamContext, result: Any, *, from_seam: boo
         result = await call_user(list, result)
     if isinstance(result, ReturnCall | TailCall):
         ctx.state = result.state
+    if from_seam:  # It may hand the run on with an answer that `after_node` refused.
+        node.record_fault(ctx)
     match result:
         case TailCall():
             return Ending(handoff=result.target_topic)
@@ -166,6 +169,7 @@ async def _conclude(node: Node, ctx: SeamContext, result: Any, *, from_seam: boo
 
 
 async def _output(node: Node, ctx: SeamContext, result: Any, from_seam: bool) -> Ending:
+    before = _as_said(node, result)
     replacement = await _first(node.seams["after_node"], ctx, result)
     if is_action(replacement):
         raise SeamContractError("after_node may replace the output, but may not return an action.")
@@ -174,9 +178,17 @@ async def _output(node: Node, ctx: SeamContext, result: Any, from_seam: bool) ->
     if from_seam or not node.converses:  # A model's answer is its own, though a peer gave the same.
         output = _with_its_type(ctx, output)
     parts = node.parts_of(output, from_seam=from_seam)
-    if from_seam:
+    if from_seam or before not in (None, parts):
         node.record_output(ctx, parts)
     return Ending(parts=parts)
+
+
+def _as_said(node: Node, output: Any) -> list[ContentPart] | None:
+    """An agent's output as its history has it, if `after_node` may yet change that in place."""
+    if node.converses and node.seams["after_node"]:
+        with suppress(ValueError):  # The seam may replace it with something that JSON can hold.
+            return node.parts_of(output, from_seam=False)
+    return None
 
 
 def _with_its_type(ctx: SeamContext, output: Any) -> Any:

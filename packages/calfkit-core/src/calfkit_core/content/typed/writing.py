@@ -28,7 +28,7 @@ def typed_parts(value: Any, declared: Any = Any, *, validated: bool = False) -> 
     `validated` says that `declared` has validated this very value. Secrets, excluded fields and
     private attributes are sent only then, or if they are in a class of `declared`.
     """
-    parts = json_parts(value, declared)
+    parts = json_parts(value, declared, validated=validated)
     if len(parts) != 1 or not isinstance(part := parts[0], TextPart | DataPart):
         return parts
     if value in (part, [part], (part,)) or (declared is str and type(value) is str):
@@ -57,16 +57,32 @@ def typed_parts(value: Any, declared: Any = Any, *, validated: bool = False) -> 
     return [part.model_copy(update={"snapshot": text})]
 
 
-def json_parts(value: Any, declared: Any) -> list[ContentPart]:
+def json_parts(value: Any, declared: Any, *, validated: bool) -> list[ContentPart]:
+    blueprint = blueprint_of(declared)
+    # A model knows what to hide. Of a dataclass, a dict or a string, only the type does.
+    needs_type = blueprint.may_hide and not _holds_only(value, (BaseModel,))
+    if needs_type and (validated or _holds_only(value, tuple(blueprint.shapes))):
+        with suppress(ValueError):  # A validator may return a value of another type.
+            data = _as_declared(value, declared)
+            return to_parts(data if isinstance(value, str | None) else DataPart(data))
     try:
         return to_parts(value)
     except ValueError:
         with suppress(ValueError):  # Only the type may know how to write it, as with Base64Bytes.
-            adapter = adapter_for(declared)
-            return to_parts(
-                adapter.dump_python(value, mode="json", by_alias=True, warnings="error")
-            )
+            return to_parts(_as_declared(value, declared))
         raise
+
+
+def _as_declared(value: Any, declared: Any) -> Any:
+    return adapter_for(declared).dump_python(value, mode="json", by_alias=True, warnings="error")
+
+
+def _holds_only(value: Any, classes: tuple[type, ...]) -> bool:
+    """Whether it is an object of one of these classes, or a collection of nothing else."""
+    items = list(value.values()) if isinstance(value, dict) else value
+    if not isinstance(items, list | tuple):
+        items = [value]
+    return all(isinstance(item, classes) for item in items)
 
 
 def _label(value: Any, blueprint: Blueprint) -> str | None:

@@ -12,6 +12,7 @@ from pydantic_ai.models import Model, ModelRequestParameters, infer_model
 from pydantic_ai.settings import ModelSettings
 
 from calfkit_core.content import transcript
+from calfkit_core.content.files import words_of
 from calfkit_core.content.history import Cell
 from calfkit_core.content.parts import ContentPart, TextPart, invalid_call_part, retry_text_part
 from calfkit_core.content.transcript import RawMessage
@@ -29,7 +30,6 @@ from calfkit_core.formats.topics import agent_input
 from calfkit_core.formats.wire import ToolCallRef
 from calfkit_core.permissions import PermissionPolicy, check_policy
 from calfkit_core.retry import Retry, check_retry
-from calfkit_core.values import json_value
 from calfkit_turns.members import secrets_of, without_sdk_retries
 from calfkit_turns.turn import ModelTurn
 from calfkit_worker.contract.actions import Answer, Batch, Request, ReturnCall, TailCall
@@ -233,7 +233,7 @@ class AgentLoop(AgentNode):
             progress.discard()
             self._say(ctx, transcript.correction(str(rejected)))
             return Batch([])
-        given = json_value(output) if isinstance(output, str) else ""
+        given = words_of(self._concealer.json_of(output) or []) if isinstance(output, str) else ""
         if given != text:
             self._note_output(ctx, given)
         return ReturnCall(ctx.state, output)

@@ -22,6 +22,7 @@ from pydantic_ai.messages import (
 from calfkit_core.content import transcript
 from calfkit_core.content.files import files_in
 from calfkit_core.content.history import Cell, History, cells_of, decode_message
+from calfkit_core.content.stand_ins import HELD, PRIVATE, shown_message
 from calfkit_core.content.transcript import RawMessage
 from calfkit_core.values import json_text
 
@@ -140,7 +141,8 @@ def _as_shown(viewer: str, raw: RawMessage) -> ModelMessage:
     # A person may share the viewer's name.
     if author is None or (author == viewer and not _is_prompt(raw)):
         return _decoded(raw, raw["parts"])
-    shared = [p for p in raw["parts"] if p.get("part_kind") in _SHARED_PARTS and not is_correction]
+    parts = shown_message(raw, [HELD, PRIVATE])["parts"]
+    shared = [p for p in parts if p.get("part_kind") in _SHARED_PARTS and not is_correction]
     return ModelRequest([_attributed(part, author) for part in _decoded(raw, shared).parts])
 
 

@@ -9,7 +9,7 @@ from calfkit_core.content.parts import ContentPart, DataPart
 from calfkit_core.content.stand_ins import HELD, PRIVATE, StandIn, stand_in_of, with_stand_in
 from calfkit_core.content.transcript import RawMessage
 from calfkit_core.content.typed.writing import json_parts
-from calfkit_worker.nodes.agent.output.forms import WRAPPER, Candidate
+from calfkit_worker.nodes.agent.output.forms import WRAPPER, Candidate, FunctionForm
 from calfkit_worker.nodes.agent.output.spec import OutputSpec
 
 
@@ -39,10 +39,12 @@ class Concealer:
         """Show the output's JSON in the answer's place. `written` is that from before any check."""
         if (parts := self.json_of(output)) is None:
             return response
+        # A function's arguments may have secrets, and two masks are equal whatever they hide.
+        is_unchanged = parts == written and not isinstance(candidate.form, FunctionForm)
         for kind in HELD, PRIVATE:
             if draft := stand_in_of(response, kind):
-                if kind == HELD and parts == written:
-                    shown = _released(draft, response, call_id)
+                if kind == HELD and is_unchanged:
+                    shown = _released(draft, response, candidate, call_id)
                 else:
                     shown = _showing(draft, candidate, call_id, parts)
                 response = with_stand_in(response, kind, shown)
@@ -50,15 +52,18 @@ class Concealer:
 
     def json_of(self, value: Any) -> list[ContentPart] | None:
         with suppress(ValueError):  # A seam may yet replace it with something that has some.
-            return json_parts(value, self._spec.type)
+            return json_parts(value, self._spec.type, validated=not self._spec.runs_functions)
         return None
 
 
-def _released(draft: StandIn, response: RawMessage, call_id: str | None) -> StandIn | None:
+def _released(
+    draft: StandIn, response: RawMessage, candidate: Candidate, call_id: str | None
+) -> StandIn | None:
     """Show the answer as it was written, but no remark beside it."""
     if call_id is not None:
         return draft | {"args": {i: args for i, args in draft["args"].items() if i != call_id}}
-    text, parts = transcript.text_in(response), transcript.parts_of(response, "text")
+    text = candidate.excerpt or transcript.text_in(response)
+    parts = transcript.parts_of(response, "text")
     return None if text == "".join(part["content"] for part in parts) else {"text": text}
 
 

@@ -44,6 +44,8 @@ class Candidate:
     form: Form
     value: Any
     tool: str | None = None
+    excerpt: str | None = None
+    """The JSON that it was read from, if that was only part of a text."""
 
 
 class TypeForm(Form):

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from types import NoneType
 from typing import Any, Union
 
@@ -97,8 +98,9 @@ class OutputSpec:
             return Candidate(found.text, text)
         if found.mode == "tool":
             raise ValueError("it must be a call to a tool")
+        excerpt = _fenced(text.strip())
         try:
-            return self._from_json(_parsed(text.strip()))
+            return replace(self._from_json(_parsed(excerpt or text.strip())), excerpt=excerpt)
         except ValueError:
             with suppress(ValueError):  # A bare word may be all that the type wants.
                 return self._from_json(text.strip())
@@ -150,6 +152,10 @@ def _has_no_wrapper(form: Form) -> bool:
     return isinstance(form, TypeForm) and bool(is_closed) and WRAPPER not in (fields or ())
 
 
-def _parsed(text: str) -> Any:
+def _fenced(text: str) -> str | None:
     fenced = None if text.startswith(("{", "[", '"')) else _FENCED.search(text)
-    return json_value(from_json(fenced[1] if fenced else text, allow_inf_nan=False), "It")
+    return fenced[1].strip() if fenced else None
+
+
+def _parsed(text: str) -> Any:
+    return json_value(from_json(text, allow_inf_nan=False), "It")
