@@ -41,7 +41,7 @@ class Rig(AsyncExitStack):
         if not (self._is_warm or self._is_small):
             async with self.mesh(self.kafka) as mesh:
                 await mesh.start("both")
-                await keep_busy(mesh.run, 4, 25)
+                await keep_busy(mesh.run, 4, 120)
         self._is_warm = True
 
     async def start_endpoint(self):
