@@ -145,7 +145,9 @@ def test_how_long_things_are_kept():
             WINDOWS.usual,
             WINDOWS.latest,
         ],
-        "The id of a deferred call, or of a consult that was handed off": [WINDOWS.handed_off],
+        "The id of a deferred call, or of a consult or handoff that was handed on": [
+            WINDOWS.handed_off
+        ],
         "A failed run, for a resume": [limits.FAILED_FRAME_MEMORY],
         "A cancel": [frame.CANCEL_MEMORY],
         "A step in the run index": [retention(topics.RUN_STEPS)],
