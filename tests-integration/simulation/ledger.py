@@ -248,8 +248,9 @@ class Ledger:
             self.runs[name] = Run(None, False, True)
             self.ticks.on_fired(name)
         run = self.runs[name]
-        run.earliest_deadline = run.earliest_deadline or call.get("deadline")
-        # Of two starts, the one that was made first may be sent last.
+        # Of two starts, the one that was made first may be sent last, and yet land first.
+        deadlines = run.earliest_deadline, call.get("deadline")
+        run.earliest_deadline = min(filter(None, deadlines), default=None)
         run.not_before = min(filter(None, [run.not_before, call.get("not_before")]), default=None)
 
     def _on_output(self, message, value):
