@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from calfkit import FaultTypes, Handoff, RunNotResumableError, agent_tool, consumer
+from calfkit import FaultTypes, Handoff, RunNotResumableError, Worker, agent_tool, consumer
 from calfkit.testing import MemoryMesh, tool_call
 from calfkit_client.client import connection_of
 from harness import eventually
@@ -69,6 +69,18 @@ async def test_a_run_that_is_being_resumed_is_not_failed_and_a_second_resume_joi
         hold.release()
         assert [await output_of(handle) for handle in handles] == ["Done."] * 3
     assert hold.entered == 1
+
+
+async def test_a_second_resume_joins_one_that_is_handed_on(scripted):
+    triage = scripted("triage", [hand_off("desk")], peers=[Handoff("desk")])
+    desk = scripted("desk", [KeyError("bug"), hand_off("expert")], peers=[Handoff("expert")])
+    expert = scripted("expert", ["Done.", "Twice."])
+    async with MemoryMesh(triage, expert) as client, neighbour(client) as other:
+        async with Worker(client, [desk]):
+            await fault_of(await client.agent("triage").start("Go.", correlation_id="run"))
+        handles = [await each.runs.resume("run") for each in (client, other)]
+        async with Worker(client, [desk]):
+            assert [await output_of(handle) for handle in handles] == ["Done."] * 2
 
 
 async def test_a_second_resume_joins_one_that_ends_a_moment_later(

@@ -35,8 +35,12 @@ async def admit(hosted: HostedNode, journal: Journal, delivery: Delivery) -> Fra
     if frame and frame.is_resumed_by(message):
         return frame
     is_repeat = first is not None and (first.attempt or 0) >= (message.attempt or 0)
+    # Amid a line of handoffs, a mark does not say where the first of two resumes reports.
+    onward = first.successor if isinstance(first, Closed) and not first.inbox else None
+    if message.resumes and is_repeat and onward and await _pass_on(hosted, onward, message):
+        return None
     answer: Envelope | None
-    if message.resumes and not (frame or is_repeat):
+    if message.resumes and (onward or not (frame or is_repeat)):
         report = endings.with_origin(endings.not_resumable(), node.name, node.topics.input, message)
         answer = wire.reply_to(message, report=report, emitter_node_id=node.name)
     elif first is None:
@@ -91,17 +95,23 @@ async def _say_if_ended(
 
     It comes after the handoff on the same partition, so a frame that is unknown will never answer.
     """
-    outbox = hosted.services.outbox
     if isinstance(first, Closed) and first.handed_off:
-        if (to := first.successor) is None:
-            return
-        with suppress(*REFUSED):  # Then so was the handoff, or its topic is gone.
-            await outbox.send_call(to, question.model_copy(update={"frame_id": to.frame_id}))
+        to = first.successor
+        if to is None or await _pass_on(hosted, to, question):
             return
     if has_answered:
         with suppress(ValidationError, *REFUSED):
             answer = DuplicateMessage.model_validate(question.body)
-            await outbox.send(Address(topic=question.inbox or ""), answer)
+            await hosted.services.outbox.send(Address(topic=question.inbox or ""), answer)
+
+
+async def _pass_on(hosted: HostedNode, successor: Address, call: CallMessage) -> bool:
+    """Return whether it went. If not, the handoff was refused too, or its topic is gone."""
+    with suppress(*REFUSED):
+        readdressed = call.model_copy(update={"frame_id": successor.frame_id})
+        await hosted.services.outbox.send_call(successor, readdressed)
+        return True
+    return False
 
 
 def _may_be_forgotten(journal: Journal, record: Record, call: CallMessage) -> bool:
