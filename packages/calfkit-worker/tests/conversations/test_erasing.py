@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from calfkit import Allow, FaultTypes, Handoff, Interactive, Worker
+from calfkit_worker.services.indexer import Indexer
 from calfkit_worker.testing.broker import MemoryBroker
 from harness import eventually
 from harness.control import all_of, fault_of, neighbour, output_of, pending, records_in
@@ -53,6 +54,27 @@ async def test_an_erase_covers_a_turn_that_is_read_together_with_it(
         await erasing
         await broker.clock.advance(3600, 1)
         assert await said(chat) == []
+        await eventually(lambda: SECRET.encode() not in compacted(broker), 5)
+
+
+async def test_a_turn_that_fails_behind_an_erase_goes_with_the_next(
+    broker, client, chat, desk, hold, monkeypatch
+):
+    async def erase_slowly(indexer, note):
+        await hold(None)
+        await erase(indexer, note)
+
+    erase = Indexer.erase
+    monkeypatch.setattr(Indexer, "erase", erase_slowly)
+    async with Worker(client, desk.nodes()):
+        await chat.execute("a")
+        erasing = asyncio.create_task(chat.erase())
+        await hold.reached()
+        late = await fault_of(await chat.start(SECRET, deadline=0.3))
+        assert late.error_type == FaultTypes.DEADLINE_EXCEEDED
+        hold.release()
+        await erasing
+        await chat.erase()
         await eventually(lambda: SECRET.encode() not in compacted(broker), 5)
 
 

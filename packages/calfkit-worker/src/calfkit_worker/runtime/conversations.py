@@ -118,7 +118,10 @@ class ConversationKeeper:
         for head in heads:
             if head.is_kept:
                 await self._drop_kept(head.frame_id)
-        await self._journal.erase(conversation)
+        # A later turn may have ended meanwhile, in the queue. The next erase must find it.
+        done = {but_for, *(head.frame_id for head in heads)}
+        later = [head for head in self._store.heads(conversation) if head.frame_id not in done]
+        await self._journal.erase(conversation, later)
 
     async def _read(self, call: CallMessage) -> None:
         """Answer at once, with the turns that have ended: one may wait for a person for days."""

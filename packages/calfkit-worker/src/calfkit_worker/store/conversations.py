@@ -57,6 +57,9 @@ class Conversations:
                 decoded[turn.frame_id] = turn
                 self._count(turn.conversation, len(value))
 
+    def add_without_text(self, head: TurnHead) -> None:
+        self.add(Turn.model_validate(dict(head) | {"keep": None}))
+
     def past(self, conversation: str, but_for: str | None = None) -> Past:
         messages: list[Cell] = []
         metadata = None
@@ -107,7 +110,7 @@ class Conversations:
         where = f"conversation = ? AND keep IS NOT NULL AND serial < {before}"
         for head in self._heads(where, conversation, frame_id):
             if not is_open(head.frame_id):  # Which would then pass for one that did nothing.
-                self.add(Turn.model_validate(dict(head) | {"keep": None}))
+                self.add_without_text(head)
 
     def remove(self, conversation: str) -> None:
         query = "SELECT keys FROM turns WHERE conversation = ?"

@@ -244,12 +244,14 @@ class Journal:
         if call.turn_of:
             self.conversations.drop_replaced(call.turn_of, call.frame_id, self.frames.get)
 
-    async def erase(self, conversation: str) -> None:
+    async def erase(self, conversation: str, spared: Iterable[TurnHead]) -> None:
         """A mark voids its turns, since a producer's retry can land after their tombstones."""
         mark = Closed(frame_id=new_id(), at=self._now(), erased=conversation)
         value = mark.encode()
         self.marks.add(mark, self._log.add(value), value)
         self.conversations.remove(conversation)
+        for head in spared:
+            self.conversations.add_without_text(head)
         self.scrub()
         await self.flush()
         await self.flush()  # Which has the tombstones.
