@@ -163,7 +163,8 @@ class ChatWorld(World):
             await asyncio.gather(*self._tasks)
             await asyncio.sleep(max(self.last_write_due - self.loop.time(), 0) + 60)
             await asyncio.wait_for(self._host.spawn(self._read_and_erase()), _PATIENCE)
-            if ledger.seen["late retry"]:  # What it brought back goes with the next takeover.
+            seen = ledger.seen  # What a late retry brought back goes with the next takeover.
+            if seen["late retry"] or (seen["lost acknowledgement"] and seen["stale owner"]):
                 for host in list(self.workers):
                     self.crash(host)
             await asyncio.sleep(90)
