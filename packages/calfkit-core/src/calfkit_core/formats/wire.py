@@ -266,6 +266,7 @@ class SignalMessage(Envelope):
     cancel: bool | None = None
     approval_id: str | None = None
     decision: Decision | None = None
+    attempt: int | None = Field(default=None, description="That which asked for the decision.")
     resend: bool | None = Field(default=None, description="Its calls may have been lost.")
     retry: RetryEvent | None = Field(default=None, description="A tool waits to try again.")
     asleep: str | None = Field(default=None, description="The call whose callee has gone to sleep.")

@@ -278,6 +278,11 @@ class Frame:
         is_current = (notice.attempt or 0) >= (self.sent[notice.call_id].attempt or 0)
         return {notice.call_id: notice.until} if is_current else {}
 
+    def decided_by(self, signal: SignalMessage) -> str | None:
+        """Give the call that it decides. A resume asks anew, which a stale owner does not know."""
+        is_current = (signal.attempt or 0) >= (self.call.attempt or 0)
+        return self.approvals().get(signal.approval_id or "") if is_current else None
+
     def is_moved_by(self, message: Input | None) -> bool:
         """Whether this input has anything to do. A repeated or late one has not."""
         match message:
@@ -294,7 +299,7 @@ class Frame:
             case SignalMessage() if self.retry:
                 return message.at >= self.retry.due
             case SignalMessage():
-                return message.approval_id in self.approvals() or bool(self.expired(message.at))
+                return bool(self.decided_by(message) or self.expired(message.at))
         return False
 
     def is_answered_by(self, reply: ReplyMessage) -> bool:

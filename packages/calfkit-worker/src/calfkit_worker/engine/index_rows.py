@@ -49,7 +49,7 @@ def stamp_of(frame: Frame, message: Input | None, timing: Timing, spent: Spend |
         heard[message.call_id or ""] = "failed" if is_failed else "success"
     elif isinstance(message, SignalMessage):
         heard = dict.fromkeys(frame.expired(message.at), "failed")
-        parked = frame.approvals().get(message.approval_id or "")
+        parked = frame.decided_by(message)
         if parked and message.decision:
             decided = _decided(message.approval_id or "", message.decision)
             heard |= {} if decided.allowed else {parked: "denied"}

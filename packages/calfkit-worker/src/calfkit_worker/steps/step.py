@@ -139,7 +139,7 @@ class Step:
             self._draft.asleep, self._draft.deferred = message.asleep, frame.deferred_by(message)
             for call_id in frame.expired(message.at):
                 await self._hear(call_id, Answer(report=endings.timed_out(frame.batch[call_id])))
-            parked = frame.approvals().get(message.approval_id or "")
+            parked = frame.decided_by(message)
             if parked and message.decision:
                 await self._decided(parked, message.decision)
 

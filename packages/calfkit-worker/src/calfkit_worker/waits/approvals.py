@@ -78,11 +78,12 @@ class Approvals:
         await self._retry(lambda: self._table.propose(approval_id, _TOO_LATE))
 
     def _pass_on_decision(self, approval_id: str) -> None:
-        if decision := self._table.decision(approval_id):
-            for run, frame_id in self._frames.waiting_for(Wait.PERSON, approval_id):
-                self._waker.signal_soon(
-                    run, frame_id, v=decision.version, approval_id=approval_id, decision=decision
-                )
+        if not (decision := self._table.decision(approval_id)):
+            return
+        said = {"v": decision.version, "approval_id": approval_id, "decision": decision}
+        for run, frame_id in self._frames.waiting_for(Wait.PERSON, approval_id):
+            if frame := self._frames.get(frame_id):
+                self._waker.signal_soon(run, frame_id, attempt=frame.call.attempt, **said)
 
     async def _list(self, approval_id: str) -> None:
         if row := self._request(approval_id):
